@@ -1,0 +1,101 @@
+"""All that the engine knows of a runner."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudarun.sampling import Sampling
+
+PAGE_TOKENS = 64
+MAX_STEPS_IN_FLIGHT = 2
+MAX_TOP_LOGPROBS = 64
+GREEDY_BELOW = 1e-5  # a lower temperature takes the best token
+LAST_SAMPLE = -1  # as a row's token: the token that its slot sampled last
+SAMPLE = -1  # as an output's target: draw a token
+
+Ints = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class RunnerOptions:
+    """The load-time settings of a runner, already validated."""
+
+    max_context: int
+    max_batch: int  # slots are numbered from 0 to max_batch - 1
+    sampled_vocab: int  # ids from here on are never sampled
+    weights: str = "q8_0"
+    kv_cache: str = "f16"
+    gpu_memory_fraction: float = 0.9
+    kernel_dir: str | None = None
+
+
+@dataclass(frozen=True)
+class SlotStart:
+    """Gives a slot to a new or resumed sequence."""
+
+    slot: int
+    sampling: Sampling
+    seed: int  # this sequence's own, below 2**64
+    prompt: Ints  # with `generated`, what the penalties count
+    generated: Ints
+
+
+@dataclass
+class Step:
+    """One forward pass. Its parts take effect in the order of the fields.
+
+    A slot's rows are adjacent, at consecutive positions. Every earlier position that a row attends
+    to was written by an earlier step, or by its own slot's rows in this one. A step has at least one
+    row, and may have no outputs. Several outputs may share a row; a slot samples at most once.
+    """
+
+    starts: list[SlotStart]
+    page_copies: list[tuple[int, int]]  # (source page, destination page)
+    page_table: list[tuple[int, int, int]]  # (slot, position // PAGE_TOKENS, page)
+    row_slots: Ints
+    row_positions: Ints
+    row_tokens: Ints  # a token id, or LAST_SAMPLE
+    output_rows: Ints
+    output_slots: Ints  # whose settings apply (top_logprobs too), and who keeps the sample
+    output_targets: Ints  # a token id to score, or SAMPLE
+    keep_logits: bool = False
+
+
+@dataclass
+class StepResult:
+    """One entry per output of the step."""
+
+    tokens: Ints  # the sample or the target; always a valid id
+    logprobs: NDArray[np.float32]  # from the raw logits; NaN if any of them is not finite
+    # By output index, where the slot's settings ask for them; the most likely token first.
+    top_logprobs: dict[int, dict[int, float]] = field(default_factory=dict)
+    logits: NDArray[np.float32] | None = None  # [outputs, vocabulary], if the step kept them
+
+
+class Runner(Protocol):
+    """Runs steps in the order of submission. One thread at a time may call it, not always the same."""
+
+    max_rows: int  # per step; at least max_batch
+    max_outputs: int  # per step; at least max_batch
+    page_bytes: int
+    max_pages: int  # the most that `grow` may be asked for
+
+    def grow(self, pages: int) -> int:
+        """Tries to make pages 0 to `pages` - 1 usable, and returns how many are.
+
+        That may be more, since memory comes in slabs, or fewer if memory ran out.
+        """
+
+    def submit(self, step: Step) -> None:
+        """Starts a step without waiting for it. At most MAX_STEPS_IN_FLIGHT are uncollected."""
+
+    def collect(self) -> StepResult:
+        """Waits for the oldest uncollected step."""
+
+    def reset(self) -> None:
+        """Waits for and forgets every uncollected step, even one whose submit was interrupted."""
+
+    def close(self) -> None:
+        """Frees the runner's memory."""

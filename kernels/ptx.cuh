@@ -1,0 +1,136 @@
+// Every inline assembly instruction of the project, each behind a function. The kernels include no
+// CUDA header, so NVRTC alone builds them. A 16-bit float is held as its bits; a pair is one
+// `unsigned`, the first value in the low half.
+#pragma once
+
+// The block's dynamic shared memory.
+__device__ __forceinline__ int4* dynamic_shared() {
+  extern __shared__ int4 shared_words[];
+  return shared_words;
+}
+
+// Programmatic dependent launch. A kernel may start while earlier ones still run. Until it has
+// waited it may write nothing, and read only what they do not write.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Reads constant data that is used once, leaving L1 to the data that is reused.
+__device__ __forceinline__ int4 load_streaming(const int4* address) {
+  int4 word;
+  asm volatile("ld.global.nc.L1::no_allocate.v4.s32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
+               : "l"(address));
+  return word;
+}
+
+// Asks for the 128-byte line around an address.
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Starts a 16-byte copy from global to shared memory.
+__device__ __forceinline__ void copy_async(int4* shared, const int4* global) {
+  const unsigned destination = static_cast<unsigned>(__cvta_generic_to_shared(shared));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(global)
+               : "memory");
+}
+
+// Closes a group of this thread's copies. A group may be empty.
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits for all but this thread's newest kPending groups.
+template <int kPending>
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// start + the dot product of four signed bytes.
+__device__ __forceinline__ int dp4a(int a, int b, int start) {
+  int sum;
+  asm("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(start));
+  return sum;
+}
+
+// The warp's 16 x 32 by 32 x 8 product of signed bytes, with `start` added to every element.
+__device__ __forceinline__ int4 mma_int8(int4 a, int b0, int b1, int start) {
+  int4 d;
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%10,%10,%10,%10};"
+      : "=r"(d.x), "=r"(d.y), "=r"(d.z), "=r"(d.w)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1), "r"(start));
+  return d;
+}
+
+// sum += the warp's 16 x 16 by 16 x 8 product of f16 values.
+__device__ __forceinline__ void mma_f16(float4& sum, int4 a, int b0, int b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+// sum += the warp's 16 x 16 by 16 x 8 product of bf16 values.
+__device__ __forceinline__ void mma_bf16(float4& sum, int4 a, int b0, int b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+// Both round to the nearest, ties to even.
+__device__ __forceinline__ unsigned pack_f16(float first, float second) {
+  unsigned pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+__device__ __forceinline__ unsigned pack_bf16(float first, float second) {
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+__device__ __forceinline__ float2 unpack_f16(unsigned pair) {
+  float2 values;
+  asm("{.reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
+      : "=f"(values.x), "=f"(values.y)
+      : "r"(pair));
+  return values;
+}
+
+__device__ __forceinline__ unsigned subtract_f16(unsigned a, unsigned b) {
+  unsigned pair;
+  asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
+__device__ __forceinline__ unsigned multiply_f16(unsigned a, unsigned b) {
+  unsigned pair;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
+// 2^x to about 22 bits. Results below the normal range are zero.
+__device__ __forceinline__ float fast_exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
+// The greatest of the warp's values.
+__device__ __forceinline__ unsigned warp_max_unsigned(unsigned value) {
+  unsigned greatest;
+  asm volatile("redux.sync.max.u32 %0, %1, 0xffffffff;" : "=r"(greatest) : "r"(value));
+  return greatest;
+}
