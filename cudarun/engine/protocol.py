@@ -6,11 +6,11 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from cudarun.sampling import MAX_TOP_LOGPROBS as MAX_TOP_LOGPROBS
 from cudarun.sampling import Sampling
 
 PAGE_TOKENS = 64
 MAX_STEPS_IN_FLIGHT = 2
-MAX_TOP_LOGPROBS = 64
 GREEDY_BELOW = 1e-5  # a lower temperature takes the best token
 LAST_SAMPLE = -1  # as a row's token: the token that its slot sampled last
 SAMPLE = -1  # as an output's target: draw a token

@@ -1,0 +1,120 @@
+"""How a sequence picks its tokens, and when it ends."""
+
+import hashlib
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from cudarun.checks import brief, check_flag, check_integer, check_keywords, check_number
+from cudarun.errors import RequestError
+
+MAX_TOP_LOGPROBS = 64
+MAX_STOP_STRINGS = 256
+MAX_STOP_CHARACTERS = 1024
+MAX_LISTED_TOKENS = 2**20  # in logit_bias, and in stop_token_ids
+
+_INT32_MAX = 2**31 - 1
+_SEED_BITS = 53  # a seed that cudarun picks survives any JSON parser
+_LEAST_TOP_P = 1e-9  # already keeps the best token alone, and does not round to 0 in float32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """The sampling keywords of `generate`, `chat` and `stream`, checked on construction.
+
+    They apply in this order: bias, penalties, temperature, top-k, top-p, min-p.
+    """
+
+    max_tokens: int = 128
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 and -1 are off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # counts the prompt too
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
+    seed: int | None = None
+    stop: Sequence[str] = ()  # one string or several; kept as a tuple
+    stop_token_ids: Collection[int] = ()  # kept as a frozenset
+    ignore_eos: bool = False
+    top_logprobs: int = 0
+
+    def __post_init__(self) -> None:
+        checked = {
+            "max_tokens": check_integer("max_tokens", self.max_tokens, 0, _INT32_MAX),
+            "temperature": check_number("temperature", self.temperature, 0, 1e6),
+            "top_k": max(0, check_integer("top_k", self.top_k, -1, _INT32_MAX)),
+            "top_p": max(_LEAST_TOP_P, check_number("top_p", self.top_p, 0, 1, above=True)),
+            "min_p": check_number("min_p", self.min_p, 0, 1),
+            "repetition_penalty": check_number("repetition_penalty", self.repetition_penalty, 0.01, 100),
+            "presence_penalty": check_number("presence_penalty", self.presence_penalty, -100, 100),
+            "frequency_penalty": check_number("frequency_penalty", self.frequency_penalty, -100, 100),
+            "logit_bias": _check_bias(self.logit_bias),
+            "seed": None if self.seed is None else check_integer("seed", self.seed, 0, 2**64 - 1),
+            "stop": _check_stop(self.stop),
+            "stop_token_ids": _check_stop_ids(self.stop_token_ids),
+            "ignore_eos": check_flag("ignore_eos", self.ignore_eos),
+            "top_logprobs": check_integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+
+KEYWORDS = tuple(setting.name for setting in fields(Sampling))
+
+
+def with_keywords(sampling: Sampling, keywords: Mapping[str, Any]) -> Sampling:
+    """`sampling` with some fields replaced. An unknown keyword is a RequestError."""
+    check_keywords(keywords, KEYWORDS)
+    return replace(sampling, **keywords) if keywords else sampling
+
+
+def sequence_seed(seed: int | None, index: int) -> int:
+    """The seed of a prompt's sequence number `index`."""
+    if seed is None:
+        return secrets.randbits(_SEED_BITS)
+    if index == 0:
+        return seed
+    digest = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> (64 - _SEED_BITS)
+
+
+def _check_list(name: str, value: object, wanted: str, limit: int) -> Collection[Any]:
+    if value is None:
+        return ()
+    if not isinstance(value, Collection) or isinstance(value, str | bytes | Mapping):
+        raise RequestError(f"{name} must be {wanted}, not {brief(value)}")
+    if len(value) > limit:
+        raise RequestError(f"{name} has {len(value):,} entries; the limit is {limit:,}")
+    return value
+
+
+def _check_stop(stop: object) -> tuple[str, ...]:
+    listed = [stop] if isinstance(stop, str) else stop
+    strings = tuple(_check_list("stop", listed, "a string or a list of strings", MAX_STOP_STRINGS))
+    for string in strings:
+        if not isinstance(string, str) or not 1 <= len(string) <= MAX_STOP_CHARACTERS:
+            raise RequestError(
+                f"each stop must be a string of 1 to {MAX_STOP_CHARACTERS:,} characters, not {brief(string)}"
+            )
+    return strings
+
+
+def _check_stop_ids(ids: object) -> frozenset[int]:
+    listed = _check_list("stop_token_ids", ids, "a list of token ids", MAX_LISTED_TOKENS)
+    return frozenset(check_integer("each of stop_token_ids", token, 0, _INT32_MAX) for token in listed)
+
+
+def _check_bias(bias: object) -> dict[int, float] | None:
+    if bias is None:
+        return None
+    if not isinstance(bias, Mapping):
+        raise RequestError(f"logit_bias must map token ids to numbers, not {brief(bias)}")
+    checked = {}
+    for key in _check_list("logit_bias", bias.keys(), "a mapping", MAX_LISTED_TOKENS):
+        from_json = isinstance(key, str) and key.isdecimal() and len(key) <= 10
+        token = check_integer("each key of logit_bias", int(key) if from_json else key, 0, _INT32_MAX)
+        checked[token] = check_number(f"logit_bias[{token}]", bias[key], -1e9, 1e9)
+    return checked or None
