@@ -1,0 +1,130 @@
+"""The Runner on the CPU. A step runs when it is submitted."""
+
+import math
+from collections import defaultdict, deque
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from cudarun.checkpoint.tensors import Weights
+from cudarun.cpu.memory import free_host_bytes
+from cudarun.cpu.model import Floats, Model, Observer, Span, parameter_count
+from cudarun.cpu.sampler import best_ids, log_softmax, sample
+from cudarun.engine.protocol import (
+    LAST_SAMPLE,
+    PAGE_TOKENS,
+    SAMPLE,
+    RunnerOptions,
+    SlotStart,
+    Step,
+    StepResult,
+)
+from cudarun.errors import DeviceError
+
+FLOAT_BYTES = 4
+CACHE_SHARE = 0.5  # of the memory that the weights leave free
+
+
+@dataclass
+class _Slot:
+    start: SlotStart
+    generated: list[int]
+
+
+class CpuRunner:
+    """Keeps weights, activations and the KV cache in float32, whatever formats they are rounded to."""
+
+    def __init__(self, weights: Weights, options: RunnerOptions) -> None:
+        config = weights.config
+        self._page_shape = (config.layers, 2, config.kv_heads, PAGE_TOKENS, config.head_size)
+        self.page_bytes = math.prod(self._page_shape) * FLOAT_BYTES
+        self.weight_bytes = parameter_count(config) * FLOAT_BYTES
+        self.max_rows = max(options.max_batch, 512)
+        self.max_outputs = max(options.max_batch, 256)
+        self.observer: Observer | None = None
+
+        # Rounding the largest matrix, or holding a step's logits, takes room beside the weights.
+        working_bytes = config.vocab_size * max(config.hidden_size, self.max_outputs) * 3 * FLOAT_BYTES
+        needed, free = self.weight_bytes + working_bytes + self.page_bytes, free_host_bytes()
+        if needed > free:
+            raise DeviceError(
+                f"on the CPU this model needs {needed / 1e9:,.1f} GB of memory and {free / 1e9:,.1f} GB "
+                "is free; use a GPU or a smaller model"
+            )
+        self.max_pages = 1 + int((free - needed) * CACHE_SHARE) // self.page_bytes
+
+        self._model = Model(weights, options)
+        self._sampled_vocab = options.sampled_vocab
+        self._pages: list[Floats] = []
+        self._page_tables: defaultdict[int, dict[int, int]] = defaultdict(dict)
+        self._slots: dict[int, _Slot] = {}
+        self._results: deque[StepResult] = deque()
+
+    def grow(self, pages: int) -> int:
+        with suppress(MemoryError):
+            while len(self._pages) < pages:
+                self._pages.append(np.zeros(self._page_shape, np.float32))
+        return len(self._pages)
+
+    def submit(self, step: Step) -> None:
+        for start in step.starts:
+            self._slots[start.slot] = _Slot(start, start.generated.tolist())
+        for source, destination in step.page_copies:
+            self._pages[destination][:] = self._pages[source]
+        for slot, index, page in step.page_table:
+            self._page_tables[slot][index] = page
+        tokens = step.row_tokens.copy()
+        for row in np.flatnonzero(tokens == LAST_SAMPLE):
+            tokens[row] = self._slots[step.row_slots[row]].generated[-1]
+        with np.errstate(all="ignore"):  # non-finite logits are reported in the result
+            residual = self._model.forward(tokens, step.row_positions, self._spans(step), self.observer)
+            self._results.append(self._outputs(step, residual))
+
+    def collect(self) -> StepResult:
+        return self._results.popleft()
+
+    def reset(self) -> None:
+        self._results.clear()
+
+    def close(self) -> None:
+        self.reset()
+        self._pages.clear()
+        vars(self).pop("_model", None)
+
+    def _spans(self, step: Step) -> list[Span]:
+        indices = step.row_positions // PAGE_TOKENS
+        edges = np.flatnonzero((np.diff(step.row_slots) != 0) | (np.diff(indices) != 0)) + 1
+        spans = []
+        for first, end in pairwise([0, *edges.tolist(), len(indices)]):
+            table = self._page_tables[step.row_slots[first]]
+            pages = [self._pages[table[index]] for index in range(indices[first] + 1)]
+            spans.append(Span(slice(first, end), int(step.row_positions[first]), pages))
+        return spans
+
+    def _outputs(self, step: Step, residual: Floats) -> StepResult:
+        rows, row_of_output = np.unique(step.output_rows, return_inverse=True)
+        all_logits = self._model.logits(residual[rows])
+        result = StepResult(
+            tokens=np.maximum(step.output_targets, 0),
+            logprobs=np.full(len(row_of_output), np.nan, np.float32),
+            logits=all_logits[row_of_output] if step.keep_logits else None,
+        )
+        for output, row in enumerate(row_of_output):
+            logits, slot = all_logits[row], self._slots[step.output_slots[output]]
+            start, finite = slot.start, np.isfinite(logits).all()
+            if step.output_targets[output] == SAMPLE:
+                if finite:
+                    allowed, position = logits[: self._sampled_vocab], int(step.row_positions[rows[row]])
+                    result.tokens[output] = sample(
+                        allowed, start.sampling, start.seed, position, start.prompt, slot.generated
+                    )
+                slot.generated.append(int(result.tokens[output]))
+            if finite:
+                logprobs = log_softmax(logits)
+                result.logprobs[output] = logprobs[result.tokens[output]]
+                if start.sampling.top_logprobs:
+                    best = best_ids(logits, start.sampling.top_logprobs)
+                    result.top_logprobs[output] = {int(token): float(logprobs[token]) for token in best}
+        return result
