@@ -1,0 +1,152 @@
+"""The model families, each as a way to fill in ModelConfig."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from cudarun.checkpoint.rope import read_rope
+from cudarun.checkpoint.settings import Settings
+from cudarun.config import ModelConfig
+
+# What the kernels can run.
+MAX_HEAD_SIZE = 128
+HEAD_SIZE_MULTIPLE = 8
+MAX_HEADS_PER_KV_HEAD = 16
+MAX_EXPERTS = 512
+MAX_EXPERTS_PER_TOKEN = 32
+# Far above any real model: a larger figure means a damaged file.
+MAX_LAYERS = 1024
+MAX_WIDTH = 1 << 18
+MAX_VOCAB = 1 << 22
+
+
+@dataclass(frozen=True)
+class Family:
+    """What a `model_type` implies."""
+
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    sparse: bool = False
+    windowed: bool = False  # `sliding_window` has an effect
+    reads: tuple[str, ...] = ()  # its keys among those that other families ignore
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers', for absent keys
+
+
+_QWEN = {"max_position_embeddings": 32768, "use_sliding_window": False, "sliding_window": 4096}
+_MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
+FAMILIES = {
+    "llama": Family(defaults={"max_position_embeddings": 2048}),
+    "mistral": Family(windowed=True, defaults={**_MISTRAL, "sliding_window": 4096}),
+    "mixtral": Family(
+        sparse=True, windowed=True, defaults={**_MISTRAL, "rope_theta": 1e6, "rms_norm_eps": 1e-5}
+    ),
+    "qwen2": Family(qkv_bias=True, windowed=True, defaults=_QWEN),
+    "qwen3": Family(qk_norm=True, windowed=True, defaults={**_QWEN, "head_dim": 128}),
+    "qwen3_moe": Family(
+        qk_norm=True,
+        sparse=True,
+        windowed=True,
+        reads=("norm_topk_prob", "mlp_only_layers", "decoder_sparse_step", "moe_intermediate_size"),
+        defaults={**_QWEN, "norm_topk_prob": False, "moe_intermediate_size": 768},
+    ),
+    "granitemoe": Family(
+        sparse=True,
+        reads=("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"),
+        defaults={"max_position_embeddings": 2048, "attention_multiplier": 1.0},
+    ),
+}
+_FAMILY_KEYS = {key for family in FAMILIES.values() for key in family.reads}
+
+
+def model_config(settings: Settings) -> ModelConfig:
+    """Checks the settings, and refuses by name those that cudarun cannot honour."""
+    name = settings.get("model_type")
+    if not isinstance(name, str) or name not in FAMILIES:
+        raise settings.refuse("model_type", f"cudarun supports {', '.join(FAMILIES)}")
+    family = FAMILIES[name]
+    ignored = _FAMILY_KEYS.difference(family.reads)
+    given = {key: value for key, value in settings.values.items() if key not in ignored}
+    settings = replace(settings, values={**family.defaults, **given})
+    settings.choice("hidden_act", "silu", "swish")
+    settings.choice("mlp_bias", False)
+    if not family.qkv_bias:
+        settings.choice("attention_bias", False)  # it would put a bias on the output too
+
+    hidden = settings.integer("hidden_size", most=MAX_WIDTH)
+    layers = settings.integer("num_hidden_layers", most=MAX_LAYERS)
+    vocab = settings.integer("vocab_size", most=MAX_VOCAB)
+    heads, kv_heads, head_size = _heads(settings, hidden)
+    rope = read_rope(settings, head_size)
+    config = ModelConfig(
+        family=name,
+        vocab_size=vocab,
+        hidden_size=hidden,
+        layers=layers,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        mlp_size=settings.integer("intermediate_size", most=MAX_WIDTH),
+        max_context=_within_window(settings, layers, rope.context) if family.windowed else rope.context,
+        norm_epsilon=settings.number("rms_norm_eps", 1e-6),
+        attention_scale=settings.number("attention_multiplier", head_size**-0.5),
+        rope_frequencies=tuple(rope.frequencies.tolist()),
+        rope_magnitude=rope.magnitude,
+        qk_norm=family.qk_norm,
+        qkv_bias=family.qkv_bias,
+        tied_head=settings.flag("tie_word_embeddings"),
+        embedding_scale=settings.number("embedding_multiplier", 1.0),
+        residual_scale=settings.number("residual_multiplier", 1.0),
+        logit_scale=1 / settings.number("logits_scaling", 1.0),
+        bos_token_id=next((bos for bos in settings.integers("bos_token_id") if 0 <= bos < vocab), None),
+        eos_token_ids=frozenset(eos for eos in settings.integers("eos_token_id") if 0 <= eos < vocab),
+    )
+    return _with_experts(config, settings) if family.sparse else config
+
+
+def _heads(settings: Settings, hidden: int) -> tuple[int, int, int]:
+    heads = settings.integer("num_attention_heads", most=MAX_WIDTH // MAX_HEAD_SIZE)
+    kv_heads = settings.integer("num_key_value_heads", heads)
+    if heads % kv_heads or heads // kv_heads > MAX_HEADS_PER_KV_HEAD:
+        raise settings.refuse(
+            "num_key_value_heads",
+            f"it must divide the {heads} query heads into groups of at most {MAX_HEADS_PER_KV_HEAD}",
+        )
+    settings = replace(settings, values={"head_dim": settings.get("head_dim", hidden // heads)})
+    head_size = settings.integer("head_dim", most=MAX_HEAD_SIZE)
+    if head_size % HEAD_SIZE_MULTIPLE:
+        raise settings.refuse("head_dim", f"cudarun needs a multiple of {HEAD_SIZE_MULTIPLE}")
+    return heads, kv_heads, head_size
+
+
+def _with_experts(config: ModelConfig, settings: Settings) -> ModelConfig:
+    count_key = "num_experts" if "num_experts" in settings.values else "num_local_experts"
+    experts = settings.integer(count_key, most=MAX_EXPERTS)
+    step = settings.integer("decoder_sparse_step", 1)
+    return replace(
+        config,
+        experts=experts,
+        experts_per_token=settings.integer("num_experts_per_tok", most=min(experts, MAX_EXPERTS_PER_TOKEN)),
+        expert_size=settings.integer("moe_intermediate_size", config.mlp_size, most=MAX_WIDTH),
+        sparse_layers=frozenset(range(step - 1, config.layers, step))
+        - {*settings.integers("mlp_only_layers")},
+        renormalize_gates=settings.flag("norm_topk_prob", True),
+    )
+
+
+def _within_window(settings: Settings, layers: int, context: int) -> int:
+    """A sequence no longer than the sliding window sees all of itself, so a cap keeps results exact."""
+    if settings.get("sliding_window") is None or not settings.flag("use_sliding_window", True):
+        return context
+    if settings.get("model_type") in ("qwen2", "qwen3"):  # these slide in some layers only
+        kinds, first = settings.get("layer_types"), settings.integers("max_window_layers")
+        slides = "sliding_attention" in kinds if isinstance(kinds, list) else min(first, default=28) < layers
+        if not slides:
+            return context
+    window = settings.integer("sliding_window")
+    if window < context:
+        warnings.warn(
+            f"{settings.file}: the model uses a sliding window, so its context is capped at {window:,} tokens",
+            stacklevel=2,
+        )
+    return min(window, context)

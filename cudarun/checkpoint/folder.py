@@ -1,0 +1,113 @@
+"""Opens a folder as transformers saves it."""
+
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from cudarun.checkpoint.families import model_config
+from cudarun.checkpoint.files import read_json
+from cudarun.checkpoint.quantize import to_float32
+from cudarun.checkpoint.safetensors_file import INDEX, SINGLE, read_safetensors
+from cudarun.checkpoint.settings import Settings
+from cudarun.checkpoint.stored import StoredTensor
+from cudarun.checkpoint.weights import Checkpoint, Names, find_parts, random_parts
+from cudarun.config import ModelConfig
+from cudarun.errors import CheckpointError
+
+_EMBEDDING = "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
+_MLP = "model.layers.{layer}.mlp."
+_MOE = "model.layers.{layer}.block_sparse_moe."
+_ATTENTION = "model.layers.{layer}.self_attn."
+_GATE_UP = (_MLP + "experts.gate_up_proj", _MOE + "experts.gate_up_proj", _MOE + "input_linear.weight")
+_DOWN = (_MLP + "experts.down_proj", _MOE + "experts.down_proj", _MOE + "output_linear.weight")
+_NAMES: Names = {
+    "embedding": (_EMBEDDING,),
+    "head": (_HEAD,),
+    "final_norm": ("model.norm.weight",),
+    "attention_norm": ("model.layers.{layer}.input_layernorm.weight",),
+    "mlp_norm": ("model.layers.{layer}.post_attention_layernorm.weight",),
+    **{name: (f"{_ATTENTION}{name}_proj.weight",) for name in "qkv"},
+    **{f"{name}_bias": (f"{_ATTENTION}{name}_proj.bias",) for name in "qkv"},
+    **{f"{name}_norm": (f"{_ATTENTION}{name}_norm.weight",) for name in "qk"},
+    "out": (_ATTENTION + "o_proj.weight",),
+    **{name: (f"{_MLP}{name}_proj.weight",) for name in ("gate", "up", "down")},
+    "router": (
+        _MLP + "gate.weight",
+        _MOE + "gate.weight",
+        _MOE + "router.layer.weight",
+        _MOE + "router.weight",
+    ),
+    "expert_gate": (
+        _MLP + "experts.{expert}.gate_proj.weight",
+        _MOE + "experts.{expert}.w1.weight",
+        *_GATE_UP,
+    ),
+    "expert_up": (_MLP + "experts.{expert}.up_proj.weight", _MOE + "experts.{expert}.w3.weight", *_GATE_UP),
+    "expert_down": (_MLP + "experts.{expert}.down_proj.weight", _MOE + "experts.{expert}.w2.weight", *_DOWN),
+}
+_RECOMPUTED = "rotary_emb.inv_freq"  # old checkpoints store it, and transformers ignores it too
+_COMPARED_ROWS = 1024
+
+
+def open_folder(folder: Path, name: str, random_weights: bool) -> Checkpoint:
+    config, fp8_block = read_config(folder, name)
+    if random_weights:
+        return Checkpoint(name, config, random_parts(config), folder)
+    if not (folder / SINGLE).exists() and not (folder / INDEX).exists():
+        raise _lacks(folder, name, f"{SINGLE} or {INDEX}")
+    stored = read_safetensors(folder, fp8_block)
+    tensors = {key: tensor for key, tensor in stored.items() if not key.endswith(_RECOMPUTED)}
+    if config.tied_head and _HEAD in tensors:
+        if _equal(tensors.setdefault(_EMBEDDING, tensors[_HEAD]), tensors[_HEAD]):
+            del tensors[_HEAD]
+        else:
+            warnings.warn(
+                f"{name}: config.json ties the embeddings, but {_HEAD} differs from them; using it as stored",
+                stacklevel=2,
+            )
+            config = replace(config, tied_head=False)
+    return Checkpoint(name, config, find_parts(config, tensors, _NAMES, folder), folder)
+
+
+def read_config(folder: Path, name: str) -> tuple[ModelConfig, tuple[int, int]]:
+    """The model's settings, and the size of the blocks that share an FP8 scale."""
+    file, generation = folder / "config.json", folder / "generation_config.json"
+    if not file.exists():
+        raise _lacks(folder, name, file.name)
+    settings = Settings(file, read_json(file))
+    quantization = settings.section("quantization_config")
+    if quantization.values and quantization.get("quant_method") != "fp8":
+        raise quantization.refuse(
+            "quant_method", "use the unquantised model, its FP8 release or a GGUF of it"
+        )
+    block = quantization.integers("weight_block_size") or [128, 128]
+    if len(block) != 2 or not all(1 <= size <= 1 << 30 for size in block):
+        raise quantization.refuse("weight_block_size", "cudarun needs two positive numbers")
+    if generation.exists():
+        more = Settings(generation, read_json(generation)).integers("eos_token_id")
+        settings = Settings(
+            file, {**settings.values, "eos_token_id": settings.integers("eos_token_id") + more}
+        )
+    return model_config(settings), (block[0], block[1])
+
+
+def _lacks(folder: Path, name: str, wanted: str) -> CheckpointError:
+    cure = "cudarun needs safetensors weights, or the name of one .gguf file as owner/repo/file.gguf"
+    if gguf := min(folder.glob("*.gguf"), default=None):
+        cure = f"to load a GGUF, name the file itself, as in {gguf}"
+    elif pickled := min(folder.glob("*.bin"), default=None):
+        cure = f"{pickled.name} is a pickle, which cudarun never opens: save the model as safetensors"
+    return CheckpointError(f"{name} has no {wanted}; {cure}")
+
+
+def _equal(first: StoredTensor, second: StoredTensor) -> bool:
+    if first.shape != second.shape or len(first.shape) != 2:
+        return False
+    rows = first.shape[0]
+    spans = ((start, min(_COMPARED_ROWS, rows - start)) for start in range(0, rows, _COMPARED_ROWS))
+    return all(
+        np.array_equal(to_float32(first.rows(*span)), to_float32(second.rows(*span))) for span in spans
+    )

@@ -1,0 +1,46 @@
+"""Converts matrices to and from Q8_0 on the host."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudarun.checkpoint.tensors import Q8_0, Q8_BLOCK, Matrix, RandomMatrix
+
+_CHUNK_VALUES = 1 << 16  # temporaries of this size stay in the CPU's cache
+_JUST_UNDER_HALF = np.nextafter(np.float32(0.5), np.float32(0))
+
+
+def quantize_q8_0(values: NDArray[Any]) -> NDArray[Any]:
+    """Floats [..., columns] to Q8_0 [..., columns / 32], with the bits that llama.cpp gives.
+
+    A partial last block is padded with zeros. A block that is not finite gets a scale that is not.
+    """
+    columns = values.shape[-1]
+    rows = values.reshape(-1, columns)
+    result = np.empty((len(rows), -(-columns // Q8_BLOCK)), Q8_0)
+    step = max(1, _CHUNK_VALUES // columns)
+    for start in range(0, len(rows), step):
+        out = result[start : start + step]
+        blocks = np.zeros((*out.shape, Q8_BLOCK), np.float32)
+        blocks.reshape(len(out), -1)[:, :columns] = rows[start : start + step]
+        scale = np.abs(blocks).max(axis=-1) / np.float32(127)
+        with np.errstate(all="ignore"):
+            blocks *= np.where(scale == 0, scale, 1 / scale)[..., None]
+            # The cast truncates, so this rounds halves away from zero, as C's roundf does.
+            out["values"] = blocks + np.copysign(_JUST_UNDER_HALF, blocks)
+            out["scale"] = scale
+    return result.reshape(*values.shape[:-1], -1)
+
+
+def to_float32(matrix: Matrix) -> NDArray[np.float32]:
+    """The matrix's values. A float32 array is returned as it is, so it may be read-only."""
+    if isinstance(matrix, RandomMatrix):
+        values = np.random.default_rng(matrix.seed).standard_normal(matrix.shape, dtype=np.float32)
+        values *= np.float32(matrix.std)
+        return values
+    if matrix.dtype == Q8_0:
+        values = matrix["values"].astype(np.float32)
+        values *= matrix["scale"].astype(np.float32)[..., None]
+        return values.reshape(*matrix.shape[:-1], -1)
+    return matrix.astype(np.float32, copy=False)

@@ -1,0 +1,81 @@
+"""RoPE frequencies, in float32 and in transformers' order of operations."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudarun.checkpoint.settings import Settings
+
+Floats = NDArray[np.float32]
+_OUTER_KEYS = (
+    "rope_theta",
+    "partial_rotary_factor",
+    "max_position_embeddings",
+    "original_max_position_embeddings",
+)
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: Floats
+    context: int  # the positions that the model supports with this scaling
+    magnitude: float = 1.0
+
+
+def read_rope(settings: Settings, head_size: int) -> Rope:
+    """Reads `rope_theta` with `rope_scaling` (transformers 4) or `rope_parameters` (5)."""
+    inner = settings.section("rope_scaling" if settings.get("rope_scaling") else "rope_parameters").values
+    if any(isinstance(value, dict) for value in inner.values()):
+        raise settings.refuse("rope_parameters", "cudarun needs the same RoPE in every layer")
+    outer = {key: settings.get(key) for key in _OUTER_KEYS}
+    rope = replace(settings, values={**outer, "rope_type": inner.get("type"), **inner})
+    rope.choice("partial_rotary_factor", 1.0)
+    rope.choice("mrope_section", None)
+    kind = rope.choice("rope_type", "default", "linear", "llama3", "yarn")
+    context = rope.integer("max_position_embeddings")
+    theta = rope.number("rope_theta", 10_000.0)
+    if theta <= 1:
+        raise rope.refuse("rope_theta", "cudarun needs a number above 1")
+    exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
+    periods = (theta ** exponents.astype(np.float64)).astype(np.float32)  # positions per radian
+    if kind == "yarn":
+        return _yarn(rope, periods, theta, context)
+    if kind == "llama3":
+        return Rope(_llama3(rope, 1 / periods), context)
+    return Rope(1 / periods / (rope.number("factor") if kind == "linear" else 1), context)
+
+
+def _llama3(rope: Settings, frequencies: Floats) -> Floats:
+    """Slows the pairs that turn few times in the original context, and blends those between."""
+    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    if high <= low:
+        raise rope.refuse("high_freq_factor", "it must exceed low_freq_factor")
+    turns = rope.integer("original_max_position_embeddings") / (2 * math.pi / frequencies)
+    kept = np.clip((turns - low) / (high - low), 0, 1)
+    blended: Floats = (1 - kept) * frequencies / rope.number("factor") + kept * frequencies
+    return blended
+
+
+def _yarn(rope: Settings, periods: Floats, theta: float, context: int) -> Rope:
+    original = rope.integer("original_max_position_embeddings", context)
+    factor = rope.number("factor", context / original)
+    pairs = len(periods)
+
+    def pair_turning(turns: float) -> float:
+        return pairs * math.log(original / (turns * 2 * math.pi)) / math.log(theta)
+
+    def gain(weight: float) -> float:
+        return 0.1 * weight * math.log(max(factor, 1)) + 1
+
+    low, high = pair_turning(rope.number("beta_fast", 32)), pair_turning(rope.number("beta_slow", 1))
+    if rope.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    kept = 1 - np.clip((np.arange(pairs, dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
+    magnitude = gain(1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        magnitude = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
+    frequencies = 1 / (factor * periods) * (1 - kept) + 1 / periods * kept
+    return Rope(frequencies, max(context, int(original * factor)), rope.number("attention_factor", magnitude))

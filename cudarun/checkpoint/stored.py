@@ -1,0 +1,38 @@
+"""A tensor as it lies in a mapped file."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Gives the float32 values of a range of rows: of one expert, if the tensor stacks several.
+Decoder = Callable[[int | None, slice], NDArray[np.float32]]
+
+_CHUNK_VALUES = 1 << 20
+_MAX_FLOAT32_VALUES = 1 << 28  # a larger matrix is decoded to float16, to bound host memory
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Rows are rows in every format, so experts and fused halves are slices of `array`."""
+
+    file: Path
+    shape: tuple[int, ...]
+    array: NDArray[Any]  # as `shape`, but the last axis counts blocks in a block format
+    decode: Decoder | None = None  # for the formats that runners do not read
+
+    def rows(self, start: int, count: int, expert: int | None = None) -> NDArray[Any]:
+        """A view of the file, or a decoded copy if the format needs one."""
+        if self.decode is None:
+            return (self.array if expert is None else self.array[expert])[start : start + count]
+        columns = self.shape[-1]
+        dtype = np.float32 if count * columns <= _MAX_FLOAT32_VALUES else np.float16
+        values = np.empty((count, columns), dtype)
+        step = max(1, _CHUNK_VALUES // columns)
+        for first in range(0, count, step):
+            last = min(first + step, count)
+            values[first:last] = self.decode(expert, slice(start + first, start + last))
+        return values
