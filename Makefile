@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+PROMPT ?= The capital of France is
+WORKERS ?= 2
+BIN := $(VENV)/bin
+
+# Drivers from 580 on run CUDA 13. Without a driver there is no CUDA extra.
+CUDA ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | \
+	awk -F. 'NR == 1 && $$1 + 0 { print ($$1 >= 580 ? "cuda13" : "cuda12") }')
+
+.PHONY: run test lint sanitize
+
+run: $(VENV)/.run
+	$(BIN)/cudarun generate "$(PROMPT)"
+
+test: $(VENV)/.test
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist worksteal $(ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(wildcard kernels/*.cu* tests/harness/*.h tests/harness/*.cpp)
+
+# Needs a GPU, and compute-sanitizer from the CUDA toolkit.
+sanitize: $(VENV)/.test
+	compute-sanitizer --tool memcheck --error-exitcode 1 $(BIN)/python -m pytest tests/kernels $(ARGS)
+	compute-sanitizer --tool racecheck --error-exitcode 1 $(BIN)/python -m pytest tests/kernels $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# Each stamp records that a target's extras are installed.
+$(VENV)/.run: EXTRAS = $(CUDA)
+$(VENV)/.test: EXTRAS = test $(CUDA)
+$(VENV)/.lint: EXTRAS = dev notebook serve
+$(VENV)/.run $(VENV)/.test $(VENV)/.lint: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable ".$(if $(EXTRAS),[$(shell echo $(EXTRAS) | tr ' ' ,)])"
+	touch $@
