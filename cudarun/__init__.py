@@ -1,0 +1,21 @@
+"""Fast, reproducible LLM inference on hand-written CUDA kernels."""
+
+from cudarun.errors import CheckpointError, CudarunError, DeviceError, RequestError
+from cudarun.llm import LLM
+from cudarun.loading import generate, load
+from cudarun.results import Completion, Delta, Score
+from cudarun.sampling import Sampling
+
+__all__ = [
+    "LLM",
+    "CheckpointError",
+    "Completion",
+    "CudarunError",
+    "Delta",
+    "DeviceError",
+    "RequestError",
+    "Sampling",
+    "Score",
+    "generate",
+    "load",
+]

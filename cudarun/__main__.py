@@ -1,0 +1,5 @@
+"""`python -m cudarun`."""
+
+from cudarun.cli import main
+
+raise SystemExit(main())

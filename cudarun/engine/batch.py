@@ -1,0 +1,99 @@
+"""Builds one Step, and remembers whom its outputs belong to."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cudarun.engine.protocol import LAST_SAMPLE, SAMPLE, Ints, SlotStart, Step
+from cudarun.engine.request import Sequence
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A run of outputs that score consecutive prompt positions."""
+
+    sequence: Sequence
+    outputs: slice
+
+
+class Batch:
+    """Rows for decoding come first, then chunks of prompts."""
+
+    def __init__(self, page_copies: list[tuple[int, int]]) -> None:
+        self.rows = 0
+        self.owners: list[Sequence | None] = []  # of each output; None where it scores a prompt
+        self.scored: list[Scored] = []
+        self._starts: list[SlotStart] = []
+        self._page_copies = page_copies
+        self._page_table: list[tuple[int, int, int]] = []
+        self._row_parts: list[tuple[Ints, Ints, Ints]] = []  # slots, positions, tokens
+        self._output_rows: list[int] = []
+        self._output_slots: list[int] = []
+        self._output_targets: list[int] = []
+
+    def start(self, sequence: Sequence) -> None:
+        request, slot = sequence.request, sequence.slot
+        generated = np.array(sequence.token_ids, np.int32)
+        self._starts.append(SlotStart(slot, request.sampling, sequence.seed, request.prompt, generated))
+        self._page_table += [(slot, index, page) for index, page in enumerate(sequence.pages)]
+
+    def add_page(self, sequence: Sequence, page: int) -> None:
+        self._page_table.append((sequence.slot, len(sequence.pages), page))
+        sequence.pages.append(page)
+
+    def decode(self, sequences: list[Sequence]) -> None:
+        """Gives each sequence a row for its last sample, and an output for its next."""
+        slots = [sequence.slot for sequence in sequences]
+        positions = np.array([sequence.position for sequence in sequences], np.int32)
+        self._row_parts.append((np.array(slots, np.int32), positions, np.full_like(positions, LAST_SAMPLE)))
+        self._output_rows += range(self.rows, self.rows + len(slots))
+        self._output_slots += slots
+        self._output_targets += [SAMPLE] * len(slots)
+        self.owners += sequences
+        self.rows += len(slots)
+        for sequence in sequences:
+            sequence.position += 1
+            sequence.samples_left -= 1
+
+    def prefill(self, sequence: Sequence, tokens: Ints) -> None:
+        positions = np.arange(sequence.position, sequence.position + len(tokens), dtype=np.int32)
+        self._row_parts.append((np.full_like(positions, sequence.slot), positions, tokens))
+        self.rows += len(tokens)
+        sequence.position += len(tokens)
+
+    def score(self, sequence: Sequence) -> None:
+        """Scores the rows of the last chunk that have a target and were not scored before."""
+        request = sequence.request
+        targets = request.targets[request.targets_submitted : sequence.position].tolist()
+        if not targets:
+            return
+        first_row = self.rows - (sequence.position - request.targets_submitted)
+        self.scored.append(Scored(sequence, slice(len(self.owners), len(self.owners) + len(targets))))
+        self._output_rows += range(first_row, first_row + len(targets))
+        self._output_slots += [sequence.slot] * len(targets)
+        self._output_targets += targets
+        self.owners += [None] * len(targets)
+        request.targets_submitted += len(targets)
+
+    def sample(self, sequence: Sequence) -> None:
+        """Draws the sequence's next token from the last row so far."""
+        self._output_rows.append(self.rows - 1)
+        self._output_slots.append(sequence.slot)
+        self._output_targets.append(SAMPLE)
+        self.owners.append(sequence)
+        sequence.samples_left -= 1
+
+    def step(self) -> Step:
+        slots, positions, tokens = (np.concatenate(parts) for parts in zip(*self._row_parts, strict=True))
+        return Step(
+            starts=self._starts,
+            page_copies=self._page_copies,
+            page_table=self._page_table,
+            row_slots=slots,
+            row_positions=positions,
+            row_tokens=tokens,
+            output_rows=np.array(self._output_rows, np.int32),
+            output_slots=np.array(self._output_slots, np.int32),
+            output_targets=np.array(self._output_targets, np.int32),
+            keep_logits=any(run.sequence.request.logits is not None for run in self.scored),
+        )

@@ -1,0 +1,197 @@
+"""Runs requests on a runner, one step at a time."""
+
+from collections import deque
+from dataclasses import replace
+from math import isfinite
+
+import numpy as np
+
+from cudarun.engine.batch import Batch, Scored
+from cudarun.engine.counters import Counters
+from cudarun.engine.pages import PagePool
+from cudarun.engine.protocol import MAX_STEPS_IN_FLIGHT, Runner, StepResult
+from cudarun.engine.request import Event, Request, Sequence
+from cudarun.engine.scheduler import Scheduler
+from cudarun.errors import CheckpointError, CudarunError, DeviceError, RequestError
+
+
+class Engine:
+    """One thread at a time drives it; any thread may read `failure` and call `counters`.
+
+    Every request that is added and not aborted gets exactly one event that ends it.
+    """
+
+    def __init__(self, runner: Runner, max_batch: int, prefix_cache: bool = True) -> None:
+        self.failure: CudarunError | None = None  # why it will never run again
+        self._runner = runner
+        self._max_batch = max_batch
+        self._prefix_cache = prefix_cache
+        self._counters = Counters()
+        self._scheduler = self._new_scheduler(capacity=0)
+        self._requests: set[Request] = set()
+        self._in_flight: deque[Batch] = deque()
+        self._events: list[Event] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._requests or self._in_flight)
+
+    def counters(self) -> Counters:
+        scheduler = self._scheduler
+        return replace(
+            self._counters,
+            waiting_sequences=len(scheduler.waiting),
+            running_sequences=scheduler.running,
+            held_pages=scheduler.pool.held,
+            idle_pages=scheduler.pool.idle,
+            allocated_pages=scheduler.pool.capacity,
+        )
+
+    def add(self, request: Request) -> None:
+        self._requests.add(request)
+        self._counters.requests += 1
+        self._counters.prompt_tokens += len(request.prompt)
+        if self.failure:
+            self._fail(request, self.failure)
+        elif request.max_tokens:
+            for sequence in request.unfinished.values():
+                self._scheduler.add(sequence)
+        elif len(request.targets):
+            self._scheduler.add(request.unfinished[0])
+        else:
+            self._finish_without_tokens(request)
+
+    def abort(self, request: Request) -> None:
+        """Drops a request, without an event. It may have ended already."""
+        if request in self._requests:
+            self._drop(request)
+            self._counters.aborted_requests += 1
+
+    def take_events(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
+
+    def step(self, decode: bool = True) -> bool:
+        """Tops up the steps in flight and collects the oldest. Returns False if nothing could run.
+
+        With `decode` off, sequences stop after their first token, so prefill can be timed alone.
+        An exception fails every request, and a DeviceError all later ones too.
+        """
+        try:
+            while len(self._in_flight) < MAX_STEPS_IN_FLIGHT and (batch := self._scheduler.schedule(decode)):
+                self._runner.submit(batch.step())
+                self._in_flight.append(batch)
+                self._counters.steps += 1
+            if self._in_flight:
+                self._receive(self._in_flight.popleft(), self._runner.collect())
+                return True
+            if self._scheduler.waiting and not self._scheduler.running:
+                self._refuse(next(iter(self._scheduler.waiting)))
+                return True
+            return False
+        except BaseException as error:
+            self._recover(error)
+            raise
+
+    def close(self) -> None:
+        self.failure = RequestError("this model is closed; load it again")
+        self._fail_all(self.failure)
+        self._runner.close()
+
+    def _receive(self, batch: Batch, result: StepResult) -> None:
+        for run in batch.scored:
+            if not run.sequence.ended:
+                self._receive_scores(run, result)
+        generated = 0
+        outputs = zip(batch.owners, result.tokens.tolist(), result.logprobs.tolist(), strict=True)
+        for output, (sequence, token, logprob) in enumerate(outputs):
+            if sequence is None or sequence.ended:  # it ended while this step was in flight
+                continue
+            if not isfinite(logprob):
+                self._fail_as_not_finite(sequence.request)
+                continue
+            if sequence.top_logprobs is not None:
+                sequence.top_logprobs.append(result.top_logprobs[output])
+            sequence.append(token, logprob)
+            generated += 1
+            if sequence.request.stream or sequence.finish_reason:
+                self._report(sequence)
+        self._counters.generated_tokens += generated
+
+    def _receive_scores(self, run: Scored, result: StepResult) -> None:
+        request, logprobs = run.sequence.request, result.logprobs[run.outputs]
+        if not np.isfinite(logprobs).all():
+            self._fail_as_not_finite(request)
+            return
+        score, position = request.score, len(request.score.logprobs)
+        score.logprobs += logprobs.tolist()
+        if score.top_logprobs is not None:
+            score.top_logprobs += [result.top_logprobs[i] for i in range(run.outputs.start, run.outputs.stop)]
+        if request.logits is not None and result.logits is not None:
+            request.logits[position : position + len(logprobs)] = result.logits[run.outputs]
+        if not request.max_tokens and len(score.logprobs) == len(request.targets):
+            self._finish_without_tokens(request)
+
+    def _finish_without_tokens(self, request: Request) -> None:
+        for sequence in list(request.unfinished.values()):
+            sequence.finish("length")
+            self._report(sequence)
+
+    def _report(self, sequence: Sequence) -> None:
+        request = sequence.request
+        if request.stream:
+            self._events.append((request, sequence.delta()))
+        if sequence.finish_reason:
+            self._end(sequence)
+            if not request.unfinished:
+                self._requests.remove(request)
+                self._events.append((request, None))
+
+    def _end(self, sequence: Sequence) -> None:
+        sequence.ended = True
+        self._scheduler.remove(sequence)
+        del sequence.request.unfinished[sequence.index]
+
+    def _drop(self, request: Request) -> None:
+        for sequence in list(request.unfinished.values()):
+            self._end(sequence)
+        self._requests.remove(request)
+
+    def _fail(self, request: Request, error: BaseException) -> None:
+        self._drop(request)
+        request.error = error
+        self._events.append((request, None))
+        self._counters.failed_requests += 1
+
+    def _fail_as_not_finite(self, request: Request) -> None:
+        message = "the logits are not finite: the weights are damaged, or this input overflows them"
+        self._fail(request, CheckpointError(f"prompt {request.index}: {message}"))
+
+    def _refuse(self, sequence: Sequence) -> None:
+        """Fails a sequence that does not fit even alone, since others have taken the memory."""
+        request = sequence.request
+        message = f"no memory is left for the KV cache of {len(sequence.tokens()):,} tokens"
+        self._fail(request, DeviceError(f"prompt {request.index}: {message}; free some on the device"))
+
+    def _fail_all(self, error: BaseException) -> None:
+        """Trusts none of the scheduler's state, since it may have been interrupted anywhere."""
+        self._scheduler = self._new_scheduler(self._scheduler.pool.capacity)
+        self._in_flight.clear()
+        for request in list(self._requests):
+            request.unfinished.clear()
+            self._fail(request, error)
+
+    def _recover(self, error: BaseException) -> None:
+        if isinstance(error, DeviceError):
+            self.failure = DeviceError(f"the device has failed; restart the process ({error})")
+        self._fail_all(error)
+        try:
+            self._runner.reset()
+        except Exception as cause:
+            self.failure = self.failure or DeviceError(
+                f"the device has failed; restart the process ({cause})"
+            )
+
+    def _new_scheduler(self, capacity: int) -> Scheduler:
+        pool = PagePool(self._runner, capacity)
+        return Scheduler(self._runner, pool, self._max_batch, self._prefix_cache, self._counters)

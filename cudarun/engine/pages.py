@@ -1,0 +1,104 @@
+"""Accounts for the pages of the KV cache, and finds the ones that already hold a prefix."""
+
+import hashlib
+from collections import Counter, OrderedDict
+
+from cudarun.engine.protocol import PAGE_TOKENS, Ints, Runner
+
+CACHE_FLOOR_BYTES = 512 * 2**20  # past this, the cache grows only for live sequences
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def extend_keys(keys: list[bytes], root: bytes, tokens: Ints) -> None:
+    """Adds the missing keys of the full pages of `tokens`. A key stands for the page and all before it."""
+    for page in range(len(keys), len(tokens) // PAGE_TOKENS):
+        content = tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS].tobytes()
+        keys.append(hashlib.blake2b((keys[-1] if keys else root) + content, digest_size=32).digest())
+
+
+class PagePool:
+    """Every usable page is free, or held by sequences, or idle: unheld, but keeping a prefix.
+
+    Steps run in order, so a page may change hands while a step in flight still uses it.
+    """
+
+    def __init__(self, runner: Runner, capacity: int = 0) -> None:
+        self._runner = runner
+        self.capacity = capacity
+        self._floor = CACHE_FLOOR_BYTES // runner.page_bytes
+        self._limit = runner.max_pages
+        self._free = list(range(capacity))
+        self._holders: Counter[int] = Counter()
+        self._idle: OrderedDict[int, None] = OrderedDict()  # the least recently used first
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def held(self) -> int:
+        return len(self._holders)
+
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
+    def take(self, count: int, spare: int = 0) -> list[int] | None:
+        """New pages, or None unless there is room for them and for `spare` more."""
+        if self.held + count + spare > self._limit:
+            return None
+        wanted = max(self.held + count, min(self._floor, self.held + self.idle + count))
+        self._grow(min(wanted, self._limit))
+        if self.held + count > self.capacity:
+            return None
+        while len(self._free) < count:
+            page, _ = self._idle.popitem(last=False)
+            del self._page_of[self._key_of.pop(page)]
+            self._free.append(page)
+        pages = [self._free.pop() for _ in range(count)]
+        self._holders.update(pages)
+        return pages
+
+    def share(self, pages: list[int]) -> None:
+        """Adds a holder to pages that are held."""
+        self._holders.update(pages)
+
+    def take_prefix(self, keys: list[bytes]) -> list[int]:
+        """The cached pages for the longest run of the first keys."""
+        pages = []
+        for key in keys:
+            page = self._page_of.get(key)
+            if page is None:
+                break
+            self._idle.pop(page, None)
+            pages.append(page)
+        self.share(pages)
+        return pages
+
+    def publish(self, keys: list[bytes], pages: list[int]) -> None:
+        """Offers to later steps the first pages, one for each key, which a submitted step has filled."""
+        for key, page in zip(keys, pages, strict=False):
+            if key not in self._page_of:
+                self._page_of[key] = page
+                self._key_of[page] = key
+
+    def release(self, pages: list[int]) -> None:
+        for page in reversed(pages):  # so that the end of a prefix is evicted before its start
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                self._holders.pop(page)
+                if page in self._key_of:
+                    self._idle[page] = None
+                else:
+                    self._free.append(page)
+        if not self._holders:
+            self._limit = self._runner.max_pages  # memory that another process had may be back
+
+    def _grow(self, wanted: int) -> None:
+        if wanted > self.capacity:
+            capacity = self._runner.grow(wanted)
+            self._free.extend(reversed(range(self.capacity, capacity)))
+            self.capacity = capacity
+            if capacity < wanted:
+                self._limit = capacity

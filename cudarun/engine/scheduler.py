@@ -1,0 +1,174 @@
+"""Decides what each step computes.
+
+Sequences are admitted in order of arrival and preempted in the reverse order, so the oldest always
+advances. The scheduler never waits for a sample: a decoding row asks for its slot's last one.
+"""
+
+from collections import OrderedDict
+
+from cudarun.engine.batch import Batch
+from cudarun.engine.counters import Counters
+from cudarun.engine.pages import PagePool, extend_keys, pages_for
+from cudarun.engine.protocol import PAGE_TOKENS, Runner
+from cudarun.engine.request import Sequence
+
+
+class Scheduler:
+    """A sequence is waiting, or holds a slot: as the one being prefilled, or as one of those decoding."""
+
+    def __init__(
+        self, runner: Runner, pool: PagePool, max_batch: int, prefix_cache: bool, counters: Counters
+    ) -> None:
+        self.pool = pool
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self._runner = runner
+        self._max_batch = max_batch
+        self._prefix_cache = prefix_cache
+        self._counters = counters
+        self._free_slots = list(reversed(range(max_batch)))
+        self._prefilling: Sequence | None = None
+        self._decoding: dict[Sequence, None] = {}  # the oldest first
+        self._page_copies: list[tuple[int, int]] = []  # for the next step
+
+    @property
+    def running(self) -> int:
+        return self._max_batch - len(self._free_slots)
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        """Takes back whatever the sequence holds. Its full pages stay cached."""
+        self.waiting.pop(sequence, None)
+        if sequence.slot < 0:
+            return
+        self._decoding.pop(sequence, None)
+        if self._prefilling is sequence:
+            self._prefilling = None
+        self._publish(sequence)
+        self.pool.release(sequence.pages)
+        self._free_slots.append(sequence.slot)
+        sequence.slot, sequence.pages = -1, []
+
+    def schedule(self, decode: bool) -> Batch | None:
+        """The next step, which the caller must submit, or None if nothing can run."""
+        copies, self._page_copies = self._page_copies, []
+        batch = Batch(copies)
+        if decode:
+            for sequence in [s for s in self._decoding if not s.position % PAGE_TOKENS]:
+                self._add_page(batch, sequence)
+            batch.decode(list(self._decoding))
+        prefilled = self._prefill(batch)
+        if not batch.rows:
+            self._page_copies = copies
+            return None
+        # Only now may what this step writes be shared, and what it uses be given to others.
+        for sequence in prefilled:
+            self._publish(sequence)
+        for sequence in [s for s in self._decoding if not s.samples_left]:
+            self.remove(sequence)
+        return batch
+
+    def _add_page(self, batch: Batch, sequence: Sequence) -> None:
+        """Preempts the youngest sequences, at last this one, until there is a page for its next row."""
+        while sequence.slot >= 0:
+            if pages := self.pool.take(1):
+                batch.add_page(sequence, pages[0])
+                return
+            youngest = self._prefilling or next(reversed(self._decoding))
+            self.remove(youngest)
+            self.add(youngest)
+            self.waiting.move_to_end(youngest, last=False)
+            self._counters.preemptions += 1
+
+    def _prefill(self, batch: Batch) -> list[Sequence]:
+        """Fills the rest of the step with chunks of prompts, and returns whose they are."""
+        prefilled = []
+        while batch.rows < self._runner.max_rows and len(batch.owners) < self._runner.max_outputs:
+            sequence = self._prefilling = self._prefilling or self._admit(batch)
+            if sequence is None:
+                break
+            prefilled.append(sequence)
+            if not self._add_chunk(batch, sequence):
+                break
+            self._prefilling = None
+            self._decoding[sequence] = None
+            if sequence.samples_left:
+                batch.sample(sequence)
+                self._fork(batch, sequence)
+        return prefilled
+
+    def _add_chunk(self, batch: Batch, sequence: Sequence) -> bool:
+        """Adds as many of the sequence's tokens as fit, and says if they were its last."""
+        request = sequence.request
+        tokens = sequence.tokens() if sequence.samples_left else request.prompt[: len(request.targets)]
+        end = min(len(tokens), sequence.position + self._runner.max_rows - batch.rows)
+        if sequence.scores_prompt and not sequence.token_ids:
+            end = min(end, request.targets_submitted + self._runner.max_outputs - len(batch.owners))
+        self._counters.prefilled_tokens += end - sequence.position
+        batch.prefill(sequence, tokens[sequence.position : end])
+        if sequence.scores_prompt:
+            batch.score(sequence)
+        request.prefilled = max(request.prefilled, min(end, len(request.prompt)))
+        return end == len(tokens)
+
+    def _admit(self, batch: Batch) -> Sequence | None:
+        """Starts the first waiting sequence, if there is a slot for it and pages for all its tokens."""
+        sequence = next(iter(self.waiting), None)
+        if sequence is None or not self._free_slots or sequence.sample_in_flight:
+            return None
+        request, tokens = sequence.request, sequence.tokens()
+        # A row whose logits are still wanted has to be computed, even if its page is cached.
+        reusable = len(tokens) - 1
+        if sequence.scores_prompt and not sequence.token_ids:
+            reusable = request.targets_submitted
+        cached = self.pool.take_prefix(self._keys(sequence, reusable))
+        # A spare page for each running sequence keeps the newcomer from being preempted at once.
+        new = self.pool.take(pages_for(len(tokens)) - len(cached), spare=self.running)
+        if new is None:
+            self.pool.release(cached)
+            return None
+        self._start(batch, sequence, cached + new, len(cached) * PAGE_TOKENS)
+        self._counters.cached_tokens += sequence.position
+        return sequence
+
+    def _fork(self, batch: Batch, leader: Sequence) -> None:
+        """Lets the leader's waiting siblings sample from its prompt's last row, and share its pages.
+
+        Those that do not fit now will find the full pages in the cache.
+        """
+        full, partial = divmod(leader.position, PAGE_TOKENS)
+        shared = leader.pages[:full]
+        needs_copy = partial > 0 and leader.samples_left > 0
+        while self.waiting and self._free_slots and len(batch.owners) < self._runner.max_outputs:
+            sibling = next(iter(self.waiting))
+            fresh = sibling.samples_left == leader.request.max_tokens and not leader.token_ids
+            if sibling.request is not leader.request or not fresh:
+                return
+            own = self.pool.take(int(needs_copy), spare=self.running if leader.samples_left else 0)
+            if own is None:
+                return
+            # The next step copies before it writes, so the source survives even if it is released.
+            self._page_copies += [(leader.pages[full], page) for page in own]
+            self.pool.share(shared)
+            sibling.page_keys = self._keys(leader, leader.position)
+            self._start(batch, sibling, shared + own, leader.position)
+            self._decoding[sibling] = None
+            batch.sample(sibling)
+
+    def _start(self, batch: Batch, sequence: Sequence, pages: list[int], position: int) -> None:
+        del self.waiting[sequence]
+        sequence.slot, sequence.pages, sequence.position = self._free_slots.pop(), pages, position
+        batch.start(sequence)
+
+    def _publish(self, sequence: Sequence) -> None:
+        self.pool.publish(self._keys(sequence, sequence.position), sequence.pages)
+
+    def _keys(self, sequence: Sequence, tokens: int) -> list[bytes]:
+        """The keys of the full pages among its first `tokens`, as far as their content is known."""
+        pages = tokens // PAGE_TOKENS
+        if len(sequence.page_keys) < pages:
+            # Without the prefix cache, a request can find only the pages that it wrote itself.
+            root = b"" if self._prefix_cache else sequence.request.salt
+            extend_keys(sequence.page_keys, root, sequence.tokens())
+        return sequence.page_keys[:pages]

@@ -1,0 +1,82 @@
+"""The keywords of `load` and `Sampling` as command-line flags."""
+
+import inspect
+import json
+from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Callable
+from typing import Any
+
+from cudarun.loading import CACHE_FORMATS, DEFAULT_MODEL, WEIGHT_FORMATS, load
+from cudarun.sampling import Sampling
+
+# By keyword: its help, and how argparse reads it.
+Flags = dict[str, tuple[str, dict[str, Any]]]
+
+
+def _json(text: str) -> Any:
+    return json.loads(text)
+
+
+_json.__name__ = "JSON"  # what argparse calls a value that does not parse
+
+_INTEGER = {"type": int, "metavar": "N"}
+_NUMBER = {"type": float, "metavar": "X"}
+_SWITCH = {"action": "store_true"}
+JSON_VALUE: dict[str, Any] = {"type": _json, "metavar": "JSON"}
+
+_LOAD: Flags = {
+    "model": (f"Hub id, folder or .gguf file (default: $CUDARUN_MODEL, or {DEFAULT_MODEL})", {}),
+    "device": ("auto, cuda, cuda:N or cpu", {}),
+    "weights": ("format of the weights", {"choices": WEIGHT_FORMATS}),
+    "kv_cache": ("format of the KV cache", {"choices": CACHE_FORMATS}),
+    "max_context": ("tokens in a sequence, with its prompt (default: the model's limit)", _INTEGER),
+    "max_batch": ("sequences that run at once", _INTEGER),
+    "gpu_memory_fraction": ("share of the GPU's memory that the model may grow to", _NUMBER),
+    "prefix_cache": ("reuse prompts' prefixes across requests", {"action": BooleanOptionalAction}),
+    "revision": ("branch, tag or commit on the Hub", {}),
+    "random_weights": ("draw the weights, reading only config.json", _SWITCH),
+    "kernel_dir": ("folder whose files replace the shipped kernels", {}),
+}
+_SAMPLING: Flags = {
+    "max_tokens": ("most tokens to generate", _INTEGER),
+    "temperature": ("0, the default, is greedy", _NUMBER),
+    "top_k": ("keep this many of the best tokens", _INTEGER),
+    "top_p": ("keep the best tokens up to this probability mass", _NUMBER),
+    "min_p": ("keep tokens with this share of the best one's probability", _NUMBER),
+    "repetition_penalty": ("scales down tokens of the prompt and the output", _NUMBER),
+    "presence_penalty": ("subtracted from tokens of the output, once", _NUMBER),
+    "frequency_penalty": ("subtracted from tokens of the output, for each use", _NUMBER),
+    "logit_bias": ("added to logits by token id, as in '{\"50\": -100}'", JSON_VALUE),
+    "seed": ("makes sampling repeatable", _INTEGER),
+    "stop": ("end at this string; may be repeated", {"action": "append", "metavar": "TEXT"}),
+    "stop_token_ids": ("end at any of these tokens", {**_INTEGER, "action": "extend", "nargs": "+"}),
+    "ignore_eos": ("go on past the end-of-sequence token", _SWITCH),
+    "top_logprobs": ("report this many of the best tokens at each step", _INTEGER),
+}
+
+
+def add_load_flags(parser: ArgumentParser) -> None:
+    _add(parser, "model", _LOAD, load)
+
+
+def add_sampling_flags(parser: ArgumentParser) -> None:
+    _add(parser, "sampling", _SAMPLING, Sampling)
+
+
+def load_keywords(arguments: Namespace) -> dict[str, Any]:
+    """The keywords of `load` that were given."""
+    return {name: value for name, value in vars(arguments).items() if name in _LOAD}
+
+
+def sampling_keywords(arguments: Namespace) -> dict[str, Any]:
+    """The keywords of `Sampling` that were given."""
+    return {name: value for name, value in vars(arguments).items() if name in _SAMPLING}
+
+
+def _add(parser: ArgumentParser, title: str, flags: Flags, function: Callable[..., object]) -> None:
+    group = parser.add_argument_group(title)
+    for name, parameter in inspect.signature(function).parameters.items():
+        text, settings = flags[name]
+        names = ["-m", "--model"] if name == "model" else ["--" + name.replace("_", "-")]
+        text += f" (default: {parameter.default})" if parameter.default else ""
+        group.add_argument(*names, default=SUPPRESS, help=text, **settings)

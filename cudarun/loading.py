@@ -1,0 +1,137 @@
+"""Puts a checkpoint on a device."""
+
+import os
+import re
+import threading
+import warnings
+from typing import Any
+
+from cudarun.checkpoint import Checkpoint, open_checkpoint
+from cudarun.checks import brief, check_choice, check_flag, check_integer, check_number
+from cudarun.cpu.runner import CpuRunner
+from cudarun.cuda.device import Device
+from cudarun.engine.protocol import Runner, RunnerOptions
+from cudarun.errors import DeviceError, RequestError
+from cudarun.llm import LLM
+from cudarun.prompts import Prompts
+from cudarun.results import Completion
+from cudarun.text import load_tokenizer
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WEIGHT_FORMATS = ("q8_0", "bf16")
+CACHE_FORMATS = ("f16", "int8")
+MAX_BATCH = 1024
+
+Path = str | os.PathLike[str]
+
+_last_model: dict[Path, LLM] = {}  # what `generate` keeps loaded
+_last_model_lock = threading.Lock()
+
+
+def load(
+    model: Path | None = None,
+    *,
+    device: str = "auto",
+    weights: str = "q8_0",
+    kv_cache: str = "f16",
+    max_context: int | None = None,
+    max_batch: int = 256,
+    gpu_memory_fraction: float = 0.9,
+    prefix_cache: bool = True,
+    revision: str | None = None,
+    random_weights: bool = False,
+    kernel_dir: Path | None = None,
+) -> LLM:
+    """Loads a Hub id, a folder, a .gguf file or "owner/repo/file.gguf"; with none, the default model.
+
+    `device` is "auto", "cuda", "cuda:N" or "cpu". Only "auto" falls back to the CPU, with a warning.
+    """
+    if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", device):
+        raise RequestError(f"device must be 'auto', 'cuda', 'cuda:N' or 'cpu', not {brief(device)}")
+    if revision is not None and not isinstance(revision, str):
+        raise RequestError(f"revision must be a branch, tag or commit, as a string, not {brief(revision)}")
+    if max_context is not None:
+        max_context = check_integer("max_context", max_context, 1, 2**31 - 1)
+    prefix_cache = check_flag("prefix_cache", prefix_cache)
+    random_weights = check_flag("random_weights", random_weights)
+    settings: dict[str, Any] = {
+        "weights": check_choice("weights", weights, WEIGHT_FORMATS),
+        "kv_cache": check_choice("kv_cache", kv_cache, CACHE_FORMATS),
+        "max_batch": check_integer("max_batch", max_batch, 1, MAX_BATCH),
+        "gpu_memory_fraction": check_number("gpu_memory_fraction", gpu_memory_fraction, 0, 1, above=True),
+        "kernel_dir": _check_kernel_dir(kernel_dir),
+    }
+
+    # A missing GPU should not cost a download first.
+    gpu, no_gpu = _open_gpu(device)
+    checkpoint = open_checkpoint(_model_name(model), revision=revision, random_weights=random_weights)
+    config = checkpoint.config
+    if max_context and max_context > config.max_context:
+        raise RequestError(f"max_context={max_context} is above this model's limit of {config.max_context}")
+    tokenizer = load_tokenizer(checkpoint)
+    options = RunnerOptions(
+        max_context=max_context or config.max_context,
+        sampled_vocab=min(config.vocab_size, tokenizer.vocab_size) if tokenizer else config.vocab_size,
+        **settings,
+    )
+    if no_gpu:
+        # One fixed location, so that Python's default filter shows this once however many models load.
+        warnings.warn(f"running on the CPU, slowly (device='cpu' hides this): {no_gpu}", stacklevel=1)
+    return LLM(checkpoint, tokenizer, _make_runner(checkpoint, options, gpu), options, prefix_cache)
+
+
+def generate(prompt: Prompts, B: int = 1, *, model: Path | None = None, **keywords: Any) -> list[Completion]:
+    """`LLM.generate` on the default model, or on `model`. The last model used stays loaded."""
+    with _last_model_lock:
+        name = _model_name(model)
+        if name not in _last_model:
+            _last_model.clear()  # first, so that the two need not fit together
+            _last_model[name] = load(name)
+        llm = _last_model[name]
+    return llm.generate(prompt, B, **keywords)
+
+
+def _model_name(model: Path | None) -> Path:
+    if model is None:
+        return os.environ.get("CUDARUN_MODEL") or DEFAULT_MODEL
+    if not isinstance(model, str | os.PathLike):
+        raise RequestError(f"model must be a Hub id or a path, not {brief(model)}")
+    return model
+
+
+def _check_kernel_dir(folder: Path | None) -> str | None:
+    if folder is None:
+        return None
+    if not isinstance(folder, str | os.PathLike) or not os.path.isdir(os.path.expanduser(folder)):
+        raise RequestError(f"kernel_dir must be a folder that exists, not {folder!r}")
+    return os.path.abspath(os.path.expanduser(folder))
+
+
+def _open_gpu(device: str) -> tuple[Device | None, str | None]:
+    """The GPU, or for "auto" the reason that there is none."""
+    if device == "cpu":
+        return None, None
+    from cudarun.cuda.gpu import Gpu
+
+    try:
+        return Gpu(int(device.partition(":")[2] or 0)), None
+    except DeviceError as error:
+        if device != "auto":
+            raise
+        return None, str(error)
+
+
+def _make_runner(checkpoint: Checkpoint, options: RunnerOptions, gpu: Device | None) -> Runner:
+    if gpu is None:
+        runner: CpuRunner | CudaRunner = CpuRunner(checkpoint, options)
+    else:
+        from cudarun.cuda.runner import CudaRunner
+
+        runner = CudaRunner(checkpoint, options, gpu)
+    if checkpoint.converted:
+        warnings.warn(
+            f"{checkpoint.name} has quantised tensors other than Q8_0. Converted, its weights take "
+            f"{runner.weight_bytes / 1e9:.2f} GB of {'GPU' if gpu else 'host'} memory",
+            stacklevel=3,
+        )
+    return runner

@@ -1,0 +1,134 @@
+"""Turns a call's arguments into checked requests, before any of it runs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudarun.checks import brief, check_integer
+from cudarun.engine.request import Request
+from cudarun.errors import RequestError
+from cudarun.sampling import Sampling, with_keywords
+from cudarun.text import Tokenizer
+
+Prompt = str | Sequence[int] | NDArray[np.integer[Any]]
+Prompts = Prompt | Sequence[Prompt]
+Samplings = Sampling | Sequence[Sampling] | None
+
+MAX_B = 65_536
+MAX_SEQUENCES = 2**22  # in one call
+MAX_CHARACTERS_PER_TOKEN = 64  # a text longer than the context times this is refused unread
+
+_LISTS = (list, tuple, range, np.ndarray)
+
+
+def split_prompts(prompt: object) -> Sequence[Any]:
+    """A prompt or a list of prompts, as a list of prompts."""
+    items = _as_list(prompt)
+    return [prompt] if items is None or (items and isinstance(items[0], Integral)) else items
+
+
+def split_conversations(messages: object) -> Sequence[Any]:
+    """A list of messages or a list of such lists, as the latter."""
+    items = _as_list(messages)
+    return [messages] if items is None or (items and isinstance(items[0], Mapping)) else items
+
+
+def _as_list(value: object) -> Sequence[Any] | None:
+    if isinstance(value, np.ndarray):
+        return list(value) if value.ndim else None
+    return value if isinstance(value, _LISTS) else None
+
+
+@dataclass(frozen=True)
+class PromptReader:
+    """Knows what one loaded model accepts."""
+
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    context: int
+    eos_ids: frozenset[int]
+
+    def requests(
+        self,
+        prompts: Sequence[Any],
+        B: int,
+        sampling: Samplings,
+        keywords: Mapping[str, Any],
+        *,
+        encode: Callable[[Any], Prompt] | None = None,
+        stream: bool = False,
+        scored: bool = False,
+    ) -> list[Request]:
+        """One request for each prompt. `encode` first turns each into a prompt, as a chat template does."""
+        count = check_integer("B", B, 1, MAX_B)
+        if len(prompts) * count > MAX_SEQUENCES:
+            raise RequestError(
+                f"{len(prompts):,} prompts with B={count:,} exceed the limit of {MAX_SEQUENCES:,} "
+                "sequences in a call; split it"
+            )
+        samplings = _per_prompt(sampling, keywords, len(prompts))
+        stop_ids: dict[int, frozenset[int]] = {}  # by the identity of the settings, which prompts share
+        requests = []
+        for index, (prompt, settings) in enumerate(zip(prompts, samplings, strict=True)):
+            try:
+                if id(settings) not in stop_ids:
+                    stop_ids[id(settings)] = self._check_settings(settings)
+                ids = self.token_ids(encode(prompt) if encode else prompt, generates=settings.max_tokens > 0)
+            except RequestError as error:
+                raise RequestError(f"prompt {index}: {error}") from None
+            max_tokens = min(settings.max_tokens, self.context - len(ids))
+            stops = stop_ids[id(settings)]
+            requests.append(
+                Request(ids, settings, count, max_tokens, stops, self.tokenizer, index, stream, scored)
+            )
+        return requests
+
+    def token_ids(self, prompt: object, generates: bool) -> list[int]:
+        tokens = self._encode(prompt) if isinstance(prompt, str) else _as_list(prompt)
+        if tokens is None:
+            raise RequestError(f"a prompt must be a string or a list of token ids, not {brief(prompt)}")
+        if not tokens:
+            raise RequestError("it has no tokens; give at least one")
+        if len(tokens) + generates > self.context:
+            raise RequestError(
+                f"it has {len(tokens):,} tokens{' and needs room for one more' if generates else ''}; "
+                f"this model was loaded with max_context={self.context}"
+            )
+        if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < self.vocab_size:
+            return list(tokens)
+        return [check_integer("a token id", token, 0, self.vocab_size - 1) for token in tokens]
+
+    def _encode(self, text: str) -> list[int]:
+        if self.tokenizer is None:
+            raise RequestError("this checkpoint has no tokenizer; give token ids")
+        if len(text) > self.context * MAX_CHARACTERS_PER_TOKEN:
+            raise RequestError(
+                f"it has {len(text):,} characters; the limit is {self.context * MAX_CHARACTERS_PER_TOKEN:,} "
+                f"with max_context={self.context}"
+            )
+        return self.tokenizer.encode(text)
+
+    def _check_settings(self, sampling: Sampling) -> frozenset[int]:
+        """Checks what depends on the model, and returns the ids that end a sequence."""
+        for name, ids in ("logit_bias", sampling.logit_bias), ("stop_token_ids", sampling.stop_token_ids):
+            if ids:
+                check_integer(f"a token id in {name}", max(ids), 0, self.vocab_size - 1)
+        if sampling.stop and self.tokenizer is None:
+            raise RequestError("this checkpoint has no tokenizer to find stop strings; use stop_token_ids")
+        return frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self.eos_ids)
+
+
+def _per_prompt(sampling: object, keywords: Mapping[str, Any], prompts: int) -> list[Sampling]:
+    if sampling is None or isinstance(sampling, Sampling):
+        return [with_keywords(sampling or Sampling(), keywords)] * prompts
+    if not isinstance(sampling, list | tuple) or not all(isinstance(one, Sampling) for one in sampling):
+        raise RequestError(f"sampling must be a cudarun.Sampling or a list of them, not {brief(sampling)}")
+    if len(sampling) != prompts:
+        raise RequestError(
+            f"sampling has {len(sampling):,} entries for {prompts:,} prompts; give one for each"
+        )
+    return [with_keywords(one, keywords) for one in sampling]
