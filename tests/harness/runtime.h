@@ -54,6 +54,10 @@ unsigned ballot(bool vote, unsigned mask, int line);
 
 // The twins of kernels/ptx.cuh.
 int4* dynamic_shared();
+template <class T>
+inline T* as_global(T* pointer) {
+  return pointer;
+}
 void wait_for_previous_kernel();
 inline void let_next_kernel_start() {}
 int4 load_streaming(const int4* address);
