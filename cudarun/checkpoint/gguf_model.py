@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cudarun.checkpoint.families import model_config
+from cudarun.checkpoint.families import FAMILIES, model_config
 from cudarun.checkpoint.gguf_file import read_gguf
 from cudarun.checkpoint.settings import Settings
 from cudarun.checkpoint.stored import StoredTensor
@@ -40,7 +40,7 @@ NAMES: Names = {
     },
 }
 # The keys of config.json, and GGUF's for them after the architecture's name.
-_KEYS = {
+KEYS = {
     "vocab_size": "vocab_size",
     "hidden_size": "embedding_length",
     "num_hidden_layers": "block_count",
@@ -92,6 +92,9 @@ def open_gguf(path: Path, name: str, random_weights: bool) -> Checkpoint:
     config = model_config(_as_config_json(stated, architecture, tensors))
     for key, neutral in _NEUTRAL.items():
         stated.choice(f"{architecture}.{key}", *neutral)
+    if architecture != "granitemoe":
+        for key in FAMILIES["granitemoe"].reads:
+            stated.choice(f"{architecture}.{KEYS[key]}", 0)
     for key in ("rope.dimension_count", "attention.value_length"):
         stated.choice(f"{architecture}.{key}", config.head_size)
     if divisors := tensors.pop("rope_freqs.weight", None):
@@ -101,8 +104,8 @@ def open_gguf(path: Path, name: str, random_weights: bool) -> Checkpoint:
 
 
 def _as_config_json(stated: Settings, architecture: str, tensors: dict[str, StoredTensor]) -> Settings:
-    labels = {key: f"{architecture}.{own}" for key, own in (_KEYS | _ROPE_KEYS).items()}
-    values = {key: stated.get(labels[key]) for key in _KEYS}
+    labels = {key: f"{architecture}.{own}" for key, own in (KEYS | _ROPE_KEYS).items()}
+    values = {key: stated.get(labels[key]) for key in KEYS}
     rope = {key: stated.get(labels[key]) or None for key in _ROPE_KEYS}
     rope["factor"] = rope["factor"] or stated.get(f"{architecture}.rope.scale_linear") or 1.0
     scaling = stated.choice(f"{architecture}.rope.scaling.type", "linear", "yarn", "none")
@@ -110,13 +113,14 @@ def _as_config_json(stated: Settings, architecture: str, tensors: dict[str, Stor
     window = values["sliding_window"] or None
     if family == "llama":
         family = "mixtral" if values["num_experts"] else "mistral" if window else "llama"
-    if values["vocab_size"] is None and (embedding := tensors.get(NAMES["embedding"][0])):
-        values["vocab_size"] = embedding.shape[0]
+    if (embedding := NAMES["embedding"][0]) not in tensors:
+        raise CheckpointError(f"{stated.file} lacks the tensor {embedding}")
     ends = [stated.integers(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom")]
     dense = [layer for layer in range(len(tensors)) if NAMES["down"][0].format(layer=layer) in tensors]
     # An absent key stays as null, which overrides transformers' default for the family.
     values |= {
         "model_type": family,
+        "vocab_size": tensors[embedding].shape[0],
         "rope_scaling": None if scaling == "none" else {"rope_type": scaling, **rope},
         "sliding_window": window,
         "use_sliding_window": True,

@@ -1,11 +1,14 @@
 """Fetches from the Hugging Face Hub just the files that a model needs, or finds them in its cache."""
 
+import contextlib
 import glob
+import time
 import warnings
 from pathlib import Path
+from typing import Any
 
-import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import errors, snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 
 from cudarun.checkpoint.folder import read_config
 from cudarun.checkpoint.gguf_file import part_names
@@ -19,8 +22,21 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
     INDEX,
 ]
+_QUIET_SECONDS = 0.5
+
+
+class _LateBar(tqdm):
+    """Appears only once there is something to wait for, so that a cached model loads in silence."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._due = time.monotonic() + _QUIET_SECONDS
+        super().__init__(*args, **kwargs | {"delay": _QUIET_SECONDS})
+
+    def display(self, *args: Any, **kwargs: Any) -> Any:
+        return time.monotonic() > self._due and super().display(*args, **kwargs)
 
 
 def fetch_folder(repo: str, revision: str | None, *, weights: bool) -> Path:
@@ -29,7 +45,7 @@ def fetch_folder(repo: str, revision: str | None, *, weights: bool) -> Path:
         return folder
     with warnings.catch_warnings(action="ignore"):
         read_config(folder, repo)  # refuses an unsupported model before its weights are downloaded
-    return _fetch(repo, revision, weight_files(folder))
+    return _fetch(repo, folder.name, weight_files(folder))  # the folder is named after its commit
 
 
 def fetch_gguf(repo: str, file: str, revision: str | None) -> Path:
@@ -42,7 +58,7 @@ def fetch_gguf(repo: str, file: str, revision: str | None) -> Path:
 def _fetch(repo: str, revision: str | None, names: list[str]) -> Path:
     patterns = [glob.escape(name) for name in names]
     try:
-        return Path(huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns))
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=_LateBar))
     except errors.GatedRepoError as error:
         raise CheckpointError(
             f"{repo} is gated: accept its terms at https://huggingface.co/{repo}, then run `hf auth login`"
@@ -55,6 +71,12 @@ def _fetch(repo: str, revision: str | None, names: list[str]) -> Path:
             "or run `hf auth login` if it is private"
         ) from error
     except Exception as error:  # the client's transports and their errors differ between versions
+        with contextlib.suppress(OSError):  # it turns to its cache for most of them, but not a proxy's
+            cached = Path(
+                snapshot_download(repo, revision=revision, allow_patterns=patterns, local_files_only=True)
+            )
+            if (cached / names[0]).exists():
+                return cached
         cause = " ".join(str(error.__cause__ or error).split())
         raise CheckpointError(
             f"{repo} is not a local path, is not cached, and could not be downloaded: {cause}"

@@ -1,0 +1,172 @@
+"""Writes a Q8_0 GGUF of random weights that cudarun and llama-batched-bench both load.
+
+    python weights/write_random_gguf.py weights/qwen3-30b-a3b /dev/shm/qwen3-30b-a3b.gguf
+
+The file has no vocabulary. Its spreads are those of `random_weights=True`, so tokens route
+independently. Drawing 30 billion values would take minutes, so matrices are cut from a pool of
+random blocks, at offsets chosen so that no two experts and no two embedding rows are alike.
+"""
+
+import argparse
+import math
+import os
+import shutil
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from cudarun.checkpoint import Checkpoint, open_checkpoint
+from cudarun.checkpoint.gguf_model import ARCHITECTURES, KEYS, NAMES
+from cudarun.checkpoint.quantize import quantize_q8_0
+from cudarun.checkpoint.tensors import Q8_BLOCK, RandomMatrix
+from cudarun.checkpoint.weights import Key, tensor_shapes
+from cudarun.config import ModelConfig
+from cudarun.errors import CheckpointError, CudarunError
+
+POOL_BLOCKS = 1_000_003  # a prime, so that no two rows of a matrix start at the same block
+PIECE_BLOCKS = 1 << 16
+Piece = tuple[int, NDArray[Any]]  # an offset in the tensor data, and what goes there
+
+
+def metadata(config: ModelConfig) -> dict[str, float]:
+    """The model's settings, under the keys of config.json."""
+    theta = float(f"{config.rope_frequencies[-1] ** (config.head_size / (2 - config.head_size)):.5g}")
+    plain = theta ** -(np.arange(0, config.head_size, 2) / config.head_size)
+    if config.family not in ("qwen3", "qwen3_moe") or not np.allclose(
+        config.rope_frequencies, plain, 1e-4, 0
+    ):
+        raise CheckpointError("this script writes qwen3 and qwen3_moe models without RoPE scaling")
+    if config.experts and not (config.renormalize_gates and len(config.sparse_layers) == config.layers):
+        raise CheckpointError("llama.cpp's Qwen3-MoE needs norm_topk_prob, and experts in every layer")
+    return {
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "num_hidden_layers": config.layers,
+        "intermediate_size": config.mlp_size,
+        "max_position_embeddings": config.max_context,
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_size,
+        "rms_norm_eps": config.norm_epsilon,
+        "rope_theta": theta,
+        "num_experts": config.experts,
+        "num_experts_per_tok": config.experts_per_token,
+        "moe_intermediate_size": config.expert_size,
+    }
+
+
+class Pool:
+    """A ring of random Q8_0 blocks, kept once for each spread."""
+
+    def __init__(self) -> None:
+        random = np.random.default_rng(0)
+        blocks = quantize_q8_0(random.standard_normal((POOL_BLOCKS, Q8_BLOCK), dtype=np.float32)).ravel()
+        self.unit = np.concatenate([blocks, blocks[:PIECE_BLOCKS]])
+        self.starts = random.permutation(POOL_BLOCKS)
+        self.scaled: dict[float, NDArray[Any]] = {}
+
+    def cut(self, matrix: RandomMatrix) -> list[NDArray[Any]]:
+        """The matrix, as consecutive views of the ring."""
+        if matrix.shape[1] % Q8_BLOCK:
+            raise CheckpointError(f"a width of {matrix.shape[1]} is not a multiple of {Q8_BLOCK}")
+        if matrix.std not in self.scaled:
+            self.scaled[matrix.std] = self.unit.copy()
+            self.scaled[matrix.std]["scale"] = self.unit["scale"].astype(np.float32) * matrix.std
+        ring, start = self.scaled[matrix.std], int(self.starts[matrix.seed])
+        blocks = math.prod(matrix.shape) // Q8_BLOCK
+        return [
+            ring[(start + done) % POOL_BLOCKS :][: min(PIECE_BLOCKS, blocks - done)]
+            for done in range(0, blocks, PIECE_BLOCKS)
+        ]
+
+
+def lay_out(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> list[Piece]:
+    """Declares each tensor to the writer, and returns the data."""
+    pool, pieces, offset = Pool(), [], 0
+    for (name, layer, expert), shape in tensor_shapes(checkpoint.config):
+        if expert:  # experts are stacked, so they all go in with the first
+            continue
+        if len(shape) == 1 or name == "router":
+            kind, arrays = gguf.GGMLQuantizationType.F32, [checkpoint.floats(name, layer)]
+        else:
+            keys: list[Key] = [(name, layer, None)]
+            if expert is not None:
+                keys = [(name, layer, each) for each in range(checkpoint.config.experts)]
+                name, shape = f"expert_{name}", (len(keys), *shape)
+            matrices = [part for key in keys if isinstance(part := checkpoint.parts[key], RandomMatrix)]
+            kind, arrays = gguf.GGMLQuantizationType.Q8_0, [a for each in matrices for a in pool.cut(each)]
+        size = sum(array.nbytes for array in arrays)
+        writer.add_tensor_info(NAMES[name][0].format(layer=layer), shape, arrays[0].dtype, size, kind)
+        for array in arrays:
+            pieces.append((offset, array.reshape(-1).view(np.uint8)))
+            offset += array.nbytes
+        offset += -offset % writer.data_alignment
+    return pieces
+
+
+def write_pieces(path: Path, start: int, pieces: list[Piece]) -> None:
+    """write() is the faster way, but it holds the file's lock; the other threads fill mappings meanwhile."""
+    size = start + pieces[-1][0] + len(pieces[-1][1])
+    size += -size % gguf.GGUF_DEFAULT_ALIGNMENT
+    if size > (free := shutil.disk_usage(path).free):
+        raise OSError(f"the file needs {size:,} bytes, and {path.parent} has {free:,} free")
+    os.truncate(path, size)
+    writing = threading.Lock()
+
+    def copy(group: list[Piece]) -> None:
+        if writing.acquire(blocking=False):
+            with path.open("r+b") as file:
+                for offset, data in group:
+                    file.seek(start + offset)
+                    file.write(data.data)
+            writing.release()
+        else:
+            first, end = group[0][0], group[-1][0] + len(group[-1][1])
+            window = np.memmap(path, np.uint8, "r+", start + first, end - first)
+            for offset, data in group:
+                window[offset - first :][: len(data)] = data
+
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as threads:
+        list(threads.map(copy, (pieces[index : index + 32] for index in range(0, len(pieces), 32))))
+
+
+def write_random_gguf(folder: Path, out: Path) -> None:
+    checkpoint = open_checkpoint(folder, random_weights=True)
+    config, settings = checkpoint.config, metadata(checkpoint.config)
+    architecture = next(own for own, family in ARCHITECTURES.items() if family == config.family)
+    partial = out.with_name(f"{out.name}.{os.getpid()}.partial")
+    writer = gguf.GGUFWriter(partial, architecture)
+    for key, value in settings.items():
+        if value:
+            add = writer.add_float32 if isinstance(value, float) else writer.add_uint32
+            add(f"{architecture}.{KEYS[key]}", value)  # type: ignore[arg-type]
+    writer.add_value_length(config.head_size)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+    writer.add_tokenizer_model("none")
+    pieces = lay_out(checkpoint, writer)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        writer.close()
+        write_pieces(partial, writer.ggml_pad(partial.stat().st_size, writer.data_alignment), pieces)
+        partial.replace(out)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Write a Q8_0 GGUF of random weights.")
+    parser.add_argument("folder", type=Path, help="a folder with the model's config.json")
+    parser.add_argument("out", type=Path, help="the GGUF file to write")
+    arguments = parser.parse_args()
+    try:
+        write_random_gguf(arguments.folder, arguments.out)
+    except (CudarunError, OSError) as error:
+        sys.exit(f"error: {error}")
