@@ -107,8 +107,8 @@ def _chat(arguments: Namespace) -> int:
                 history = opening
             elif line.strip():
                 messages = [*history, {"role": "user", "content": line}]
-                prompt = llm._encode_chat(messages, template_kwargs=arguments.template_kwargs)
                 try:
+                    prompt = llm._reader.chat_ids(messages, template_kwargs=arguments.template_kwargs)
                     reply = _print_stream(llm.stream(prompt, sampling=sampling))
                     history = [*messages, {"role": "assistant", "content": reply}]
                 except (KeyboardInterrupt, RequestError) as error:

@@ -29,7 +29,7 @@ _LOAD: Flags = {
     "device": ("auto, cuda, cuda:N or cpu", {}),
     "weights": ("format of the weights", {"choices": WEIGHT_FORMATS}),
     "kv_cache": ("format of the KV cache", {"choices": CACHE_FORMATS}),
-    "max_context": ("tokens in a sequence, with its prompt (default: the model's limit)", _INTEGER),
+    "max_context": ("tokens in a sequence, with its prompt (default: the most that fits)", _INTEGER),
     "max_batch": ("sequences that run at once", _INTEGER),
     "gpu_memory_fraction": ("share of the GPU's memory that the model may grow to", _NUMBER),
     "prefix_cache": ("reuse prompts' prefixes across requests", {"action": BooleanOptionalAction}),

@@ -1,7 +1,6 @@
 """A loaded model."""
 
 import contextlib
-import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Generator, Mapping, Sequence
@@ -20,7 +19,7 @@ from cudarun.errors import RequestError
 from cudarun.progress import REFRESH_SECONDS, Progress
 from cudarun.prompts import Prompt, PromptReader, Prompts, Samplings, split_conversations, split_prompts
 from cudarun.results import Completion, Delta, Score
-from cudarun.text import Tokenizer, encode_chat
+from cudarun.text import Tokenizer
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -51,12 +50,6 @@ class LLM:
         weakref.finalize(self, self._worker.close)
 
         context = min(options.max_context, runner.max_pages * PAGE_TOKENS)
-        if context < options.max_context:
-            warnings.warn(
-                f"the KV cache has room for {context:,} tokens, so max_context is that and not "
-                f"{options.max_context:,}; for more, raise gpu_memory_fraction or use kv_cache='int8'",
-                stacklevel=3,
-            )
         eos_ids = self._config.eos_token_ids | (tokenizer.eos_token_ids if tokenizer else frozenset())
         self._reader = PromptReader(tokenizer, self._config.vocab_size, context, eos_ids)
 
@@ -82,7 +75,7 @@ class LLM:
             B,
             sampling,
             keywords,
-            encode=lambda conversation: self._encode_chat(conversation, tools, template_kwargs),
+            encode=lambda conversation: self._reader.chat_ids(conversation, tools, template_kwargs),
         )
         return self._complete(requests)
 
@@ -101,7 +94,10 @@ class LLM:
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """The raw logits after each token of one prompt: float32 [tokens, vocabulary]."""
-        (request,) = self._reader.requests([prompt], 1, None, {"max_tokens": 0})
+        prompts = split_prompts(prompt)
+        if len(prompts) != 1:
+            raise RequestError(f"logits takes one prompt, not {len(prompts):,}; call it once for each")
+        (request,) = self._reader.requests(prompts, 1, None, {"max_tokens": 0})
         try:
             logits = np.empty((len(request.prompt), self._config.vocab_size), np.float32)
         except MemoryError as error:
@@ -119,11 +115,6 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _encode_chat(self, messages: Any, tools: Any = None, template_kwargs: Any = None) -> list[int]:
-        if self.tokenizer is None:
-            raise RequestError("this checkpoint has no tokenizer, so it cannot chat; give generate token ids")
-        return encode_chat(self.tokenizer, messages, tools, template_kwargs)
 
     def _complete(self, requests: list[Request]) -> list[Completion]:
         for _ in self._run(requests):

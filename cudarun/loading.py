@@ -4,18 +4,21 @@ import os
 import re
 import threading
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cudarun.checkpoint import Checkpoint, open_checkpoint
 from cudarun.checks import brief, check_choice, check_flag, check_integer, check_number
 from cudarun.cpu.runner import CpuRunner
 from cudarun.cuda.device import Device
-from cudarun.engine.protocol import Runner, RunnerOptions
+from cudarun.engine.protocol import RunnerOptions
 from cudarun.errors import DeviceError, RequestError
 from cudarun.llm import LLM
 from cudarun.prompts import Prompts
 from cudarun.results import Completion
 from cudarun.text import load_tokenizer
+
+if TYPE_CHECKING:
+    from cudarun.cuda.runner import CudaRunner
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEIGHT_FORMATS = ("q8_0", "bf16")
@@ -77,7 +80,21 @@ def load(
     if no_gpu:
         # One fixed location, so that Python's default filter shows this once however many models load.
         warnings.warn(f"running on the CPU, slowly (device='cpu' hides this): {no_gpu}", stacklevel=1)
-    return LLM(checkpoint, tokenizer, _make_runner(checkpoint, options, gpu), options, prefix_cache)
+    runner = _make_runner(checkpoint, options, gpu)
+    llm = LLM(checkpoint, tokenizer, runner, options, prefix_cache)
+    if checkpoint.converted:
+        warnings.warn(
+            f"{checkpoint.name} has quantised tensors other than Q8_0. Converted, its weights take "
+            f"{runner.weight_bytes / 1e9:.2f} GB of {'GPU' if gpu else 'host'} memory",
+            stacklevel=2,
+        )
+    if max_context and llm._reader.context < max_context:
+        warnings.warn(
+            f"the KV cache has room for {llm._reader.context:,} tokens, so max_context is that and not "
+            f"{max_context:,}; on a GPU, a higher gpu_memory_fraction or kv_cache='int8' gives more",
+            stacklevel=2,
+        )
+    return llm
 
 
 def generate(prompt: Prompts, B: int = 1, *, model: Path | None = None, **keywords: Any) -> list[Completion]:
@@ -121,17 +138,11 @@ def _open_gpu(device: str) -> tuple[Device | None, str | None]:
         return None, str(error)
 
 
-def _make_runner(checkpoint: Checkpoint, options: RunnerOptions, gpu: Device | None) -> Runner:
+def _make_runner(
+    checkpoint: Checkpoint, options: RunnerOptions, gpu: Device | None
+) -> "CpuRunner | CudaRunner":
     if gpu is None:
-        runner: CpuRunner | CudaRunner = CpuRunner(checkpoint, options)
-    else:
-        from cudarun.cuda.runner import CudaRunner
+        return CpuRunner(checkpoint, options)
+    from cudarun.cuda.runner import CudaRunner
 
-        runner = CudaRunner(checkpoint, options, gpu)
-    if checkpoint.converted:
-        warnings.warn(
-            f"{checkpoint.name} has quantised tensors other than Q8_0. Converted, its weights take "
-            f"{runner.weight_bytes / 1e9:.2f} GB of {'GPU' if gpu else 'host'} memory",
-            stacklevel=3,
-        )
-    return runner
+    return CudaRunner(checkpoint, options, gpu)

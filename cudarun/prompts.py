@@ -12,14 +12,14 @@ from cudarun.checks import brief, check_integer
 from cudarun.engine.request import Request
 from cudarun.errors import RequestError
 from cudarun.sampling import Sampling, with_keywords
-from cudarun.text import Tokenizer
+from cudarun.text import Tokenizer, encode_chat
 
 Prompt = str | Sequence[int] | NDArray[np.integer[Any]]
 Prompts = Prompt | Sequence[Prompt]
 Samplings = Sampling | Sequence[Sampling] | None
 
 MAX_B = 65_536
-MAX_SEQUENCES = 2**22  # in one call
+MAX_SEQUENCES = 2**20  # in one call
 MAX_CHARACTERS_PER_TOKEN = 64  # a text longer than the context times this is refused unread
 
 _LISTS = (list, tuple, range, np.ndarray)
@@ -77,7 +77,7 @@ class PromptReader:
             try:
                 if id(settings) not in stop_ids:
                     stop_ids[id(settings)] = self._check_settings(settings)
-                ids = self.token_ids(encode(prompt) if encode else prompt, generates=settings.max_tokens > 0)
+                ids = self._token_ids(encode(prompt) if encode else prompt, settings.max_tokens > 0)
             except RequestError as error:
                 raise RequestError(f"prompt {index}: {error}") from None
             max_tokens = min(settings.max_tokens, self.context - len(ids))
@@ -87,7 +87,7 @@ class PromptReader:
             )
         return requests
 
-    def token_ids(self, prompt: object, generates: bool) -> list[int]:
+    def _token_ids(self, prompt: object, generates: bool) -> list[int]:
         tokens = self._encode(prompt) if isinstance(prompt, str) else _as_list(prompt)
         if tokens is None:
             raise RequestError(f"a prompt must be a string or a list of token ids, not {brief(prompt)}")
@@ -102,15 +102,22 @@ class PromptReader:
             return list(tokens)
         return [check_integer("a token id", token, 0, self.vocab_size - 1) for token in tokens]
 
+    def chat_ids(self, messages: Any, tools: Any = None, template_kwargs: Any = None) -> list[int]:
+        self._check_characters(_count_characters([messages, tools, template_kwargs]))
+        return encode_chat(self.tokenizer, messages, tools, template_kwargs)
+
     def _encode(self, text: str) -> list[int]:
         if self.tokenizer is None:
             raise RequestError("this checkpoint has no tokenizer; give token ids")
-        if len(text) > self.context * MAX_CHARACTERS_PER_TOKEN:
-            raise RequestError(
-                f"it has {len(text):,} characters; the limit is {self.context * MAX_CHARACTERS_PER_TOKEN:,} "
-                f"with max_context={self.context}"
-            )
+        self._check_characters(len(text))
         return self.tokenizer.encode(text)
+
+    def _check_characters(self, characters: int) -> None:
+        limit = self.context * MAX_CHARACTERS_PER_TOKEN
+        if characters > limit:
+            raise RequestError(
+                f"it has {characters:,} characters; the limit is {limit:,} with max_context={self.context}"
+            )
 
     def _check_settings(self, sampling: Sampling) -> frozenset[int]:
         """Checks what depends on the model, and returns the ids that end a sequence."""
@@ -120,6 +127,16 @@ class PromptReader:
         if sampling.stop and self.tokenizer is None:
             raise RequestError("this checkpoint has no tokenizer to find stop strings; use stop_token_ids")
         return frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self.eos_ids)
+
+
+def _count_characters(value: object, depth: int = 8) -> int:
+    """The length of the strings in nested lists and dicts."""
+    if isinstance(value, str):
+        return len(value)
+    if not depth or not isinstance(value, list | tuple | Mapping):
+        return 0
+    items = value.values() if isinstance(value, Mapping) else value
+    return sum(_count_characters(item, depth - 1) for item in items)
 
 
 def _per_prompt(sampling: object, keywords: Mapping[str, Any], prompts: int) -> list[Sampling]:

@@ -1,0 +1,218 @@
+"""A runner whose outputs are hashes of what its pages really hold, and which asserts the protocol."""
+
+from collections import deque
+from itertools import groupby
+from types import SimpleNamespace
+
+import numpy as np
+import tokenizers
+
+from cudarun import LLM
+from cudarun.engine.protocol import (
+    LAST_SAMPLE,
+    MAX_STEPS_IN_FLIGHT,
+    PAGE_TOKENS,
+    SAMPLE,
+    RunnerOptions,
+    StepResult,
+)
+from cudarun.sampling import Sampling
+from cudarun.text import Tokenizer
+
+EOS = 256  # after the 256 bytes
+VOCAB = 260
+NAN_TOKEN = 259  # a row with this token has logits that are not finite
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ tools or '' }}{{ tail }}"
+
+
+def _cell(earlier, token):
+    """What a position writes to its page, given the sum of all the cells before it."""
+    return hash((earlier, token)) % 2**40
+
+
+def _logprob(cell, token):
+    return -(hash((cell, token)) % 4096) / 256
+
+
+def _top(cell, count):
+    return {(cell + rank) % VOCAB: -float(rank) for rank in range(count)}
+
+
+def _draw(cell, sampling, seed, prompt, generated):
+    """An ASCII letter. As penalties do, it depends on what the slot was told of the sequence."""
+    noise = seed if sampling.temperature else 0
+    return ord("a") + hash((cell, noise, sum(prompt), len(generated), sum(generated))) % 26
+
+
+def cells(tokens):
+    found, earlier = [], 0
+    for token in tokens:
+        found.append(_cell(earlier, token))
+        earlier += found[-1]
+    return found
+
+
+def expected_scores(prompt):
+    return [_logprob(cell, token) for cell, token in zip(cells(prompt), prompt[1:], strict=False)]
+
+
+def expected_output(prompt, sampling, seed=0):
+    """The tokens, logprobs and top logprobs of a sequence on its own, worked out without an engine."""
+    history, tokens, logprobs, tops = cells(prompt), [], [], []
+    while len(tokens) < sampling.max_tokens and not (tokens and tokens[-1] in sampling.stop_token_ids):
+        tokens.append(_draw(history[-1], sampling, seed, prompt, tokens))
+        logprobs.append(_logprob(history[-1], tokens[-1]))
+        tops.append(_top(history[-1], sampling.top_logprobs))
+        history.append(_cell(sum(history), tokens[-1]))
+    return tokens, logprobs, tops if sampling.top_logprobs else None
+
+
+def expected_tokens(prompt, max_tokens):
+    return expected_output(list(prompt), Sampling(max_tokens=max_tokens))[0]
+
+
+class FakeRunner:
+    def __init__(
+        self, max_batch=8, max_rows=256, max_outputs=32, max_pages=200, page_bytes=1, slab=1, reply=()
+    ):
+        self.max_batch, self.max_rows, self.max_outputs = max_batch, max_rows, max_outputs
+        self.max_pages, self.page_bytes, self.slab = max_pages, page_bytes, slab
+        self.obtainable_pages = max_pages
+        self.reply = list(reply)  # the first tokens of every sequence, instead of hashes
+        self.before_submit = lambda step: None
+        self.steps, self.in_flight_at_submit = [], []
+        self.pages, self.closed = [], False
+        self._tables, self._slots, self._results = {}, {}, deque()
+
+    @property
+    def rows(self):
+        return sum(len(step.row_slots) for step in self.steps)
+
+    def grow(self, pages):
+        assert pages <= self.max_pages
+        while len(self.pages) < min(-(-pages // self.slab) * self.slab, self.obtainable_pages):
+            self.pages.append([-1] * PAGE_TOKENS)
+        return len(self.pages)
+
+    def submit(self, step):
+        assert not self.closed
+        self.before_submit(step)
+        self._check(step)
+        self.steps.append(step)
+        self.in_flight_at_submit.append(len(self._results))
+        for start in step.starts:
+            self._tables[start.slot] = {}
+            self._slots[start.slot] = SimpleNamespace(
+                start=start, prompt=start.prompt.tolist(), generated=start.generated.tolist(), last=None
+            )
+        for source, destination in step.page_copies:
+            self.pages[destination] = list(self.pages[source])
+        for slot, index, page in step.page_table:
+            assert 0 <= page < len(self.pages)
+            self._tables[slot][index] = page
+        self._results.append(self._outputs(step, self._forward(step)))
+
+    def collect(self):
+        return self._results.popleft()
+
+    def reset(self):
+        self._results.clear()
+
+    def close(self):
+        self.closed = True
+
+    def _check(self, step):
+        assert len(self._results) < MAX_STEPS_IN_FLIGHT
+        rows = step.row_slots, step.row_positions, step.row_tokens
+        outputs = step.output_rows, step.output_slots, step.output_targets
+        assert all(array.dtype == np.int32 for array in rows + outputs)
+        assert 1 <= len(rows[0]) == len(rows[1]) == len(rows[2]) <= self.max_rows
+        assert len(outputs[0]) == len(outputs[1]) == len(outputs[2]) <= self.max_outputs
+        assert all(0 <= row < len(step.row_slots) for row in step.output_rows)
+        started = [start.slot for start in step.starts]
+        sampling = step.output_slots[step.output_targets == SAMPLE].tolist()
+        running = [slot for slot, _ in groupby(step.row_slots.tolist())]
+        for slots in started, sampling, running:
+            assert len(set(slots)) == len(slots)
+            assert all(0 <= slot < self.max_batch for slot in slots)
+        destinations = [destination for _, destination in step.page_copies]
+        assert len(set(destinations)) == len(destinations)
+        assert set(destinations).isdisjoint(source for source, _ in step.page_copies)
+
+    def _forward(self, step):
+        """Each row's cell, or None for logits that are not finite."""
+        found, readers, writers = [], {}, {}
+        rows = zip(
+            step.row_slots.tolist(), step.row_positions.tolist(), step.row_tokens.tolist(), strict=True
+        )
+        for slot, group in groupby(rows, key=lambda row: row[0]):
+            _, positions, tokens = zip(*group, strict=True)
+            assert positions == tuple(range(positions[0], positions[-1] + 1))
+            table = [self._tables[slot][index] for index in range(positions[-1] // PAGE_TOKENS + 1)]
+            for page in table:
+                readers.setdefault(page, set()).add(slot)
+            full, rest = divmod(positions[0], PAGE_TOKENS)
+            earlier = sum(sum(self.pages[page]) for page in table[:full]) + sum(
+                self.pages[table[full]][:rest]
+            )
+            for position, token in zip(positions, tokens, strict=True):
+                token = self._slots[slot].last if token == LAST_SAMPLE else token
+                assert 0 <= token < VOCAB
+                page, cell = table[position // PAGE_TOKENS], _cell(earlier, token)
+                self.pages[page][position % PAGE_TOKENS] = cell
+                writers[page] = slot
+                earlier += cell
+                found.append(None if token == NAN_TOKEN else cell)
+        assert all(readers[page] == {slot} for page, slot in writers.items()), "a shared page was written"
+        return found
+
+    def _outputs(self, step, row_cells):
+        count = len(step.output_rows)
+        result = StepResult(np.zeros(count, np.int32), np.full(count, np.nan, np.float32))
+        result.logits = np.zeros((count, VOCAB), np.float32) if step.keep_logits else None
+        for output, row in enumerate(step.output_rows.tolist()):
+            cell, token = row_cells[row], int(step.output_targets[output])
+            slot = self._slots[step.output_slots[output]]
+            sampling = slot.start.sampling
+            if token == SAMPLE:
+                scripted = self.reply[len(slot.generated) :]
+                drawn = _draw(cell or 0, sampling, slot.start.seed, slot.prompt, slot.generated)
+                slot.last = token = scripted[0] if scripted else drawn
+                slot.generated.append(token)
+            result.tokens[output] = token
+            if cell is not None:
+                result.logprobs[output] = _logprob(cell, token)
+                if sampling.top_logprobs:
+                    result.top_logprobs[output] = _top(cell, sampling.top_logprobs)
+                if step.keep_logits:
+                    result.logits[output] = cell % 4096
+        return result
+
+
+def byte_backend():
+    """A tokenizer whose ids are the bytes of UTF-8, then EOS."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    vocab = {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<eos>"])
+    return backend
+
+
+def fake_llm(runner=None, *, max_context=1024, prefix_cache=True, text=True, bos_ids=(), config_eos=()):
+    """An LLM over a fake runner, with a tokenizer of bytes."""
+    runner = runner or FakeRunner()
+    config = SimpleNamespace(vocab_size=VOCAB, eos_token_ids=frozenset(config_eos))
+    tokenizer = Tokenizer(
+        byte_backend(), bos_ids=bos_ids, eos_token_ids=[EOS], templates={"default": TEMPLATE}
+    )
+    options = RunnerOptions(max_context=max_context, max_batch=runner.max_batch, sampled_vocab=EOS + 1)
+    checkpoint = SimpleNamespace(name="fake", config=config)
+    return LLM(checkpoint, tokenizer if text else None, runner, options, prefix_cache)
+
+
+def settled(llm):
+    """The counters, once the engine has nothing left to do."""
+    return llm._worker.call(lambda engine: engine.counters())

@@ -1,0 +1,206 @@
+import random
+
+import numpy as np
+import pytest
+
+from cudarun import DeviceError, Sampling
+from cudarun.engine.engine import Engine
+from cudarun.engine.pages import CACHE_FLOOR_BYTES
+from cudarun.engine.protocol import LAST_SAMPLE
+from cudarun.prompts import PromptReader
+from tests.engine.fake_runner import (
+    VOCAB,
+    FakeRunner,
+    cells,
+    expected_output,
+    expected_scores,
+    expected_tokens,
+    fake_llm,
+    settled,
+)
+
+READER = PromptReader(None, VOCAB, 1024, frozenset())
+
+
+def ids(length, seed=0):
+    return list(random.Random(seed).randbytes(length))
+
+
+def random_request(rng, stems, capacity):
+    """Prompts share stems and favour page edges. Any one sequence fits in the cache."""
+    length = rng.choice([1, 2, 63, 64, 65, 127, 128, 129, rng.randint(1, 180)])
+    prompt = rng.choice(stems)[:length]
+    if rng.random() < 0.5:
+        prompt[rng.randrange(length)] = rng.randrange(256)
+    sampling = Sampling(
+        max_tokens=min(rng.choice([0, 1, 2, 5, 40, 70, 130]), capacity - length),
+        temperature=rng.choice([0, 1]),
+        stop_token_ids=rng.choice([(), (), [ord("e")]]),
+        top_logprobs=rng.choice([0, 0, 2]),
+    )
+    B, stream, scored = rng.choice([1, 1, 2, 3, 9]), rng.random() < 0.3, rng.random() < 0.3
+    (request,) = READER.requests([prompt], B, sampling, {}, stream=stream, scored=scored)
+    return request
+
+
+def run_at_random(seed):
+    """Checks one history of arrivals and aborts, and returns its counters."""
+    rng = random.Random(seed)
+    max_batch = rng.choice([1, 2, 4, 8])
+    runner = FakeRunner(
+        max_batch,
+        max_rows=rng.choice([max_batch + 7, 64, 300]),
+        max_outputs=max_batch + rng.choice([0, 3, 100]),
+        max_pages=rng.choice([3, 4, 5, 8, 12]),
+        page_bytes=rng.choice([1, CACHE_FLOOR_BYTES]),
+        slab=rng.choice([1, 4]),
+    )
+    engine = Engine(runner, max_batch, prefix_cache=rng.random() < 0.8)
+    stems = [ids(180, stem) for stem in range(2)]
+    arrivals = [random_request(rng, stems, runner.max_pages * 64) for _ in range(12)]
+    # Far more steps than running one row at a time would take, without reuse.
+    patience = 3 * sum(request.count * (len(request.prompt) + request.max_tokens) for request in arrivals)
+    live, ended, streamed = [], [], {request: {} for request in arrivals}
+    while arrivals or engine.busy:
+        while arrivals and rng.random() < 0.2:
+            live.append(arrivals.pop())
+            engine.add(live[-1])
+        if live and rng.random() < 0.02:
+            engine.abort(live.pop(rng.randrange(len(live))))
+        busy = engine.busy
+        assert engine.step() == busy
+        patience -= busy
+        assert patience > 0, "a request starves"
+        for request, delta in engine.take_events():
+            if delta:
+                streamed[request].setdefault(delta.index, []).extend(delta.token_ids)
+            elif request in live:
+                live.remove(request)
+                ended.append(request)
+
+    assert not live
+    for request in ended:
+        assert request.error is None
+        assert request.score.logprobs == (expected_scores(request.prompt_ids) if request.scored else [])
+        for index, out in enumerate(request.completions):
+            alone = expected_output(request.prompt_ids, request.sampling, out.seed)
+            assert (out.token_ids, out.logprobs, out.top_logprobs) == alone
+            assert not request.stream or streamed[request][index] == out.token_ids
+    counters = engine.counters()
+    assert counters.held_pages == counters.running_sequences == counters.waiting_sequences == 0
+    assert sorted(engine._scheduler.pool.take(runner.max_pages)) == list(range(runner.max_pages))
+    return counters
+
+
+def test_random_arrivals_and_aborts_in_a_tiny_cache_leak_nothing_and_equal_solo_runs():
+    histories = [run_at_random(seed) for seed in range(120)]
+    for name in "preemptions", "cached_tokens", "aborted_requests":
+        assert sum(getattr(counters, name) > 0 for counters in histories) > 20, f"too few had {name}"
+
+
+@pytest.mark.parametrize("B", [1, 3])
+def test_two_steps_stay_in_flight_and_none_runs_past_max_tokens(B):
+    runner = FakeRunner()
+    fake_llm(runner).generate(ids(10), B, max_tokens=5)
+    assert runner.in_flight_at_submit == [0, 1, 1, 1, 1]
+    for step in runner.steps[1:]:
+        assert step.row_tokens.tolist() == [LAST_SAMPLE] * B
+        assert step.output_rows.tolist() == list(range(B))
+
+
+@pytest.mark.parametrize(("length", "copies"), [(200, 7), (192, 0)])
+def test_the_sequences_of_a_prompt_prefill_it_once_and_share_its_pages(length, copies):
+    runner = FakeRunner(page_bytes=CACHE_FLOOR_BYTES)
+    outs = fake_llm(runner, prefix_cache=False).generate(ids(length), B=8, max_tokens=3)
+    assert [out.token_ids for out in outs] == [expected_tokens(ids(length), 3)] * 8
+    assert runner.steps[0].output_rows.tolist() == [length - 1] * 8
+    assert [len(step.page_copies) for step in runner.steps] == [0, copies, 0]
+    assert runner.rows == length + 8 * 2
+    assert len(runner.pages) == 3 + 8
+
+
+def test_sequences_beyond_the_batch_recompute_only_the_last_page_of_their_prompt():
+    llm = fake_llm(FakeRunner(max_batch=4), prefix_cache=False)
+    assert len(llm.generate(ids(200), B=12, max_tokens=3)) == 12
+    assert settled(llm).prefilled_tokens == 200 + 2 * 8
+
+
+def test_a_long_prompt_is_prefilled_in_steps_that_others_decode_in():
+    runner = FakeRunner(max_rows=101)
+    fake_llm(runner).generate([ids(101), ids(300, 1)], max_tokens=6)
+    assert [len(step.row_slots) for step in runner.steps[:5]] == [101, 101, 101, 101, 2]
+    assert all(step.row_tokens[0] == LAST_SAMPLE for step in runner.steps[1:])
+
+
+@pytest.mark.parametrize(("length", "cached"), [(128, 64), (129, 128), (63, 0)])
+def test_a_cached_prompt_gives_what_a_cold_one_does(length, cached):
+    llm = fake_llm()
+    for _ in range(2):
+        assert llm.generate(ids(length), max_tokens=4)[0].token_ids == expected_tokens(ids(length), 4)
+    assert llm.score(ids(length))[0].logprobs == expected_scores(ids(length))
+    assert llm.logits(ids(length))[:, 0].tolist() == [cell % 4096 for cell in cells(ids(length))]
+    assert settled(llm).cached_tokens == cached
+
+
+def test_prompts_that_share_pages_not_yet_computed_are_both_right():
+    prompts = [ids(100), [*ids(100), 7]]
+    outs = fake_llm().generate(prompts, max_tokens=4)
+    assert [out.token_ids for out in outs] == [expected_tokens(prompt, 4) for prompt in prompts]
+
+
+@pytest.mark.parametrize(("prefix_cache", "cached"), [(True, 128), (False, 0)])
+def test_the_next_turn_finds_the_last_reply_in_the_cache_unless_it_is_off(prefix_cache, cached):
+    llm = fake_llm(prefix_cache=prefix_cache)
+    turn = ids(70) + llm.generate(ids(70), max_tokens=70)[0].token_ids + ids(5)
+    assert llm.generate(turn, max_tokens=4)[0].token_ids == expected_tokens(turn, 4)
+    assert settled(llm).cached_tokens == cached
+
+
+def test_idle_pages_are_evicted_before_the_cache_grows_past_its_floor():
+    runner = FakeRunner(page_bytes=CACHE_FLOOR_BYTES // 10)
+    llm = fake_llm(runner)
+    for seed in range(20):
+        llm.generate(ids(130, seed), max_tokens=2)
+    assert len(runner.pages) == 10
+    llm.generate(ids(130, 19), max_tokens=2)
+    assert settled(llm).cached_tokens == 128
+    llm.generate(ids(1000), max_tokens=2)
+    assert len(runner.pages) == 16
+
+
+def test_memory_taken_by_others_preempts_and_fails_only_what_cannot_run_alone():
+    runner = FakeRunner()
+    llm = fake_llm(runner)
+    runner.obtainable_pages = 4
+    prompts = [ids(60, seed) for seed in range(3)]
+    outs = llm.generate(prompts, max_tokens=150)
+    assert [out.token_ids for out in outs] == [expected_tokens(prompt, 150) for prompt in prompts]
+    assert settled(llm).preemptions > 0
+    with pytest.raises(DeviceError, match="prompt 0: no memory is left for the KV cache of 257 tokens"):
+        llm.generate(ids(250), max_tokens=20)
+    runner.obtainable_pages = 5
+    assert llm.generate(ids(250), max_tokens=20)[0].token_ids == expected_tokens(ids(250), 20)
+
+
+def test_scoring_a_long_prompt_stays_within_the_outputs_of_a_step():
+    runner = FakeRunner(max_outputs=32)
+    (score,) = fake_llm(runner).score(ids(1024), top_logprobs=3)
+    assert score.logprobs == expected_scores(ids(1024))
+    assert [len(top) for top in score.top_logprobs] == [3] * 1023
+    assert not any(step.keep_logits for step in runner.steps)
+
+
+def test_prefill_and_decode_can_run_apart():
+    runner = FakeRunner(max_rows=100)
+    engine = Engine(runner, 8)
+    requests = READER.requests([ids(70, seed) for seed in range(8)], 1, None, {"max_tokens": 5})
+    for request in requests:
+        engine.add(request)
+    while engine.step(decode=False):
+        pass
+    assert (runner.rows, engine.counters().generated_tokens) == (8 * 70, 8)
+    runner.steps.clear()
+    while engine.step():
+        pass
+    assert np.array_equal([step.row_tokens for step in runner.steps], np.full((4, 8), LAST_SAMPLE))
+    assert all(r.completions[0].token_ids == expected_tokens(r.prompt_ids, 5) for r in requests)
