@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from cudarun.checkpoint.quantize import quantize_q8_0, to_float32
 from cudarun.checkpoint.tensors import Q8_0, Q8_BLOCK, Matrix, RandomMatrix, Weights
-from cudarun.config import ModelConfig
+from cudarun.config import ModelConfig, rope_angles
 from cudarun.engine.protocol import PAGE_TOKENS, Ints, RunnerOptions
 
 Floats = NDArray[np.float32]
@@ -62,8 +62,8 @@ class Model:
     ) -> Floats:
         """Writes the rows' keys and values to their pages, and returns the residual [rows, hidden]."""
         config = self.config
-        angles = positions.astype(np.float32)[:, None, None] * np.array(config.rope_frequencies, np.float32)
-        cos, sin = np.cos(angles) * config.rope_magnitude, np.sin(angles) * config.rope_magnitude
+        angles = rope_angles(config.rope_frequencies, positions, config.rope_magnitude)
+        cos, sin = angles[:, None, :, 0], angles[:, None, :, 1]
         residual: Floats = self._embedding[tokens] * config.embedding_scale
         for layer, tensors in enumerate(self._layers):
             x = self._norm(residual, tensors["attention_norm"])

@@ -61,7 +61,7 @@ def candidates(scores: Floats, sampling: Sampling) -> NDArray[np.intp]:
             running = np.cumsum(mass[ids])
             ids = ids[: np.searchsorted(running, sampling.top_p * running[-1]) + 1]
         ids = np.sort(ids)
-    return ids[mass[ids] >= sampling.min_p]
+    return np.compress(mass[ids] >= sampling.min_p, ids)
 
 
 def best_ids(scores: Floats, count: int) -> NDArray[np.intp]:
