@@ -38,10 +38,11 @@ def tokenizer_from_folder(folder: Path) -> Tokenizer | None:
         _add_tokens(backend, settings, list(named.values()))
         if settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast"):
             _set_prefix_space(backend, settings)
+        eos = backend.token_to_id(named.get("eos_token", ""))
         return Tokenizer(
             backend,
             bos_ids=_leading_ids(backend),
-            eos_token_ids=[backend.token_to_id(named["eos_token"])] if "eos_token" in named else [],
+            eos_token_ids=[] if eos is None else [eos],
             named_tokens=named,
             templates=_read_templates(folder, settings),
         )

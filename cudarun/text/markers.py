@@ -26,7 +26,7 @@ class Markers:
         self._alias_prefix = f"\0{secrets.token_hex(8)}"
 
     def seal(self, text: str) -> str:
-        """Seals each marker, and an unfinished one at the end, as in '<|' + role + '|>'."""
+        """Seals each marker, and the opening of one that a template builds as '<|' + role + '|>'."""
         return self._sealable.sub(SEAL + r"\g<0>", text)
 
     def encode(self, text: str) -> list[int]:
@@ -38,15 +38,14 @@ class Markers:
 
     @cached_property
     def _sealable(self) -> re.Pattern[str]:
-        openings = {text[:length] for text in self.texts.values() for length in range(2, len(text))}
-        return re.compile(rf"{_any_of(self.texts.values())}|{_any_of(openings)}\Z")
+        return re.compile(rf"{_any_of(self.texts.values())}|<\|\Z")
 
     @cached_property
     def _sealed(self) -> re.Pattern[str]:
         return re.compile(f"{SEAL}(?={_any_of(self.texts.values())})")
 
     @cached_property
-    def _aliased_backend(self) -> tuple[tokenizers.Tokenizer, dict[int, list[int]]]:
+    def _aliased_backend(self) -> tuple[tokenizers.Tokenizer, dict[int | None, list[int]]]:
         """A tokenizer that knows markers only under secret aliases, and what its ids stand for."""
         model = self._backend.model
         backend = tokenizers.Tokenizer(model)
@@ -57,9 +56,12 @@ class Markers:
             else t
             for i, t in self._added.items()
         }
+        # New ids start at the count of tokens, so where ids have gaps, fillers use up those that are taken.
+        ids = self._backend.get_vocab(with_added_tokens=False).values()
+        backend.add_tokens([f"{self._alias_prefix}\0{n}" for n in range(max(ids) + 1 - len(ids))])
         backend.add_tokens(list(added.values()))
         # Where the vocabulary itself can reach a marker from plain text, spell it letter by letter.
-        real_ids = {
+        real_ids: dict[int | None, list[int]] = {
             i: [token.id for letter in text for token in model.tokenize(letter)]
             for i, text in self.texts.items()
             if model.token_to_id(text) == i and text != getattr(model, "unk_token", None)
