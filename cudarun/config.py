@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -34,3 +37,10 @@ class ModelConfig:
     logit_scale: float = 1.0  # multiplies the head's output
     bos_token_id: int | None = None
     eos_token_ids: frozenset[int] = frozenset()
+
+
+def rope_angles(frequencies: ArrayLike, positions: ArrayLike, magnitude: float = 1.0) -> NDArray[np.float32]:
+    """[positions, pairs, (cos, sin)]. The angle is rounded to float32, as in transformers."""
+    angles = np.outer(np.asarray(positions, np.float32), np.asarray(frequencies, np.float32))
+    waves: NDArray[np.float32] = np.stack([np.cos(angles), np.sin(angles)], -1) * np.float32(magnitude)
+    return waves

@@ -9,6 +9,13 @@ __device__ __forceinline__ int4* dynamic_shared() {
   return shared_words;
 }
 
+// Tells the compiler that a pointer read from memory is to global memory.
+template <class T>
+__device__ __forceinline__ T* as_global(T* pointer) {
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
 // Programmatic dependent launch. A kernel may start while earlier ones still run. Until it has
 // waited it may write nothing, and read only what they do not write.
 __device__ __forceinline__ void wait_for_previous_kernel() {

@@ -1,0 +1,1 @@
+"""The GPU runner: device, weight packing, launchers, forward pass and graphs."""

@@ -1,0 +1,58 @@
+"""What `cudarun doctor` finds out about the driver, CuPy, NVRTC and the GPUs."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+
+from cudarun.cuda.gpu import Gpu, driver_version, import_cuda, nvrtc_version
+from cudarun.cuda.kernels import Kernels
+from cudarun.cuda.pages import Pages
+from cudarun.errors import DeviceError
+
+
+def diagnose() -> list[tuple[str, str]]:
+    """A label and a finding for each part. A part that is missing says what to install."""
+    checks: dict[str, Callable[[], str]] = {
+        "Driver": _driver,
+        "CuPy": lambda: str(import_cuda("cupy").__version__),
+        "NVRTC": _nvrtc,
+        "GPU": _gpus,
+    }
+    findings = []
+    for label, check in checks.items():
+        try:
+            findings.append((label, check()))
+        except DeviceError as error:
+            findings.append((label, str(error)))
+    return findings
+
+
+def _driver() -> str:
+    version = driver_version()
+    return f"supports CUDA {version // 1000}.{version % 1000 // 10}" if version else "not found"
+
+
+def _nvrtc() -> str:
+    """CuPy may have picked a system library over the wheel's, so this names the file."""
+    version = nvrtc_version()
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/maps").read_text().splitlines():
+            if "/libnvrtc.so" in line:
+                return f"{version} ({line[line.index('/') :]})"
+    return version
+
+
+def _gpus() -> str:
+    count = Gpu().cupy.cuda.runtime.getDeviceCount()
+    return "; ".join(_try_gpu(Gpu(index)) for index in range(count))
+
+
+def _try_gpu(gpu: Gpu) -> str:
+    pages = Pages(Kernels(gpu), page_bytes=256, slots=1, pages_per_slot=1)
+    pages.grow(1, limit=1)
+    pages.assign([(0, 0, 0)])  # compiles and runs a kernel
+    gpu.synchronize()
+    free, total = gpu.memory()
+    major, minor = gpu.capability
+    memory = f"{free / 1e9:.1f} of {total / 1e9:.1f} GB free"
+    return f"cuda:{gpu.index} {gpu.name}, sm_{major}{minor}, {memory}, runs kernels"

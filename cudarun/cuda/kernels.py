@@ -1,0 +1,112 @@
+"""Finds the kernel sources, specialises them with constants, and launches them."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from cudarun.cuda.device import Argument, Device, Kernel
+from cudarun.errors import DeviceError
+
+_PACKAGE = Path(__file__).parents[1]
+SHIPPED = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
+_INCLUDE = re.compile(r'\s*#\s*include\s*"([^"]+)"')
+
+# kName becomes a constexpr int, and NAME a macro.
+Constants = Mapping[str, int]
+Launch = tuple[str, Callable[[], None]]  # a stage's name, and a function that launches its kernel
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def read_sources(kernel_dir: str | None) -> dict[str, str]:
+    """The shipped files by name, with those of `kernel_dir` in their place."""
+    sources = {}
+    for folder in [SHIPPED, *([Path(kernel_dir)] if kernel_dir else [])]:
+        for path in [*folder.glob("*.cu"), *folder.glob("*.cuh")]:
+            sources[path.name] = path.read_text(encoding="utf-8-sig", errors="replace")
+    return sources
+
+
+def assemble(sources: Mapping[str, str], name: str, constants: Constants) -> str:
+    """One self-contained text, because CuPy's cache does not notice a change in an included file."""
+    lines = [
+        f"#define {key} {int(value)}" if key.isupper() else f"constexpr int {key} = {int(value)};"
+        for key, value in constants.items()
+    ]
+    included = set()
+
+    def include(file: str) -> None:
+        included.add(file)
+        lines.extend([f"// begin {file}", f'#line 1 "{file}"'])
+        for number, line in enumerate(sources[file].splitlines(), 1):
+            header = _INCLUDE.match(line)
+            if header is None:
+                lines.append("" if line.startswith("#pragma once") else line)
+                continue
+            if header[1] not in sources:
+                raise DeviceError(f"{file}({number}): there is no kernel file {header[1]!r} to include")
+            if header[1] not in included:
+                include(header[1])
+            lines.append(f'#line {number + 1} "{file}"')
+        lines.append(f"// end {file}")
+
+    include(f"{name}.cu")
+    return "\n".join(lines) + "\n"
+
+
+class Kernels:
+    """The kernels of one device. Each is compiled when it is first launched."""
+
+    def __init__(self, device: Device, kernel_dir: str | None = None) -> None:
+        self.device = device
+        self.overlap = True  # programmatic dependent launch, where the GPU has it
+        self._sources = read_sources(kernel_dir)
+        self._compiled: dict[tuple[object, ...], Kernel] = {}
+        self._recorded: list[Launch] | None = None
+
+    def launch(
+        self,
+        name: str,
+        constants: Constants,
+        grid: tuple[int, int],
+        threads: int,
+        *arguments: Argument,
+        shared_bytes: int = 0,
+        overlap: bool = True,
+        stage: str | None = None,
+    ) -> None:
+        """Runs the kernel `name` of the file `name`.cu."""
+        key = (name, *constants.items())
+        kernel = self._compiled.get(key)
+        if kernel is None:
+            source = assemble(self._sources, name, constants)
+            kernel = self._compiled[key] = self.device.compile(source, name, shared_bytes)
+        launch = partial(kernel, grid, threads, arguments, overlap and self.overlap)
+        if self._recorded is None:
+            launch()
+        else:
+            self._recorded.append((stage or name, launch))
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Launch]]:
+        """Compiles and collects the launches made inside, without running them."""
+        self._recorded = []
+        try:
+            yield self._recorded
+        finally:
+            self._recorded = None
+
+    def graph(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        def run() -> None:
+            for _, launch in launches:
+                launch()
+
+        return self.device.capture(run)

@@ -1,0 +1,97 @@
+"""Moves checkpoint matrices to the device, in the order that the matmul kernels read."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from cudarun.checkpoint.tensors import Q8_0, Matrix, RandomMatrix
+from cudarun.cuda.device import Buffer
+from cudarun.cuda.kernels import Kernels, ceil_div, round_up
+from cudarun.cuda.layout import ROW_PADDING, TILE_ROWS, Format, slices
+
+# pack.cu's kSource
+_SOURCES = {np.dtype(np.float32): 0, np.dtype(np.float16): 1, np.dtype(ml_dtypes.bfloat16): 2, Q8_0: 3}
+_RANDOM = 4
+_PACK_WARPS = 8
+
+
+@dataclass(frozen=True)
+class MatrixShape:
+    format: Format
+    rows: int
+    columns: int
+    experts: int = 0  # none for a dense matrix
+
+    @property
+    def padded_rows(self) -> int:
+        return round_up(self.rows, ROW_PADDING)
+
+    @property
+    def nbytes(self) -> int:
+        units = max(self.experts, 1) * self.padded_rows // TILE_ROWS * slices(self.columns)
+        return units * self.format.unit_bytes
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    name: str
+    shape: MatrixShape
+    buffer: Buffer  # zeroed before it is filled
+
+
+class Packer:
+    """Streams matrices through one staging buffer on the device."""
+
+    def __init__(self, kernels: Kernels, staging_bytes: int = 64 << 20) -> None:
+        self._kernels = kernels
+        self._staging = kernels.device.allocate(staging_bytes)
+
+    def fill(self, target: PackedMatrix, sources: Iterable[Matrix], offset: int = 0, stride: int = 1) -> None:
+        """Puts row r of each expert's source (one if dense) on row offset + r * stride of the target."""
+        shape = target.shape
+
+        def pack(kind: int, first: int, count: int, rows: int, seed: int = 0, std: float = 0.0) -> None:
+            self._kernels.launch(
+                "pack",
+                {**shape.format.constants, "kSource": kind},
+                (ceil_div(count, _PACK_WARPS), slices(shape.columns)),
+                _PACK_WARPS * 32,
+                *(target.buffer, self._staging, first, count, rows, shape.columns),
+                *(shape.padded_rows, offset, stride, seed, std),
+                overlap=False,
+            )
+
+        first = 0
+        for rows, pieces in self._batches(sources):
+            if isinstance(pieces, RandomMatrix):
+                count = rows
+                pack(_RANDOM, first, count, rows, pieces.seed % 2**31, float(pieces.std))
+            else:
+                count = sum(map(len, pieces))
+                self._kernels.device.upload(self._staging, *pieces)
+                pack(_SOURCES[pieces[0].dtype], first, count, rows)
+            first += count
+
+    def _batches(self, sources: Iterable[Matrix]) -> Iterator[tuple[int, list[NDArray[Any]] | RandomMatrix]]:
+        """Cuts and joins the sources into runs of rows that fit the staging buffer."""
+        batch: list[NDArray[Any]] = []
+        used = rows = 0
+        for source in sources:
+            rows = source.shape[0]
+            if isinstance(source, RandomMatrix):
+                yield rows, source
+                continue
+            step = self._staging.nbytes // source[0].nbytes
+            for first in range(0, rows, step):
+                piece = source[first : first + step]
+                if batch and (used + piece.nbytes > self._staging.nbytes or piece.dtype != batch[0].dtype):
+                    yield rows, batch
+                    batch, used = [], 0
+                batch.append(piece)
+                used += piece.nbytes
+        if batch:
+            yield rows, batch

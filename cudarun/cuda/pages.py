@@ -1,0 +1,46 @@
+"""The memory of the KV cache, and the table through which kernels find it."""
+
+import numpy as np
+
+from cudarun.cuda.device import Buffer
+from cudarun.cuda.kernels import Kernels, ceil_div
+
+_SMALLEST_SLAB = 32 << 20
+_SCATTER_THREADS = 128
+
+
+class Pages:
+    """Pages come in slabs and never move, so the cache grows without a copy or a new graph."""
+
+    def __init__(self, kernels: Kernels, page_bytes: int, slots: int, pages_per_slot: int) -> None:
+        self._kernels, self._page_bytes = kernels, page_bytes
+        self.pages: list[Buffer] = []
+        self.pages_per_slot = pages_per_slot
+        self.table = kernels.device.allocate(8 * slots * pages_per_slot)
+        self._entries = kernels.device.allocate(2 * self.table.nbytes)
+
+    def grow(self, wanted: int, limit: int) -> int:
+        missing = wanted - len(self.pages)
+        if missing > 0:
+            ample = max(missing, len(self.pages) // 8, _SMALLEST_SLAB // self._page_bytes)
+            for count in (min(ample, limit - len(self.pages)), missing):
+                try:
+                    slab = self._kernels.device.allocate(count * self._page_bytes)
+                except MemoryError:
+                    continue
+                self.pages += [slab.part(i * self._page_bytes, self._page_bytes) for i in range(count)]
+                break
+        return len(self.pages)
+
+    def copy(self, source: int, destination: int) -> None:
+        self._kernels.device.copy(self.pages[destination], self.pages[source])
+
+    def assign(self, entries: list[tuple[int, int, int]]) -> None:
+        """Each entry is a slot, an index into its row of the table, and a page."""
+        latest = {
+            slot * self.pages_per_slot + index: self.pages[page].address for slot, index, page in entries
+        }
+        self._kernels.device.upload(self._entries, np.array(list(latest.items()), np.uint64))
+        grid = (ceil_div(len(latest), _SCATTER_THREADS), 1)
+        arguments = (self.table, self._entries, len(latest))
+        self._kernels.launch("scatter", {}, grid, _SCATTER_THREADS, *arguments, overlap=False)

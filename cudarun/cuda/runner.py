@@ -1,0 +1,182 @@
+"""The engine's runner on a GPU: memory, steps in flight, and a CUDA graph per decode batch size."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from cudarun.checkpoint.tensors import Weights
+from cudarun.config import rope_angles
+from cudarun.cuda.attention import Attention, AttentionPlan, plan_attention
+from cudarun.cuda.device import Device
+from cudarun.cuda.forward import Activations, Model, Observer
+from cudarun.cuda.kernels import Kernels, ceil_div
+from cudarun.cuda.layout import FORMATS, Heads, padded
+from cudarun.cuda.pages import Pages
+from cudarun.cuda.sampler import Sampler
+from cudarun.cuda.stream import MAX_HIDDEN, Stream
+from cudarun.cuda.tables import Capacity, Tables, table_bytes, upload_tables
+from cudarun.cuda.weights import Arena, DeviceWeights
+from cudarun.engine.protocol import PAGE_TOKENS, RunnerOptions, Step, StepResult
+from cudarun.errors import CheckpointError, DeviceError
+
+_SPARE_BYTES = 512 << 20  # for staging, kernel code, graphs and penalty counts
+_DECODE_BLOCKS_PER_MULTIPROCESSOR = 3
+
+
+def _bucket(count: int) -> int:
+    """The next of 0, 1, 2, 3, 4, 6, 8, 12, 16, 24..."""
+    power = 1 << max(count - 1, 0).bit_length()
+    return count if count <= 2 else power * 3 // 4 if count <= power * 3 // 4 else power
+
+
+class CudaRunner:
+    """Implements cudarun.engine.protocol.Runner."""
+
+    def __init__(
+        self, weights: Weights, options: RunnerOptions, device: Device, max_rows: int = 4096
+    ) -> None:
+        config, format = weights.config, FORMATS[options.weights]
+        if config.hidden_size > MAX_HIDDEN:
+            raise CheckpointError(f"hidden size is {config.hidden_size:,}; the kernels take {MAX_HIDDEN:,}")
+        int8_cache = options.kv_cache == "int8"
+        heads = Heads(
+            config.heads, config.kv_heads, config.head_size, int8_cache, config.qk_norm, config.qkv_bias
+        )
+        self.device = device
+        self.max_rows = max(max_rows, options.max_batch)
+        self.max_outputs = min(max(options.max_batch, 256), self.max_rows)
+        self.page_bytes = config.layers * config.kv_heads * heads.tile_bytes
+        self.observer: Observer | None = None
+        self.use_graphs = True
+        self.last_tables: Tables | None = None  # profiles replay the last step
+
+        device.activate()
+        weight_sizes, activation_sizes = Arena(), Arena()
+        DeviceWeights(config, heads, format, weight_sizes)
+        Activations(config, heads, format, self.max_rows, activation_sizes)
+        self.weight_bytes = weight_sizes.used
+        parts = self.max_rows + 4 * options.max_batch
+        floats = self.max_outputs * padded(config.vocab_size) + parts * heads.columns
+        work_bytes = activation_sizes.used + 4 * (floats + options.max_context * heads.size)
+        self.max_pages = self._count_pages(work_bytes, options.gpu_memory_fraction)
+
+        kernels = Kernels(device, options.kernel_dir)
+        try:
+            on_device = DeviceWeights(config, heads, format, Arena(device.allocate(self.weight_bytes)))
+            x = Activations(
+                config, heads, format, self.max_rows, Arena(device.allocate(activation_sizes.used))
+            )
+            pages = Pages(
+                kernels, self.page_bytes, options.max_batch, ceil_div(options.max_context, PAGE_TOKENS)
+            )
+            table = rope_angles(
+                config.rope_frequencies, np.arange(options.max_context), config.rope_magnitude
+            )
+            angles = device.allocate(table.nbytes)
+            device.upload(angles, table)
+            nothing = angles.part(0, 0)
+            attention = Attention(
+                *(kernels, heads, format, config.norm_epsilon, config.attention_scale, angles),
+                *(pages.table, pages.pages_per_slot, x.queries, nothing, nothing),
+            )
+            stream = Stream(
+                kernels, format, config.hidden_size, config.norm_epsilon, x.residual, x.normalized
+            )
+            sampler = Sampler(
+                kernels, config.vocab_size, options.sampled_vocab, options.max_batch, self.max_outputs
+            )
+            self.model = Model(config, kernels, on_device, x, stream, attention, sampler)
+            self._pages = pages
+            self._make_room_for_parts(parts)
+            on_device.load(kernels, weights)
+        except MemoryError as error:
+            raise DeviceError(f"{device.name} ran out of memory while loading: {error}") from None
+        self._in_flight: deque[Callable[[], StepResult]] = deque()
+
+    def _count_pages(self, work_bytes: int, fraction: float) -> int:
+        free, total = self.device.memory()
+        usable = min(free - _SPARE_BYTES, int(fraction * total))
+        needed = self.weight_bytes + work_bytes
+        if needed + self.page_bytes > usable:
+            raise DeviceError(
+                f"the model needs {(needed + self.page_bytes) / 1e9:.1f} GB ({self.weight_bytes / 1e9:.1f} GB of "
+                f"weights); {self.device.name} has {free / 1e9:.1f} GB free, of which {max(usable, 0) / 1e9:.1f} "
+                f"GB is usable with gpu_memory_fraction={fraction}"
+            )
+        return (usable - needed) // self.page_bytes
+
+    def _make_room_for_parts(self, parts: int) -> None:
+        """Attention has a part for each chunk of each decode row, so long batches may need more."""
+        self.device.synchronize()
+        self._graphs: dict[Capacity, Callable[[], None]] = {}
+        allocate, attention = self.device.allocate, self.model.attention
+        self._tables = allocate(table_bytes(self.max_rows, self.max_outputs, parts))
+        self.model.attention = replace(
+            attention,
+            part_outputs=allocate(parts * attention.heads.columns * 4),
+            part_softmaxes=allocate(parts * attention.heads.heads * 8),
+        )
+        self._parts = parts
+
+    def grow(self, pages: int) -> int:
+        self.device.activate()
+        return self._pages.grow(pages, self.max_pages)
+
+    def submit(self, step: Step) -> None:
+        self.device.activate()
+        model = self.model
+        plan = plan_attention(model.attention.heads, step.row_slots, step.row_positions)
+        try:
+            for start in step.starts:
+                model.sampler.start(start)
+            if plan.parts > self._parts:
+                self._make_room_for_parts(plan.parts * 3 // 2)
+        except MemoryError as error:
+            raise DeviceError(f"{self.device.name} is out of memory; lower gpu_memory_fraction") from error
+        for source, destination in step.page_copies:
+            self._pages.copy(source, destination)
+        if step.page_table:
+            self._pages.assign(step.page_table)
+
+        positions = step.row_positions[step.output_rows]
+        requests = model.sampler.requests(step.output_slots, positions, step.output_targets)
+        decodes = not len(plan.prefill_rows) and len(requests) == len(step.row_slots)
+        graphed = decodes and self.use_graphs and not self.observer
+        capacity = self._capacity(step, plan, graphed)
+        tables = self.last_tables = upload_tables(self.device, self._tables, step, plan, requests, capacity)
+        if not graphed:
+            model.forward(tables, self.observer)
+        else:
+            if capacity not in self._graphs:
+                with model.kernels.recording() as launches:
+                    model.forward(tables)
+                self._graphs[capacity] = model.kernels.graph(launches)
+            self._graphs[capacity]()
+        self._in_flight.append(model.sampler.download(requests, step.keep_logits))
+
+    def _capacity(self, step: Step, plan: AttentionPlan, graphed: bool) -> Capacity:
+        resident = self.device.multiprocessors * _DECODE_BLOCKS_PER_MULTIPROCESSOR
+        most_blocks = max(resident // self.model.config.kv_heads, 1)
+        if not graphed:
+            return Capacity(
+                len(step.row_slots), len(step.output_rows), min(len(plan.decode_items), most_blocks)
+            )
+        rows = min(_bucket(len(step.row_slots)), self.max_outputs)
+        blocks = 4 * rows if len(plan.decode_items) <= 4 * rows else most_blocks
+        return Capacity(rows, rows, min(blocks, most_blocks))
+
+    def collect(self) -> StepResult:
+        self.device.activate()
+        return self._in_flight.popleft()()
+
+    def reset(self) -> None:
+        self.device.activate()
+        self.device.synchronize()
+        self._in_flight.clear()
+
+    def close(self) -> None:
+        """Buffers and graphs are freed with their last reference."""
+        if hasattr(self, "model"):
+            del self.model, self._pages, self._graphs, self._tables, self._in_flight, self.last_tables

@@ -1,0 +1,120 @@
+"""Each slot's sampling state on the device, and the launcher of the sampling kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudarun.cuda.device import Buffer
+from cudarun.cuda.kernels import Kernels, ceil_div
+from cudarun.cuda.layout import padded
+from cudarun.cuda.matmul import Rows
+from cudarun.engine.protocol import GREEDY_BELOW, MAX_TOP_LOGPROBS, Ints, SlotStart, StepResult
+
+# The structs of sampling.cuh and sample.cu.
+_FLOAT_SETTINGS = ("top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_REQUEST = np.dtype(
+    [("seed", "u8"), ("adjustments", "u8")]
+    + [(name, "i4") for name in ("slot", "position", "target", "top_logprobs", "top_k")]
+    + [(name, "f4") for name in ("temperature", *_FLOAT_SETTINGS)]
+    + [("padding", "i4")]
+)
+_ADJUSTMENT = np.dtype([("bias", "f4"), ("seen", "i4")])
+_RESULT = np.dtype([("token", "i4"), ("logprob", "f4")])
+_PART_TOKENS = 2048
+_PART_BYTES = 24
+REQUEST_BYTES = _REQUEST.itemsize
+
+Requests = NDArray[Any]
+
+
+class Sampler:
+    def __init__(self, kernels: Kernels, vocab: int, sampled_vocab: int, slots: int, outputs: int) -> None:
+        allocate = kernels.device.allocate
+        self._kernels, self._vocab = kernels, vocab
+        self._constants = {
+            "kVocab": vocab,
+            "kSampledVocab": sampled_vocab,
+            "kLogitWidth": padded(vocab),
+            "kMaxTopLogprobs": MAX_TOP_LOGPROBS,
+        }
+        self.logits = allocate(outputs * padded(vocab) * 4)
+        self.last_samples = allocate(slots * 4)
+        self._parts = allocate(outputs * ceil_div(vocab, _PART_TOKENS) * _PART_BYTES)
+        self._results = allocate(outputs * _RESULT.itemsize)
+        self._top_results = allocate(outputs * MAX_TOP_LOGPROBS * _RESULT.itemsize)
+        self._settings = np.zeros(slots, _REQUEST)
+        self._adjustments: dict[int, Buffer] = {}  # by slot, from the first time that it needs them
+
+    def start(self, start: SlotStart) -> None:
+        sampling = start.sampling
+        self._settings[start.slot] = (
+            *(start.seed, self._adjust(start), start.slot, 0, 0, sampling.top_logprobs),
+            min(sampling.top_k, self._vocab),
+            sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0,
+            *(getattr(sampling, name) for name in _FLOAT_SETTINGS),
+            0,
+        )
+
+    def _adjust(self, start: SlotStart) -> int:
+        """Uploads the slot's biases and token counts, if it uses any, and returns their address."""
+        sampling, device = start.sampling, self._kernels.device
+        penalties = (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)
+        if not sampling.logit_bias and penalties == (1, 0, 0):
+            return 0
+        adjustments = np.zeros(padded(self._vocab), _ADJUSTMENT)
+        if sampling.logit_bias:
+            adjustments["bias"][list(sampling.logit_bias)] = list(sampling.logit_bias.values())
+        adjustments["seen"][start.prompt] = 1
+        np.add.at(adjustments["seen"], start.generated, 2)
+        if start.slot not in self._adjustments:
+            self._adjustments[start.slot] = device.allocate(adjustments.nbytes)
+        device.upload(self._adjustments[start.slot], adjustments)
+        return self._adjustments[start.slot].address
+
+    def requests(self, slots: Ints, positions: Ints, targets: Ints) -> Requests:
+        requests = self._settings[slots]
+        requests["position"], requests["target"] = positions, targets
+        return requests
+
+    def __call__(self, requests: Buffer, outputs: Rows) -> None:
+        self._kernels.launch(
+            "scan_logits",
+            self._constants,
+            (ceil_div(self._vocab, _PART_TOKENS), outputs.capacity),
+            _PART_TOKENS // 8,
+            *(self._parts, self.logits, requests, outputs.count),
+            stage="sample",
+        )
+        self._kernels.launch(
+            "sample",
+            self._constants,
+            (outputs.capacity, 1),
+            1024,
+            *(self._results, self._top_results, self.last_samples, self.logits, self._parts),
+            *(requests, outputs.count),
+        )
+
+    def download(self, requests: Requests, keep_logits: bool) -> Callable[[], StepResult]:
+        """Queues the copy of a step's results, and returns a function that waits for them."""
+        count, wanted, vocab = len(requests), requests["top_logprobs"], self._vocab
+        download = self._kernels.device.download
+        top_bytes = count * MAX_TOP_LOGPROBS * _RESULT.itemsize
+        top = download(self._top_results.part(0, top_bytes)) if wanted.any() else None
+        logits = download(self.logits.part(0, count * padded(vocab) * 4)) if keep_logits else None
+        results = download(self._results.part(0, count * _RESULT.itemsize))
+
+        def collect() -> StepResult:
+            samples = results().view(_RESULT)
+            result = StepResult(samples["token"], samples["logprob"])
+            if top:
+                rows = top().view(_RESULT).reshape(count, MAX_TOP_LOGPROBS)
+                for index in np.flatnonzero(wanted).tolist():
+                    pairs = rows[index, : min(wanted[index], vocab)].tolist()
+                    result.top_logprobs[index] = dict(sorted(pairs, key=lambda pair: (-pair[1], pair[0])))
+            if logits:
+                result.logits = logits().view(np.float32).reshape(count, padded(vocab))[:, :vocab]
+            return result
+
+        return collect

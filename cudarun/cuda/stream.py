@@ -1,0 +1,105 @@
+"""The launchers of the kernels that work on the residual stream: embedding, norms and routing."""
+
+from dataclasses import dataclass
+
+from cudarun.cuda.device import Buffer
+from cudarun.cuda.kernels import Constants, Kernels, ceil_div
+from cudarun.cuda.layout import Format, padded, slices
+from cudarun.cuda.matmul import Routing, Rows
+from cudarun.cuda.packing import PackedMatrix
+
+MAX_HIDDEN = 8192  # one block holds a row
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The residual stream, and its normalised copy that matmuls read."""
+
+    kernels: Kernels
+    format: Format
+    hidden: int
+    epsilon: float
+    residual: Buffer  # float32 [rows, padded(hidden)]
+    normalized: Buffer  # matmul input rows
+
+    @property
+    def _constants(self) -> Constants:
+        return {**self.format.constants, "kHidden": self.hidden, "kSlices": slices(self.hidden)}
+
+    @property
+    def _threads(self) -> int:
+        return 32 * slices(self.hidden)
+
+    def embed(
+        self, table: PackedMatrix, tokens: Buffer, slots: Buffer, last: Buffer, rows: Rows, scale: float
+    ) -> None:
+        # Without overlap: later kernels read the step's tables before they wait.
+        self.kernels.launch(
+            "embed",
+            self._constants,
+            (rows.capacity, 1),
+            self._threads,
+            *(self.residual, table.buffer, tokens, slots, last, rows.count, float(scale)),
+            overlap=False,
+        )
+
+    def norm(self, weights: Buffer, rows: Rows, source_rows: Buffer | None = None) -> None:
+        self._add_norm(weights, rows, 0, None, None, source_rows, 0.0)
+
+    def combine_and_norm(
+        self, outputs: Buffer, routing: Routing, scale: float, weights: Buffer, rows: Rows
+    ) -> None:
+        self._add_norm(weights, rows, routing.top_k, outputs, routing.gates, None, float(scale))
+
+    def _add_norm(
+        self,
+        weights: Buffer,
+        rows: Rows,
+        top_k: int,
+        outputs: Buffer | None,
+        gates: Buffer | None,
+        source_rows: Buffer | None,
+        scale: float,
+    ) -> None:
+        self.kernels.launch(
+            "add_norm",
+            {**self._constants, "kTopK": top_k},
+            (rows.capacity, 1),
+            self._threads,
+            *(self.normalized, self.residual, weights, outputs, gates, source_rows, rows.count),
+            *(scale, float(self.epsilon)),
+        )
+
+    def norm_and_route(
+        self, routing: Routing, router: Buffer, weights: Buffer, rows: Rows, renormalize: bool
+    ) -> None:
+        """`router` is float32 [experts, padded(hidden)], already multiplied by the norm's `weights`."""
+        warps, warp_experts, warp_rows = _router_shape(rows.capacity)
+        self.kernels.launch(
+            "router",
+            {
+                "kWidth": padded(self.hidden),
+                "kExperts": routing.experts,
+                "kWarps": warps,
+                "kWarpExperts": warp_experts,
+                "kWarpRows": warp_rows,
+            },
+            (ceil_div(routing.experts, warps * warp_experts), ceil_div(rows.capacity, warp_rows)),
+            warps * 32,
+            *(routing.scores, routing.counts, router, self.residual, rows.count),
+            stage="route",
+        )
+        constants = {"kExperts": routing.experts, "kTopK": routing.top_k, "kRenormalize": renormalize}
+        self.kernels.launch(
+            "route",
+            {**self._constants, **constants},
+            (rows.capacity, 1),
+            self._threads,
+            *(self.normalized, routing.choices, routing.gates, routing.counts, routing.members),
+            *(self.residual, weights, routing.scores, rows.count, routing.capacity, float(self.epsilon)),
+        )
+
+
+def _router_shape(rows: int) -> tuple[int, int, int]:
+    """Warps per block, and the experts and rows of each."""
+    return (2, 1, 1) if rows <= 8 else (4, 1, 4) if rows <= 64 else (4, 4, 4) if rows <= 512 else (4, 8, 8)

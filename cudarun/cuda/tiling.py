@@ -1,0 +1,120 @@
+"""Chooses a matmul kernel and its block shape. Every choice gives the same bits.
+
+The thresholds were measured on an H200 with Qwen3-30B-A3B's matrices.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+from cudarun.cuda.kernels import Constants, ceil_div
+from cudarun.cuda.layout import TILE_ROWS, slices
+from cudarun.cuda.packing import MatrixShape
+
+
+@dataclass(frozen=True)
+class SplitK:
+    """See kernels/split_k.cuh. A group of one token is the dp4a kernel."""
+
+    group_size: int
+    tiles: int
+    warps: int
+    depth: int
+    resident_blocks: int = 1
+
+    @property
+    def kernel(self) -> str:
+        return "gemv_dp4a" if self.group_size == 1 else "gemm_split_k"
+
+    @property
+    def constants(self) -> Constants:
+        return {
+            "kGroupSize": self.group_size,
+            "kTiles": self.tiles,
+            "kWarps": self.warps,
+            "kDepth": self.depth,
+            "kResidentBlocks": self.resident_blocks,
+        }
+
+    def shared_bytes(self, shape: MatrixShape) -> int:
+        sums = self.tiles * slices(shape.columns) * 512
+        staged = 8 * (self.tiles * 8 + 4) * 4
+        return ceil_div(self.group_size, 8) * (sums + staged)
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """See kernels/gemm_tiled.cu."""
+
+    row_warps: int
+    token_warps: int
+    warp_tiles: int
+    warp_columns: int
+    stages: int = 2
+    resident_blocks: int = 1
+    passes: int = 1
+    kernel = "gemm_tiled"
+
+    @property
+    def group_size(self) -> int:
+        return self.token_warps * self.warp_columns * 8
+
+    @property
+    def tiles(self) -> int:
+        return self.row_warps * self.warp_tiles * self.passes
+
+    @property
+    def warps(self) -> int:
+        return self.row_warps * self.token_warps
+
+    @property
+    def constants(self) -> Constants:
+        return {
+            "kRowWarps": self.row_warps,
+            "kTokenWarps": self.token_warps,
+            "kWarpTiles": self.warp_tiles,
+            "kWarpColumns": self.warp_columns,
+            "kStages": self.stages,
+            "kResidentBlocks": self.resident_blocks,
+        }
+
+    def shared_bytes(self, shape: MatrixShape) -> int:
+        weights = self.row_warps * self.warp_tiles * shape.format.unit_bytes
+        return self.stages * (weights + self.group_size * (shape.format.input_bytes + 16))
+
+
+Tiling = SplitK | Tiled
+
+_SMALLEST = Tiled(4, 1, 1, 2)  # fits every GPU
+
+
+@cache
+def choose_tiling(shape: MatrixShape, tokens: int, swiglu: bool, shared_limit: int) -> Tiling:
+    """`tokens` counts a token once for each of its experts."""
+    best = _for_experts(shape, tokens, swiglu) if shape.experts else _for_dense(shape, tokens, swiglu)
+    return best if best.shared_bytes(shape) <= shared_limit else _SMALLEST
+
+
+def _split_k(shape: MatrixShape, group_size: int, tiles: int) -> SplitK:
+    units = tiles * slices(shape.columns)
+    rounds = ceil_div(units, 8)
+    depth = 1 if shape.format.bf16 else min(rounds, 2)
+    return SplitK(group_size, tiles, ceil_div(units, rounds), depth, 2)
+
+
+def _for_dense(shape: MatrixShape, tokens: int, swiglu: bool) -> Tiling:
+    if tokens <= 32:
+        tiles = 4 if swiglu or shape.rows > 16384 else 1
+        one = tokens == 1 and not shape.format.bf16
+        return _split_k(shape, 1 if one else 8 if tokens <= 8 else 32, tiles)
+    if tokens * shape.rows < 1 << 21:
+        return Tiled(4, 1, 1, 4, 3, 2)
+    return Tiled(4, 1, 2, 8, 2, 2)
+
+
+def _for_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> Tiling:
+    if tokens <= 4 * shape.experts:
+        return _split_k(shape, 8, 4 if swiglu else 8)
+    tiled = Tiled(4, 1, 2, 4 if tokens <= 32 * shape.experts else 8, 2, 2)
+    blocks = shape.padded_rows // TILE_ROWS // tiled.tiles
+    passes = max(n for n in (1, 2, 4) if blocks % n == 0 and (n == 1 or n * slices(shape.columns) <= 12))
+    return replace(tiled, passes=passes)

@@ -1,0 +1,87 @@
+"""Times launches, stage by stage, against what the memory can deliver."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cudarun.cuda.forward import Model
+from cudarun.cuda.kernels import Kernels, Launch
+from cudarun.cuda.layout import padded
+from cudarun.cuda.tables import Tables
+from cudarun.engine.protocol import PAGE_TOKENS
+
+_CEILING_BLOCK_BYTES = 32 << 10
+
+
+def time_launches(kernels: Kernels, launches: Sequence[Launch], seconds: float = 0.02) -> float:
+    """Seconds for one replay of the launches as a graph: the median of three batches."""
+    graph = kernels.graph(launches)
+
+    def batch(replays: int) -> float:
+        kernels.device.synchronize()
+        start = time.perf_counter()
+        for _ in range(replays):
+            graph()
+        kernels.device.synchronize()
+        return (time.perf_counter() - start) / replays
+
+    graph()
+    replays = max(int(seconds / 3 / batch(1)), 1)
+    return statistics.median(batch(replays) for _ in range(3))
+
+
+def read_ceiling(kernels: Kernels, nbytes: int = 2 << 30) -> float:
+    """Bytes a second for a kernel that only reads."""
+    blocks = min(nbytes, kernels.device.memory()[0] // 2) // _CEILING_BLOCK_BYTES
+    data = kernels.device.allocate(blocks * _CEILING_BLOCK_BYTES)
+    noise = np.random.default_rng(0).integers(0, 256, min(data.nbytes, 8 << 20), np.uint8)
+    kernels.device.upload(data, noise)
+    for offset in range(len(noise), data.nbytes - len(noise) + 1, len(noise)):
+        kernels.device.copy(data.part(offset), data.part(0, len(noise)))
+    folded = kernels.device.allocate(4)
+    with kernels.recording() as launches:
+        kernels.launch("read_ceiling", {}, (blocks, 1), 256, folded, data, overlap=False)
+    return data.nbytes / time_launches(kernels, launches)
+
+
+def stage_bytes(model: Model, experts: float, cached_tokens: float) -> dict[str, float]:
+    """What each stage of a decode step must read: weights, `experts` experts a layer, and the cache."""
+    config, weights = model.config, model.weights
+    sizes: dict[str, float] = defaultdict(float, head=weights.head.buffer.nbytes)
+    for layer in weights.layers:
+        for matrix in (layer.qkv, layer.out, layer.gate_up, layer.down):
+            share = experts / matrix.shape.experts if matrix.shape.experts else 1
+            sizes[matrix.name] += matrix.buffer.nbytes * share
+        if layer.router:
+            sizes["route"] += config.experts * padded(config.hidden_size) * 4
+    tiles = config.layers * config.kv_heads * cached_tokens / PAGE_TOKENS
+    sizes["attention_decode"] = tiles * model.attention.heads.tile_bytes
+    return dict(sizes)
+
+
+@dataclass(frozen=True)
+class StageTime:
+    launches: int
+    seconds: float
+
+
+def time_stages(model: Model, tables: Tables) -> tuple[float, dict[str, StageTime]]:
+    """Replays the step that `tables` describes: its whole time, and each stage's on its own.
+
+    A stage is replayed for all layers in a row, so its weights come from memory, not from L2. Every
+    layer then has the last one's routing. The step's samples and cache entries are overwritten.
+    """
+    with model.kernels.recording() as launches:
+        model.forward(tables)
+    whole = time_launches(model.kernels, launches)
+    by_stage: dict[str, list[Launch]] = defaultdict(list)
+    for launch in launches:
+        by_stage[launch[0]].append(launch)
+    # Routing and what adds to the residual stream go last, so the experts see the step's own routing.
+    order = sorted(by_stage, key=lambda stage: stage in ("route", "add_norm", "out", "down", "embed"))
+    seconds = {stage: time_launches(model.kernels, by_stage[stage]) for stage in order}
+    return whole, {stage: StageTime(len(group), seconds[stage]) for stage, group in by_stage.items()}

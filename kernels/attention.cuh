@@ -1,0 +1,161 @@
+// The arithmetic of attention, shared by prefill and decode so that they agree to the bit.
+//
+// One warp takes 16 queries against one cache tile, giving a maximum, a sum and an output that
+// depend on nothing else. Tiles fold in order into chunks of kChunkTiles, and chunks fold in order
+// into the result. Scores are in base 2. A lane holds two queries: quad g has g and g + 8.
+#pragma once
+#include "kv_cache.cuh"
+
+constexpr int kChunkTiles = 4;
+constexpr int kOutputWords = kHeadSize / 8;  // a lane holds two of every eight dimensions
+
+// The state of a softmax over some positions. The maximum of none is finite, to keep folds finite.
+struct __align__(8) Softmax {
+  float maximum = -1e30f;
+  float sum = 0.f;
+};
+
+// Folds a later softmax into an earlier one, and then weighs their outputs to match.
+struct Fold {
+  float earlier_weight;
+  float later_weight;
+
+  __device__ __forceinline__ Fold(Softmax& earlier, const Softmax& later) {
+    const float maximum = fmaxf(earlier.maximum, later.maximum);
+    earlier_weight = fast_exp2(earlier.maximum - maximum);
+    later_weight = fast_exp2(later.maximum - maximum);
+    earlier = {maximum, (*this)(earlier.sum, later.sum)};
+  }
+
+  __device__ __forceinline__ float operator()(float earlier, float later) const {
+    return fmaf(later, later_weight, earlier * earlier_weight);
+  }
+};
+
+struct Queries {
+  int4 fragment[kKeyGroups][2];
+
+  // Each pointer is to kPaddedHead f16 values, or null for no query.
+  __device__ __forceinline__ Queries(const Bits16* first, const Bits16* second) {
+#pragma unroll
+    for (int group = 0; group < kKeyGroups; ++group) {
+      const int word = group * 4 + quad_lane();
+      const int4 low = first ? reinterpret_cast<const int4*>(first)[word] : int4{};
+      const int4 high = second ? reinterpret_cast<const int4*>(second)[word] : int4{};
+      fragment[group][0] = {low.x, high.x, low.y, high.y};
+      fragment[group][1] = {low.z, high.z, low.w, high.w};
+    }
+  }
+};
+
+struct TileWeights {
+  Softmax softmax[2];
+  int4 fragment[4];  // 16 positions each, f16
+};
+
+#if INT8_CACHE
+// Scales a lane's scores or weights by the ranges of their positions.
+__device__ __forceinline__ void apply_ranges(float4 (&scores)[8], const Bits16* ranges) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const uint4 word = reinterpret_cast<const uint4*>(ranges)[half * 4 + quad_lane()];
+    const unsigned pairs[4] = {word.x, word.y, word.z, word.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 range = unpack_f16(pairs[i]);
+      float4& score = scores[half * 4 + i];
+      score = {score.x * range.x, score.y * range.y, score.z * range.x, score.w * range.y};
+    }
+  }
+}
+#endif
+
+// The lane's two queries see the tile's positions up to last.x and last.y.
+__device__ __forceinline__ TileWeights weigh_positions(const Queries& queries,
+                                                       const CacheTile& tile, int2 last,
+                                                       float scale) {
+  constexpr float kLevels = INT8_CACHE ? 127.f : 1.f;  // of an element, per unit of its range
+  float4 scores[8] = {};
+#pragma unroll
+  for (int group = 0; group < kKeyGroups; ++group) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int4 key = load_elements(&tile.keys[group][i * 8 + quad_index()][quad_lane() * 8]);
+      mma_f16(scores[i], queries.fragment[group][0], key.x, key.y);
+      mma_f16(scores[i], queries.fragment[group][1], key.z, key.w);
+    }
+  }
+#if INT8_CACHE
+  apply_ranges(scores, tile.key_ranges);
+#endif
+  if (min(last.x, last.y) < kPageTokens - 1) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int position = i * 8 + quad_lane() * 2;
+      if (position > last.x) scores[i].x = minus_infinity();
+      if (position >= last.x) scores[i].y = minus_infinity();
+      if (position > last.y) scores[i].z = minus_infinity();
+      if (position >= last.y) scores[i].w = minus_infinity();
+    }
+  }
+
+  TileWeights weights;
+  const float to_exponent = scale * (kLog2E / kLevels);
+#pragma unroll
+  for (int query = 0; query < 2; ++query) {
+    float best = minus_infinity();
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      best = fmaxf(best, query ? fmaxf(scores[i].z, scores[i].w) : fmaxf(scores[i].x, scores[i].y));
+    }
+    const float maximum = fmaxf(reduce_lanes<4>(best, Max()) * to_exponent, Softmax().maximum);
+    float sum = 0.f;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      float& even = query ? scores[i].z : scores[i].x;
+      float& odd = query ? scores[i].w : scores[i].y;
+      even = fast_exp2(fmaf(even, to_exponent, -maximum));
+      odd = fast_exp2(fmaf(odd, to_exponent, -maximum));
+      sum += even + odd;
+    }
+    weights.softmax[query] = {maximum, reduce_lanes<4>(sum, Add()) * kLevels};
+  }
+#if INT8_CACHE
+  apply_ranges(scores, tile.value_ranges);
+#endif
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float4 low = scores[2 * i];
+    const float4 high = scores[2 * i + 1];
+    weights.fragment[i] = {
+        static_cast<int>(pack_f16(low.x, low.y)), static_cast<int>(pack_f16(low.z, low.w)),
+        static_cast<int>(pack_f16(high.x, high.y)), static_cast<int>(pack_f16(high.z, high.w))};
+  }
+  return weights;
+}
+
+// Dimensions 8 * word + 2t and the next of the tile's output: x and y for the first query.
+__device__ __forceinline__ float4 weigh_values(const TileWeights& weights, const CacheTile& tile,
+                                               int word) {
+  float4 output = {};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int4 value = load_elements(&tile.values[half][word * 8 + quad_index()][quad_lane() * 8]);
+    mma_f16(output, weights.fragment[2 * half], value.x, value.y);
+    mma_f16(output, weights.fragment[2 * half + 1], value.z, value.w);
+  }
+  return output;
+}
+
+// Writes one of the lane's two queries to its kHeadSize outputs and its softmax.
+__device__ __forceinline__ void store_query(float* outputs, Softmax* softmax,
+                                            const float4 (&output)[kOutputWords],
+                                            const Softmax& state, int query) {
+#pragma unroll
+  for (int word = 0; word < kOutputWords; ++word) {
+    const float4 pairs = output[word];
+    reinterpret_cast<float2*>(outputs)[word * 4 + quad_lane()] =
+        query ? float2{pairs.z, pairs.w} : float2{pairs.x, pairs.y};
+  }
+  if (quad_lane() == 0) *softmax = state;
+}

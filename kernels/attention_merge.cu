@@ -1,0 +1,64 @@
+// Folds each row's attention parts in order, and writes the result as a matmul input row.
+//   spans  [rows]: the row's first part and how many it has
+// blockIdx.y is the row. A thread owns kThreadColumns columns: 8 for throughput, or 1 to spread a
+// few long rows over the GPU. It loads a batch of parts before it folds any.
+#include "attention.cuh"
+#include "format.cuh"
+
+constexpr int kMergeThreads = 256;
+constexpr int kColumns = kHeads * kHeadSize;
+constexpr int kInputSlices = (kColumns + kSliceColumns - 1) / kSliceColumns;
+constexpr int kBatch = kThreadColumns == 1 ? 32 : 4;
+
+struct __align__(kThreadColumns == 1 ? 4 : 16) Columns {
+  float value[kThreadColumns];
+};
+
+extern "C" __global__ void __launch_bounds__(kMergeThreads)
+    attention_merge(int4* inputs, const float* part_outputs, const Softmax* part_softmaxes,
+                    const int2* spans, const int* row_count) {
+  let_next_kernel_start();
+  const int row = blockIdx.y;
+  if (row >= *row_count) return;
+  const int first_column = blockIdx.x * kMergeThreads * kThreadColumns;
+  const int column = first_column + threadIdx.x * kThreadColumns;
+  const int parts = column < kColumns ? spans[row].y : 0;
+  part_outputs += static_cast<size_t>(spans[row].x) * kColumns + column;
+  part_softmaxes += static_cast<size_t>(spans[row].x) * kHeads + column / kHeadSize;
+  wait_for_previous_kernel();
+
+  Softmax softmax;
+  Columns own = {};
+  for (int first = 0; first < parts; first += kBatch) {
+    Softmax softmaxes[kBatch];
+    Columns outputs[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i >= parts) break;
+      softmaxes[i] = part_softmaxes[(first + i) * kHeads];
+      outputs[i] = *reinterpret_cast<const Columns*>(part_outputs + (first + i) * kColumns);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i >= parts) break;
+      const Fold fold(softmax, softmaxes[i]);
+#pragma unroll
+      for (int c = 0; c < kThreadColumns; ++c)
+        own.value[c] = fold(own.value[c], outputs[i].value[c]);
+    }
+  }
+  const float inverse = parts > 0 ? 1.f / softmax.sum : 0.f;
+#pragma unroll
+  for (int c = 0; c < kThreadColumns; ++c) own.value[c] *= inverse;
+
+  __shared__ __align__(16) Columns merged[kMergeThreads];
+  merged[threadIdx.x] = own;
+  __syncthreads();
+  const int octet = threadIdx.x * 8;
+  if (octet >= kMergeThreads * kThreadColumns ||
+      first_column + octet >= kInputSlices * kSliceColumns) {
+    return;
+  }
+  store_input(inputs + row * kInputRowWords<kInputSlices>, kInputSlices, first_column + octet,
+              load_octet(reinterpret_cast<const float*>(merged) + octet));
+}

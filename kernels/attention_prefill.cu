@@ -1,0 +1,110 @@
+// Tiled causal attention for runs of rows at consecutive positions. Each row gives one part, in the
+// layout of attention_decode.cu, with all its chunks already folded.
+//   queries  [rows, kHeads, kPaddedHead] f16
+// A block takes one item and one KV head. Its kWarps x 16 queries are the item's rows times that
+// head's query heads. It walks the cache tiles in order, through kStages stages of shared memory.
+#include "attention.cuh"
+
+struct Item {
+  int first_row;
+  int rows;  // at most kWarps * 16 / kGroup
+  int slot;
+  int first_position;
+  int first_part;
+};
+
+// The state of a lane's two queries.
+struct Attention {
+  Softmax softmax[2];
+  float4 output[kOutputWords] = {};
+
+  template <class Later>
+  __device__ __forceinline__ void fold_in(const Softmax (&later_softmax)[2], Later later_output) {
+    const Fold first(softmax[0], later_softmax[0]);
+    const Fold second(softmax[1], later_softmax[1]);
+#pragma unroll
+    for (int word = 0; word < kOutputWords; ++word) {
+      const float4 later = later_output(word);
+      output[word] = {first(output[word].x, later.x), first(output[word].y, later.y),
+                      second(output[word].z, later.z), second(output[word].w, later.w)};
+    }
+  }
+};
+
+__device__ __forceinline__ CacheTile* stage_of(int page) {
+  return reinterpret_cast<CacheTile*>(dynamic_shared()) + page % kStages;
+}
+
+__device__ __forceinline__ void fetch_tile(int page, const CacheTile* tile) {
+  constexpr int kWords = sizeof(CacheTile) / 16;
+  int4* destination = reinterpret_cast<int4*>(stage_of(page)) + threadIdx.x;
+  const int4* source = reinterpret_cast<const int4*>(tile) + threadIdx.x;
+#pragma unroll
+  for (int word = 0; word < kWords; word += kWarps * 32) {
+    if (word + kWarps * 32 <= kWords || word + threadIdx.x < kWords) {
+      copy_async(destination + word, source + word);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kWarps * 32)
+    attention_prefill(float* part_outputs, Softmax* part_softmaxes, CacheTile* const* page_table,
+                      const Bits16* queries, const Item* items, int pages_per_slot, int layer,
+                      float scale) {
+  let_next_kernel_start();
+  const Cache cache = {page_table, pages_per_slot, layer};
+  const Item item = items[blockIdx.x / kKvHeads];
+  const int kv_head = blockIdx.x % kKvHeads;
+  const int pages = (item.first_position + item.rows - 1) / kPageTokens + 1;
+  const auto tile_of = [&](int page) {
+    return cache.tile(item.slot, min(page, pages - 1), kv_head);
+  };
+  wait_for_previous_kernel();
+  for (int page = 0; page < kStages - 1; ++page) {
+    if (page < pages) fetch_tile(page, tile_of(page));
+    commit_copies();
+  }
+  const CacheTile* upcoming = tile_of(kStages - 1);
+
+  const int first_query = warp_index() * 16 + quad_index();
+  const auto row_of = [&](int query) { return (first_query + query * 8) / kGroup; };
+  const auto head_of = [&](int query) {
+    return kv_head * kGroup + (first_query + query * 8) % kGroup;
+  };
+  const auto source = [&](int query) {
+    const int row = item.first_row + min(row_of(query), item.rows - 1);
+    return queries + (row * kHeads + head_of(query)) * kPaddedHead;
+  };
+  const Queries own(source(0), source(1));
+  const int2 positions = {item.first_position + row_of(0), item.first_position + row_of(1)};
+  const bool warp_has_rows = warp_index() * 16 / kGroup < item.rows;
+
+  Attention total;
+  for (int first_page = 0; first_page < pages; first_page += kChunkTiles) {
+    Attention chunk;
+#pragma unroll 1
+    for (int page = first_page; page < min(first_page + kChunkTiles, pages); ++page) {
+      wait_for_copies<kStages - 2>();
+      __syncthreads();
+      if (page + kStages - 1 < pages) fetch_tile(page + kStages - 1, upcoming);
+      commit_copies();
+      upcoming = tile_of(page + kStages);
+      if (!warp_has_rows) continue;
+      // A tile that lies wholly in a query's future folds in as nothing, exactly.
+      const CacheTile& tile = *stage_of(page);
+      const int2 last = {positions.x - page * kPageTokens, positions.y - page * kPageTokens};
+      const TileWeights weights = weigh_positions(own, tile, last, scale);
+      chunk.fold_in(weights.softmax, [&](int word) { return weigh_values(weights, tile, word); });
+    }
+    total.fold_in(chunk.softmax, [&](int word) { return chunk.output[word]; });
+  }
+
+#pragma unroll
+  for (int query = 0; query < 2; ++query) {
+    if (row_of(query) >= item.rows) continue;
+    const size_t index =
+        static_cast<size_t>(item.first_part + row_of(query)) * kHeads + head_of(query);
+    store_query(part_outputs + index * kHeadSize, part_softmaxes + index, total.output,
+                total.softmax[query], query);
+  }
+}

@@ -1,0 +1,137 @@
+// Turns a row of the QKV matmul into queries and cache entries: bias, Q and K norm, RoPE.
+//   qkv         [rows, kQkvWidth] f32: the query heads, the key heads, the value heads
+//   parameters  f32: the Q norm [kHeadSize], the K norm [kHeadSize], the biases (as a qkv row)
+//   angles      [positions, kHeadSize / 2] cos and sin
+// A warp takes a head at a time. Lane i holds the pairs (d, d + kHeadSize / 2) for d = i, i + 32.
+#pragma once
+#include "kv_cache.cuh"
+
+constexpr int kPairs = kHeadSize / 2;
+constexpr int kLaneValues = (kPairs + 31) / 32 * 2;
+
+struct Head {
+  float value[kLaneValues];
+};
+
+__device__ __forceinline__ bool holds(int i) { return i / 2 * 32 + lane_index() < kPairs; }
+__device__ __forceinline__ int dimension(int i) {
+  return i / 2 * 32 + lane_index() + i % 2 * kPairs;
+}
+
+__device__ __forceinline__ Head load_head(const float* source) {
+  Head head;
+#pragma unroll
+  for (int i = 0; i < kLaneValues; ++i) head.value[i] = holds(i) ? source[dimension(i)] : 0.f;
+  return head;
+}
+
+// Everything that does not depend on the previous kernel.
+struct Rotation {
+  Head query_norm;
+  Head key_norm;
+  float2 angle[kLaneValues / 2];
+
+  __device__ __forceinline__ Rotation(const float* parameters, const float2* angles, int position) {
+    if (kQkNorm) {
+      query_norm = load_head(parameters);
+      key_norm = load_head(parameters + kHeadSize);
+    }
+#pragma unroll
+    for (int i = 0; i < kLaneValues; i += 2) {
+      angle[i / 2] = holds(i) ? angles[position * kPairs + dimension(i)] : float2{0.f, 0.f};
+    }
+  }
+
+  __device__ __forceinline__ void apply(Head& head, bool is_key, float epsilon) const {
+    if (kQkNorm) {
+      float squares = 0.f;
+#pragma unroll
+      for (int i = 0; i < kLaneValues; ++i) squares = fmaf(head.value[i], head.value[i], squares);
+      const float inverse_rms = 1.f / sqrtf(reduce_lanes(squares, Add()) / kHeadSize + epsilon);
+#pragma unroll
+      for (int i = 0; i < kLaneValues; ++i) {
+        head.value[i] =
+            head.value[i] * inverse_rms * (is_key ? key_norm.value[i] : query_norm.value[i]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kLaneValues; i += 2) {
+      const float first = head.value[i];
+      const float second = head.value[i + 1];
+      head.value[i] = fmaf(first, angle[i / 2].x, -second * angle[i / 2].y);
+      head.value[i + 1] = fmaf(second, angle[i / 2].x, first * angle[i / 2].y);
+    }
+  }
+};
+
+// A key that is not finite stays so, and shows in the logits. A value is clamped: see kv_cache.cuh.
+__device__ __forceinline__ void store_in_cache(CacheTile* tile, int position, Head head,
+                                               bool is_key) {
+  const int half = position % kPageTokens / 32;
+  unsigned largest = 0;
+#pragma unroll
+  for (int i = 0; i < kLaneValues; ++i) {
+    if (!is_key) head.value[i] = fmaxf(fminf(head.value[i], kLargestF16), -kLargestF16);
+    largest = Max()(largest, __float_as_uint(fabsf(head.value[i])));
+  }
+#if INT8_CACHE
+  const Bits16 range = pack_f16(__uint_as_float(warp_max_unsigned(largest)), 0.f);
+  Bits16* ranges = is_key ? tile->key_ranges : tile->value_ranges;
+  if (lane_index() == 0) ranges[half * 32 + value_slot(position)] = range;
+  const float inverse = range ? 127.f / unpack_f16(range).x : 0.f;
+  const auto encode = [=](float v) {
+    return max(-127, min(127, __float2int_rn(v * inverse))) + 128;
+  };
+#else
+  const auto encode = [](float v) { return pack_f16(v, 0.f); };
+#endif
+#pragma unroll
+  for (int i = 0; i < kLaneValues; ++i) {
+    if (!holds(i)) continue;
+    const int d = dimension(i);
+    CacheElement& element = is_key ? tile->keys[d / 32][position % kPageTokens][d % 32]
+                                   : tile->values[half][d][value_slot(position)];
+    element = encode(head.value[i]);
+  }
+}
+
+// Prepares one KV head of one row: its kGroup queries, into f16 [kGroup, kPaddedHead], and unless
+// `tile` is null its key and value. kSharers warps share the heads, and this one is `sharer`.
+template <int kSharers>
+__device__ __forceinline__ void prepare_heads(Bits16* queries, CacheTile* tile,
+                                              const float* qkv_row, const float* parameters,
+                                              const Rotation& rotation, int kv_head, int position,
+                                              int sharer, float epsilon) {
+  constexpr int kKey = kGroup;
+  constexpr int kValue = kGroup + 1;
+  constexpr int kRounds = (kGroup + 2 + kSharers - 1) / kSharers;
+  Head heads[kRounds];
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    const int job = min(round * kSharers + sharer, kValue);
+    const int head =
+        job < kKey ? kv_head * kGroup + job : kHeads + (job - kKey) * kKvHeads + kv_head;
+    heads[round] = load_head(qkv_row + head * kHeadSize);
+    if (kQkvBias) {
+      const Head bias = load_head(parameters + (2 + head) * kHeadSize);
+#pragma unroll
+      for (int i = 0; i < kLaneValues; ++i) heads[round].value[i] += bias.value[i];
+    }
+  }
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    const int job = round * kSharers + sharer;
+    if (job > kValue || (job >= kKey && !tile)) break;
+    if (job != kValue) rotation.apply(heads[round], job == kKey, epsilon);
+    if (job >= kKey) {
+      store_in_cache(tile, position, heads[round], job == kKey);
+      continue;
+    }
+    Bits16* query = queries + job * kPaddedHead;
+#pragma unroll
+    for (int i = 0; i < kLaneValues; ++i) {
+      if (holds(i)) query[dimension(i)] = pack_f16(heads[round].value[i], 0.f);
+    }
+    if (kHeadSize + lane_index() < kPaddedHead) query[kHeadSize + lane_index()] = 0;
+  }
+}

@@ -1,0 +1,76 @@
+// What the two sampling kernels share.
+//   logits  [outputs, kLogitWidth] f32; kVocab of them count, and kSampledVocab can be drawn
+// A token is drawn as the best of score / temperature + Gumbel noise. The noise is a hash of the
+// seed, the position and the token, so a draw depends on nothing else.
+#pragma once
+#include "common.cuh"
+
+constexpr int kPartThreads = 256;
+constexpr int kPartTokens = kPartThreads * 8;
+constexpr int kParts = (kVocab + kPartTokens - 1) / kPartTokens;
+
+struct __align__(8) Adjustment {
+  float bias;
+  int seen;  // twice the token's count in the output, plus one if it is in the prompt
+};
+
+struct __align__(16) Request {
+  Bits64 seed;
+  Adjustment* adjustments;  // [kLogitWidth], or null without a bias or penalty
+  int slot;
+  int position;
+  int target;  // a token to score, or negative to draw one
+  int top_logprobs;
+  int top_k;
+  float temperature;  // zero takes the best token
+  float top_p;
+  float min_p;
+  float repetition_penalty;
+  float presence_penalty;
+  float frequency_penalty;
+};
+
+// Orders tokens by value, with ties to the lower id. No token has rank zero.
+using Rank = Bits64;
+constexpr int kIdBits = 23;
+constexpr int kLastId = (1 << kIdBits) - 1;
+static_assert(kVocab < kLastId, "ids fit a rank");
+
+__device__ __forceinline__ Rank rank_of(float value, int token) {
+  return static_cast<Rank>(to_ordered(value)) << kIdBits | (kLastId - token);
+}
+__device__ __forceinline__ int token_of(Rank rank) { return kLastId - (rank & kLastId); }
+__device__ __forceinline__ float value_of(Rank rank) { return from_ordered(rank >> kIdBits); }
+
+// The summary of kPartTokens logits.
+struct Part {
+  float maximum;
+  float sum;  // of exp(logit - maximum); NaN if a logit is not finite
+  Rank best;  // by score
+  Rank drawn;
+};
+
+// A logit after bias and penalties.
+__device__ __forceinline__ float score_of(const Request& request, float logit, int token) {
+  if (!request.adjustments) return logit;
+  const Adjustment adjustment = as_global(request.adjustments)[token];
+  float score = logit + adjustment.bias;
+  if (adjustment.seen == 0) return score;
+  score = score > 0.f ? score / request.repetition_penalty : score * request.repetition_penalty;
+  const int count = adjustment.seen / 2;
+  return count ? score - (request.presence_penalty + request.frequency_penalty * count) : score;
+}
+
+struct Noise {
+  Bits64 key;
+  float inverse_temperature;
+
+  __device__ __forceinline__ explicit Noise(const Request& request)
+      : key(hash(request.seed, request.position)), inverse_temperature(1.f / request.temperature) {}
+
+  __device__ __forceinline__ Rank rank(float score, int token) const {
+    const unsigned bits = hash(key, token) >> 32;
+    const float uniform = fminf((bits + 0.5f) * 0x1p-32f, 1.f - 0x1p-24f);
+    return rank_of(score * inverse_temperature - logf(-log1pf(-uniform)), token);
+  }
+};
