@@ -34,7 +34,7 @@ PIECE_BLOCKS = 1 << 16
 Piece = tuple[int, NDArray[Any]]  # an offset in the tensor data, and what goes there
 
 
-def metadata(config: ModelConfig) -> dict[str, float]:
+def metadata(config: ModelConfig) -> dict[str, Any]:
     """The model's settings, under the keys of config.json."""
     theta = float(f"{config.rope_frequencies[-1] ** (config.head_size / (2 - config.head_size)):.5g}")
     plain = theta ** -(np.arange(0, config.head_size, 2) / config.head_size)
@@ -145,7 +145,7 @@ def write_random_gguf(folder: Path, out: Path) -> None:
     for key, value in settings.items():
         if value:
             add = writer.add_float32 if isinstance(value, float) else writer.add_uint32
-            add(f"{architecture}.{KEYS[key]}", value)  # type: ignore[arg-type]
+            add(f"{architecture}.{KEYS[key]}", value)
     writer.add_value_length(config.head_size)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_tokenizer_model("none")

@@ -146,7 +146,7 @@ def _within_window(settings: Settings, layers: int, context: int) -> int:
     window = settings.integer("sliding_window")
     if window < context:
         warnings.warn(
-            f"{settings.file}: the model uses a sliding window, so its context is capped at {window:,} tokens",
+            f"{settings.file}: the model has a sliding window, which caps its context at {window:,} tokens",
             stacklevel=2,
         )
     return min(window, context)

@@ -116,7 +116,6 @@ def _as_config_json(stated: Settings, architecture: str, tensors: dict[str, Stor
     if (embedding := NAMES["embedding"][0]) not in tensors:
         raise CheckpointError(f"{stated.file} lacks the tensor {embedding}")
     ends = [stated.integers(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom")]
-    dense = [layer for layer in range(len(tensors)) if NAMES["down"][0].format(layer=layer) in tensors]
     # An absent key stays as null, which overrides transformers' default for the family.
     values |= {
         "model_type": family,
@@ -125,7 +124,6 @@ def _as_config_json(stated: Settings, architecture: str, tensors: dict[str, Stor
         "sliding_window": window,
         "use_sliding_window": True,
         "max_window_layers": 0,
-        "mlp_only_layers": dense,
         "tie_word_embeddings": NAMES["head"][0] not in tensors,
         "bos_token_id": stated.integers("tokenizer.ggml.bos_token_id"),
         "eos_token_id": [token for tokens in ends for token in tokens],

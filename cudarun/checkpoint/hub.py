@@ -33,7 +33,7 @@ class _LateBar(tqdm):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._due = time.monotonic() + _QUIET_SECONDS
-        super().__init__(*args, **kwargs | {"delay": _QUIET_SECONDS})
+        super().__init__(*args, **kwargs | {"delay": _QUIET_SECONDS})  # type: ignore[no-untyped-call]
 
     def display(self, *args: Any, **kwargs: Any) -> Any:
         return time.monotonic() > self._due and super().display(*args, **kwargs)

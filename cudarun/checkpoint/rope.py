@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cudarun.checkpoint.settings import Settings
 
-Floats = NDArray[np.float32]
+Floats = NDArray[np.floating[Any]]
 _OUTER_KEYS = (
     "rope_theta",
     "partial_rotary_factor",

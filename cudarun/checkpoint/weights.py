@@ -26,7 +26,7 @@ class Part(NamedTuple):
 
     tensor: StoredTensor
     start: int
-    count: int
+    rows: int
     expert: int | None
 
 
@@ -50,7 +50,7 @@ class Checkpoint:
         part = self.parts[name, layer, expert]
         if isinstance(part, RandomMatrix):
             return part
-        rows = part.tensor.rows(part.start, part.count, part.expert)
+        rows = part.tensor.rows(part.start, part.rows, part.expert)
         if self.adjacent_pairs and name in ("q", "k"):
             order = np.arange(len(rows)).reshape(-1, self.config.head_size // 2, 2).swapaxes(1, 2)
             return rows.take(order.ravel(), axis=0)

@@ -1,0 +1,81 @@
+import json
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cudarun import CheckpointError
+from cudarun.checkpoint import open_checkpoint
+from cudarun.checkpoint.quantize import to_float32
+from tests.checkpoint.helpers import edit_config, logits
+
+WEIGHTS = Path(__file__).parents[2] / "weights"
+SMALL = {"num_hidden_layers": 3, "hidden_size": 128, "vocab_size": 2000, "num_attention_heads": 8}
+SMALL |= {"intermediate_size": 96, "moe_intermediate_size": 64, "num_experts": 16, "eos_token_id": None}
+write_random_gguf = runpy.run_path(str(WEIGHTS / "write_random_gguf.py"))["write_random_gguf"]
+
+
+def shrink(name, folder):
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((WEIGHTS / name / "config.json").read_text()) | SMALL)
+    )
+
+
+@pytest.mark.parametrize(("name", "billions"), [("qwen3-30b-a3b", 30.5), ("qwen3-8b", 8.2)])
+def test_benchmark_shape_needs_only_its_config(name, billions):
+    parts = open_checkpoint(WEIGHTS / name, random_weights=True).parts.values()
+    assert round(sum(part.shape[0] * part.shape[1] for part in parts) / 1e9, 1) == billions
+    assert len({part.seed for part in parts}) == len(parts)
+
+
+@pytest.mark.parametrize("as_gguf", [False, True])
+def test_random_weights_let_the_embedding_dominate(tmp_path, as_gguf):
+    shrink("qwen3-30b-a3b", tmp_path)
+    write_random_gguf(tmp_path, tmp_path / "random.gguf")
+    checkpoint = open_checkpoint(
+        tmp_path / "random.gguf" if as_gguf else tmp_path, random_weights=not as_gguf
+    )
+    spreads = {
+        ("embedding",): 1,
+        ("out", 0): 0.002,
+        ("down", 2, 15): 0.002,
+        ("up", 2, 15): 0.02,
+        ("head",): 0.02,
+    }
+    for key, spread in spreads.items():
+        assert to_float32(checkpoint.matrix(*key)).std() == pytest.approx(spread, rel=0.05)
+    assert checkpoint.floats("router", 1).shape == (16, 128)
+    assert checkpoint.floats("router", 1).std() == pytest.approx(0.02, rel=0.1)
+    assert checkpoint.floats("q_norm", 1).tolist() == [1] * 128
+
+
+@pytest.mark.parametrize("name", ["qwen3-30b-a3b", "qwen3-8b"])
+def test_random_gguf_runs_and_repeats_nothing(tmp_path, name):
+    shrink(name, tmp_path)
+    write_random_gguf(tmp_path, tmp_path / "random.gguf")
+    checkpoint, source = (
+        open_checkpoint(tmp_path / "random.gguf"),
+        open_checkpoint(tmp_path, random_weights=True),
+    )
+    assert checkpoint.config.rope_frequencies == source.config.rope_frequencies
+    assert checkpoint.parts.keys() == source.parts.keys()
+    matrices = [checkpoint.matrix(*key) for key in checkpoint.parts if key[0] in ("gate", "up", "down")]
+    assert len({matrix["values"].tobytes() for matrix in matrices}) == len(matrices)
+    assert all((matrix["scale"] > 0).all() for matrix in matrices)
+    assert len({row.tobytes() for row in checkpoint.matrix("embedding")}) == 2000
+    assert 0.1 < logits(tmp_path / "random.gguf").std() < 1
+
+
+def test_random_gguf_refuses_what_it_cannot_write(tmp_path):
+    shrink("qwen3-8b", tmp_path)
+    edit_config(tmp_path, rope_scaling={"type": "linear", "factor": 2})
+    with pytest.raises(CheckpointError, match="without RoPE scaling"):
+        write_random_gguf(tmp_path, tmp_path / "random.gguf")
+    assert not list(tmp_path.glob("random*"))
+
+
+def test_random_weights_are_the_same_at_every_load(tmp_path):
+    shrink("qwen3-30b-a3b", tmp_path)
+    first, second = (logits(tmp_path, random_weights=True) for _ in range(2))
+    np.testing.assert_allclose(first, second, rtol=0, atol=1e-6, equal_nan=False)
