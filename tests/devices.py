@@ -1,10 +1,21 @@
 """Loads models onto the test device: the GPU, or the CPU harness."""
 
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from cudarun import Sampling
 from cudarun.checkpoint import open_checkpoint
+from cudarun.cuda.device import Buffer
 from cudarun.cuda.runner import CudaRunner
-from cudarun.engine.protocol import RunnerOptions
+from cudarun.engine.protocol import SAMPLE, RunnerOptions, SlotStart, Step
 from cudarun.llm import LLM
 from cudarun.text import load_tokenizer
+
+FORMAT_PAIRS = list(itertools.product(("q8_0", "bf16"), ("f16", "int8")))  # of the weights and the cache
+SHAPE_30B = Path(__file__).parents[1] / "weights" / "qwen3-30b-a3b"
 
 
 def load_on(device, model, *, max_rows=4096, prefix_cache=False, random_weights=False, **options):
@@ -17,3 +28,58 @@ def load_on(device, model, *, max_rows=4096, prefix_cache=False, random_weights=
     return LLM(
         checkpoint, tokenizer, CudaRunner(checkpoint, options, device, max_rows), options, prefix_cache
     )
+
+
+class RecordingDevice:
+    """Runs nothing and holds no memory. It keeps what the launchers ask it to compile."""
+
+    name = "recorder"
+
+    def __init__(self, shared_limit, multiprocessors=132):
+        self.shared_limit, self.multiprocessors = shared_limit, multiprocessors
+        self.compiled = {}  # the arguments of each call, in order
+
+    def memory(self):
+        return 1 << 40, 1 << 40
+
+    def allocate(self, nbytes):
+        return Buffer(256, nbytes)
+
+    def compile(self, source, entry, shared_bytes):
+        self.compiled[source, entry, shared_bytes] = None
+        return self._ignore
+
+    def capture(self, launches):
+        return self._ignore
+
+    def _ignore(self, *arguments):
+        pass
+
+    activate = upload = download = copy = synchronize = _ignore
+
+
+def record_steps(recorder, model, sizes, **options):
+    """Loads a model on a RecordingDevice, and submits a decode and a prefill step of each size."""
+    with load_on(recorder, model, **options) as llm:
+        runner = llm._runner
+        runner.grow(1)
+        for size in sizes:
+            rows = np.arange(size, dtype=np.int32)
+            zeros, outputs = np.zeros_like(rows), rows[: runner.max_outputs]
+            start = SlotStart(0, Sampling(), 0, zeros, zeros)
+            for slots, positions in [(zeros, rows), (rows, zeros)][: 1 + (size <= llm._options.max_batch)]:
+                sampled = outputs, slots[outputs], np.full_like(outputs, SAMPLE)
+                runner.submit(Step([start], [], [(0, 0, 0)], slots, positions, zeros, *sampled))
+
+
+def compile_ahead(device, model, **options):
+    """Fills the GPU's kernel cache on all cores. A model compiles one kernel at a time."""
+
+    def build(arguments):
+        device.activate()
+        device.compile(*arguments)
+
+    recorder = RecordingDevice(device.shared_limit, device.multiprocessors)
+    record_steps(recorder, model, [2**power for power in range(13)], **options)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(build, recorder.compiled))

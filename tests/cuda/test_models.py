@@ -1,0 +1,187 @@
+"""Whole models through the kernels, and the runner around them."""
+
+import gc
+import re
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from cudarun import Sampling
+from cudarun.cuda.device import Buffer
+from cudarun.cuda.kernels import SHIPPED
+from cudarun.engine.protocol import LAST_SAMPLE, SAMPLE, SlotStart, Step
+from cudarun.errors import CheckpointError, DeviceError
+from tests.cuda.test_same_bits import job, run
+from tests.devices import SHAPE_30B, load_on
+from tests.harness import HarnessDevice
+from tests.tiny import FAMILIES, save_tiny
+
+TOKENS = np.random.default_rng(0).integers(0, 259, 80).tolist()
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+VARIANTS = {
+    **{family: (family, {}) for family in FAMILIES},
+    "tied head": ("llama", {"tie_word_embeddings": True}),
+    "dense among sparse": ("qwen3_moe", {"num_hidden_layers": 3, "mlp_only_layers": [1]}),
+    "gates not renormalised": ("qwen3_moe", {"norm_topk_prob": False}),
+    "yarn": ("qwen3", {"rope_parameters": YARN}),
+}
+# Of the median token and of the mean: rounding may flip a token's choice between two close experts.
+KL_LIMITS = {
+    ("q8_0", "f16"): (1e-3, 6e-3),
+    ("bf16", "f16"): (1e-4, 1e-3),
+    ("q8_0", "int8"): (1e-3, 1e-2),
+    ("bf16", "int8"): (3e-4, 1e-2),
+}
+
+
+def assert_close_in_kl(llm, model, tokens, formats):
+    expected = model(torch.tensor([tokens])).logits[0].double().log_softmax(-1)
+    actual = torch.from_numpy(llm.logits(tokens)).double().log_softmax(-1)
+    divergence = (expected.exp() * (expected - actual)).sum(-1)
+    assert divergence.median() < KL_LIMITS[formats][0]
+    assert divergence.mean() < KL_LIMITS[formats][1]
+
+
+@pytest.fixture(scope="module")
+def moe(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("moe")
+    save_tiny(folder, "qwen3_moe", mlp_only_layers=[0])
+    return folder
+
+
+@pytest.mark.parametrize("formats", KL_LIMITS, ids="-".join)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_match_transformers(device, tmp_path, variant, formats):
+    family, overrides = VARIANTS[variant]
+    model = save_tiny(tmp_path, family, **overrides)
+    with load_on(device, tmp_path, weights=formats[0], kv_cache=formats[1]) as llm:
+        assert_close_in_kl(llm, model, TOKENS, formats)
+
+
+def test_a_model_of_odd_sizes_matches_transformers(device, tmp_path):
+    sizes = {"hidden_size": 576, "num_attention_heads": 6, "head_dim": 80, "moe_intermediate_size": 192}
+    model = save_tiny(tmp_path, "qwen3_moe", vocab_size=2051, **sizes)
+    with load_on(device, tmp_path) as llm:
+        assert_close_in_kl(llm, model, TOKENS, ("q8_0", "f16"))
+
+
+def test_a_weight_that_is_not_finite_is_an_error_and_not_a_token(device, tmp_path):
+    model = save_tiny(tmp_path, "qwen3")
+    model.model.layers[0].mlp.down_proj.weight[3, 5] = float("nan")
+    model.save_pretrained(tmp_path)
+    for weights in ("q8_0", "bf16"):
+        with (
+            load_on(device, tmp_path, weights=weights) as llm,
+            pytest.raises(CheckpointError, match="finite"),
+        ):
+            llm.generate(TOKENS, max_tokens=1, temperature=1.0)
+
+
+def test_a_model_too_large_says_needed_and_free_before_it_allocates(device):
+    with (
+        mock.patch.object(device, "memory", return_value=(20 * 10**9, 24 * 10**9)),
+        mock.patch.object(device, "allocate", side_effect=AssertionError("allocated")),
+        pytest.raises(DeviceError, match=r"needs 3\d\.\d GB.* 20\.0 GB free"),
+    ):
+        load_on(device, SHAPE_30B, random_weights=True)
+
+
+def test_memory_that_vanishes_during_the_load_is_a_device_error(device, moe):
+    with (
+        mock.patch.object(device, "allocate", side_effect=MemoryError("taken")),
+        pytest.raises(DeviceError, match="out of memory while loading"),
+    ):
+        load_on(device, moe)
+
+
+def test_an_edited_kernel_in_kernel_dir_is_used(device, moe, tmp_path):
+    source = (SHIPPED / "embed.cu").read_text()
+    edited = source.replace("tokens[row]", "7")
+    assert edited != source
+    (tmp_path / "embed.cu").write_text(edited)
+    with load_on(device, moe) as shipped, load_on(device, moe, kernel_dir=str(tmp_path)) as llm:
+        np.testing.assert_array_equal(llm.logits(TOKENS), shipped.logits([7] * len(TOKENS)))
+
+
+@pytest.mark.parametrize("name", ["embed.cu", "format.cuh"])
+def test_a_compile_error_in_kernel_dir_names_its_file_and_line(device, moe, tmp_path, name):
+    lines = [*(SHIPPED / name).read_text().splitlines(), "constexpr int kBroken = not_declared;"]
+    (tmp_path / name).write_text("\n".join(lines))
+    with pytest.raises(DeviceError, match=rf"{re.escape(name)}[(:]{len(lines)}\b.*not_declared"):
+        load_on(device, moe, kernel_dir=str(tmp_path)).logits(TOKENS)
+
+
+def test_attention_parts_grow_while_graphs_are_live(device, tmp_path):
+    save_tiny(tmp_path, "qwen3", num_hidden_layers=1, max_position_embeddings=2048)
+    prompt, sampling = job(1, 5 * 256 - 3, 6)  # the sixth chunk comes in the middle of decoding
+    with load_on(device, tmp_path, max_rows=16, max_batch=16) as llm:
+        parts = llm._runner._parts
+        samples = llm.generate(prompt, 16, sampling=sampling)
+        assert llm._runner._parts > parts
+        score = llm.score(prompt + samples[-1].token_ids)[0]
+    assert score.logprobs[-6:] == samples[-1].logprobs
+
+
+def test_close_frees_every_buffer_without_the_cycle_collector(device, moe):
+    allocate, live = device.allocate, weakref.WeakSet()
+
+    def tracked(nbytes):
+        owner = allocate(nbytes)
+        live.add(owner)
+        return Buffer(owner.address, nbytes, owner)
+
+    gc.disable()
+    try:
+        with mock.patch.object(device, "allocate", tracked), load_on(device, moe) as llm:
+            run(llm, [job(seed, 5, 3) for seed in range(4)])
+            assert live
+        assert not live
+    finally:
+        gc.enable()
+
+
+def test_two_models_run_at_once(device, moe):
+    other = HarnessDevice() if isinstance(device, HarnessDevice) else type(device)()
+    jobs = [job(seed, 5, 12) for seed in range(3)]
+    with load_on(device, moe) as first, load_on(other, moe, weights="bf16") as second:
+        expected = [run(first, jobs), run(second, jobs)]
+        assert expected[0] != expected[1]
+        with ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(run, [first, second], [jobs, jobs])) == expected
+
+
+@pytest.mark.parametrize(("full", "short"), [(4, 3), (8, 7)])
+def test_a_short_batch_in_the_graph_of_a_long_one_changes_only_its_own_slots(device, moe, full, short):
+    def decode(runner, slots, position):
+        """One row for each slot, whose page has its own number. Returns the samples and all slots' state."""
+        slots, first = np.array(slots, np.int32), position == 0
+        starts = [SlotStart(s, Sampling(temperature=1.0), s, slots[:0], slots[:0]) for s in slots.tolist()]
+        table = [(slot, 0, slot) for slot in slots.tolist()]
+        positions, tokens = (
+            np.full_like(slots, position),
+            slots if first else np.full_like(slots, LAST_SAMPLE),
+        )
+        outputs = np.arange(len(slots), dtype=np.int32), slots, np.full_like(slots, SAMPLE)
+        runner.submit(Step(starts * first, [], table * first, slots, positions, tokens, *outputs))
+        result, last = runner.collect(), runner.model.sampler.last_samples
+        buffers = [(runner._pages.pages[slot], last.part(4 * slot, 4)) for slot in range(full)]
+        state = [[device.download(buffer)().tobytes() for buffer in pair] for pair in buffers]
+        return result.tokens.tolist(), result.logprobs.tolist(), state
+
+    results = []
+    for use_graphs in (True, False):
+        with load_on(device, moe) as llm:
+            runner = llm._runner
+            runner.use_graphs = use_graphs
+            runner.grow(full)
+            before = decode(runner, range(full), 0)[2]
+            with mock.patch("cudarun.cuda.runner._bucket", return_value=full):
+                results.append(decode(runner, range(full - short, full), 1))
+            assert len(runner._graphs) == use_graphs
+        changed = [slot for slot in range(full) if results[-1][2][slot] != before[slot]]
+        assert changed == list(range(full - short, full))
+    assert results[0] == results[1]

@@ -1,0 +1,151 @@
+"""A sequence's tokens and logprobs depend on nothing but the model, its prompt and its settings."""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from cudarun import Sampling
+from cudarun.engine.protocol import PAGE_TOKENS
+from tests.devices import FORMAT_PAIRS, load_on
+from tests.harness import HarnessDevice
+from tests.tiny import save_tiny
+
+SETTINGS = (
+    {"top_logprobs": 3},
+    {"temperature": 1.0},
+    {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.01},
+    {"temperature": 0.7, "repetition_penalty": 1.3, "frequency_penalty": 0.4, "logit_bias": {7: 2.0}},
+)
+
+
+def job(seed, length, max_tokens):
+    """A prompt and its sampling settings."""
+    prompt = np.random.default_rng(seed).integers(0, 259, length).tolist()
+    settings = SETTINGS[seed % len(SETTINGS)]
+    return prompt, Sampling(max_tokens=max_tokens, seed=seed, ignore_eos=True, **settings)
+
+
+def run(llm, jobs):
+    return llm.generate([prompt for prompt, _ in jobs], sampling=[sampling for _, sampling in jobs])
+
+
+@contextlib.contextmanager
+def without_overlap(llm):
+    runner = llm._runner
+    with mock.patch.object(runner.model.kernels, "overlap", False), mock.patch.object(runner, "_graphs", {}):
+        yield
+        runner.device.synchronize()
+
+
+class SameBits:
+    """The checks. A subclass gives the fixture `llm`, and the sizes that its device can afford."""
+
+    batch_sizes = (2, 3, 5, 9, 17, 35)
+    chunk_sizes = (1, 7, 64, 100)
+    long_prompt = 250  # decoding goes on into the next page and the next chunk of attention
+    repeats = 1
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def short_jobs(cls):
+        return [job(seed, 1 + seed * 5 % 7, 3 + seed % 2) for seed in range(max(cls.batch_sizes))]
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def mixed_jobs(cls):
+        return [job(0, cls.long_prompt, 10), job(1, 1, 9), job(2, 61, 8), job(3, 30, 4), job(4, 64, 6)]
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def alone(cls, llm, mixed_jobs):
+        return [run(llm, [one])[0] for one in mixed_jobs]
+
+    def test_any_batch_size_and_any_place_in_it(self, llm, short_jobs):
+        expected = run(llm, short_jobs)
+        assert len({tuple(completion.logprobs) for completion in expected}) > 0.9 * len(expected)
+        rng = np.random.default_rng(0)
+        for size in (1,) * 8 + self.batch_sizes:
+            chosen = rng.permutation(len(short_jobs))[:size]
+            assert run(llm, [short_jobs[i] for i in chosen]) == [expected[i] for i in chosen], f"B={size}"
+
+    def test_neighbours_of_other_lengths(self, llm, mixed_jobs, alone):
+        assert run(llm, mixed_jobs[::-1]) == alone[::-1]
+
+    def test_samples_of_one_prompt_against_each_alone(self, llm):
+        prompt, sampling = job(1, PAGE_TOKENS + 2, 4)
+        samples = llm.generate(prompt, 3, sampling=sampling)
+        assert len({tuple(sample.token_ids) for sample in samples}) == 3
+        assert [llm.generate(prompt, sampling=sampling, seed=sample.seed)[0] for sample in samples] == samples
+
+    def test_any_prefill_chunk_size_against_token_by_token(self, llm):
+        decoded = run(llm, [job(1, 1, 2 * PAGE_TOKENS + 5)])[0]
+        for size in self.chunk_sizes:
+            with mock.patch.object(llm._runner, "max_rows", size):
+                score = llm.score(decoded.prompt_token_ids + decoded.token_ids)[0]
+            assert score.logprobs == decoded.logprobs, f"chunks of {size}"
+
+    def test_prefill_chunks_that_share_steps_with_decoding(self, llm, mixed_jobs, alone):
+        with mock.patch.object(llm._runner, "max_rows", self.long_prompt // 6):
+            assert run(llm, mixed_jobs[::-1]) == alone[::-1]
+
+    def test_score_against_decode(self, llm, alone):
+        scores = llm.score([one.prompt_token_ids + one.token_ids for one in alone[1:]])
+        scores = llm.score(alone[0].prompt_token_ids + alone[0].token_ids, top_logprobs=3) + scores
+        for score, completion in zip(scores, alone, strict=True):
+            assert score.logprobs[-len(completion.logprobs) :] == completion.logprobs
+        assert scores[0].top_logprobs[-len(alone[0].logprobs) :] == alone[0].top_logprobs
+
+    def test_graph_against_eager(self, llm, mixed_jobs, alone):
+        assert llm._runner._graphs
+        with mock.patch.object(llm._runner, "use_graphs", False):
+            assert run(llm, mixed_jobs) == alone
+
+    def test_run_against_run_with_overlap_on_and_off(self, llm, short_jobs):
+        for size in (1, 3, *self.batch_sizes[3::4]):
+            jobs = [
+                (prompt, Sampling(max_tokens=8, temperature=1.0, seed=1)) for prompt, _ in short_jobs[:size]
+            ]
+            with without_overlap(llm):
+                expected = run(llm, jobs)
+                for _ in range(self.repeats // 4):
+                    assert run(llm, jobs) == expected, f"B={size}, without overlap"
+            for _ in range(self.repeats):
+                assert run(llm, jobs) == expected, f"B={size}"
+
+    def test_cache_hits(self, llm, mixed_jobs, alone):
+        prompt, sampling = mixed_jobs[0]
+        two_pages = prompt[: 2 * PAGE_TOKENS], sampling
+        cold = run(llm, [two_pages])
+        before = llm._engine.counters().cached_tokens
+        with mock.patch.object(llm._engine._scheduler, "_prefix_cache", True):
+            assert run(llm, [two_pages, mixed_jobs[0]]) == cold + alone[:1]
+            assert run(llm, [mixed_jobs[0], two_pages]) == alone[:1] + cold
+        assert llm._engine.counters().cached_tokens - before >= 4 * PAGE_TOKENS
+
+    def test_preemption(self, llm):
+        jobs = [job(seed, PAGE_TOKENS - 2 - seed, 12) for seed in (1, 2, 3)]
+        expected = run(llm, jobs)
+        before = llm._engine.counters().preemptions
+        with mock.patch.object(llm._engine._scheduler.pool, "_limit", 5):
+            assert run(llm, jobs) == expected
+        assert llm._engine.counters().preemptions > before
+
+
+class TestTinyModel(SameBits):
+    """One dense layer and one sparse one."""
+
+    @pytest.fixture(scope="class", params=FORMAT_PAIRS, ids="-".join)
+    @classmethod
+    def llm(cls, request, device, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("tiny")
+        save_tiny(folder, "qwen3_moe", mlp_only_layers=[0])
+        with load_on(device, folder, weights=request.param[0], kv_cache=request.param[1]) as llm:
+            yield llm
+
+    def test_blocks_warps_and_lanes_in_reverse_order(self, device, llm, mixed_jobs, alone):
+        if not isinstance(device, HarnessDevice):
+            pytest.skip("only the harness has an order to reverse")
+        with mock.patch.object(device, "reverse", True):
+            assert run(llm, mixed_jobs) == alone
