@@ -119,7 +119,7 @@ def _chat(arguments: Namespace) -> int:
 
 def _doctor(arguments: Namespace) -> int:
     """Reports the GPU, driver, CuPy and NVRTC that were found, or what to install."""
-    from cudarun.cuda.gpu import diagnose
+    from cudarun.cuda.doctor import diagnose
 
     findings = [("Python", f"{platform.python_version()} ({sys.executable})"), *diagnose()]
     width = max(len(label) for label, _ in findings)

@@ -1,5 +1,6 @@
 """Puts a checkpoint on a device."""
 
+import functools
 import os
 import re
 import threading
@@ -78,8 +79,7 @@ def load(
         **settings,
     )
     if no_gpu:
-        # One fixed location, so that Python's default filter shows this once however many models load.
-        warnings.warn(f"running on the CPU, slowly (device='cpu' hides this): {no_gpu}", stacklevel=1)
+        _warn_once(f"running on the CPU, slowly (device='cpu' hides this): {no_gpu}")
     runner = _make_runner(checkpoint, options, gpu)
     llm = LLM(checkpoint, tokenizer, runner, options, prefix_cache)
     if checkpoint.converted:
@@ -106,6 +106,11 @@ def generate(prompt: Prompts, B: int = 1, *, model: Path | None = None, **keywor
             _last_model[name] = load(name)
         llm = _last_model[name]
     return llm.generate(prompt, B, **keywords)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=3)
 
 
 def _model_name(model: Path | None) -> Path:

@@ -22,8 +22,6 @@ MAX_B = 65_536
 MAX_SEQUENCES = 2**20  # in one call
 MAX_CHARACTERS_PER_TOKEN = 64  # a text longer than the context times this is refused unread
 
-_LISTS = (list, tuple, range, np.ndarray)
-
 
 def split_prompts(prompt: object) -> Sequence[Any]:
     """A prompt or a list of prompts, as a list of prompts."""
@@ -40,7 +38,7 @@ def split_conversations(messages: object) -> Sequence[Any]:
 def _as_list(value: object) -> Sequence[Any] | None:
     if isinstance(value, np.ndarray):
         return list(value) if value.ndim else None
-    return value if isinstance(value, _LISTS) else None
+    return value if isinstance(value, list | tuple | range) else None
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,7 @@ def test_an_error_is_one_line(folder, capsys, arguments, status, message):
 
 
 def test_doctor_prints_the_findings_and_checks_a_model(folder, monkeypatch, capsys):
-    monkeypatch.setattr("cudarun.cuda.gpu.diagnose", lambda: [("GPU", "none")])
+    monkeypatch.setattr("cudarun.cuda.doctor.diagnose", lambda: [("GPU", "none")])
     assert cli.main(["doctor", "--model", folder]) == 0
     assert capsys.readouterr().out.splitlines()[1:] == [
         "GPU     none",

@@ -41,6 +41,7 @@ def no_gpu(monkeypatch):
         raise DeviceError(f"no GPU {index}; buy one")
 
     monkeypatch.setattr("cudarun.cuda.gpu.Gpu", refuse)
+    loading._warn_once.cache_clear()
 
 
 def test_logits_scores_and_greedy_tokens_agree_with_transformers(tiny, llm):
@@ -81,7 +82,7 @@ def test_ids_beyond_the_tokenizer_are_never_sampled(llm):
 
 def test_auto_falls_back_to_the_cpu_with_one_warning_and_cuda_never_does(tiny, no_gpu):
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("default")
+        warnings.simplefilter("always")
         assert cudarun.load(tiny[0]).generate("a", max_tokens=1)
         cudarun.load(tiny[0])
     assert ["no GPU 0; buy one" in str(warning.message) for warning in caught] == [True]

@@ -47,7 +47,10 @@ class Worker:
         self._inbox.put(partial(self._each, self._engine.abort, requests))
 
     def call(self, function: Callable[[Engine], T]) -> T:
-        """Runs `function` on this thread once no request is left, with the engine and runner to itself."""
+        """Runs `function` on this thread once no request is left, with the engine and runner to itself.
+
+        Like a listener, it must not wait for this worker, as `call` and the methods of an LLM do.
+        """
         outcome: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
 
         def run() -> None:

@@ -182,6 +182,14 @@ def test_memory_taken_by_others_preempts_and_fails_only_what_cannot_run_alone():
     assert llm.generate(ids(250), max_tokens=20)[0].token_ids == expected_tokens(ids(250), 20)
 
 
+def test_a_preempted_sequence_resumes_only_once_its_last_sample_is_back():
+    # The twin could resume in the very step that preempts it, on the first prompt's pages.
+    llm = fake_llm(FakeRunner(max_rows=400, max_pages=7))
+    outs = llm.generate([ids(190)] * 2, max_tokens=10)
+    assert [out.token_ids for out in outs] == [expected_tokens(ids(190), 10)] * 2
+    assert settled(llm).preemptions == 1
+
+
 def test_scoring_a_long_prompt_stays_within_the_outputs_of_a_step():
     runner = FakeRunner(max_outputs=32)
     (score,) = fake_llm(runner).score(ids(1024), top_logprobs=3)
@@ -193,14 +201,15 @@ def test_scoring_a_long_prompt_stays_within_the_outputs_of_a_step():
 def test_prefill_and_decode_can_run_apart():
     runner = FakeRunner(max_rows=100)
     engine = Engine(runner, 8)
-    requests = READER.requests([ids(70, seed) for seed in range(8)], 1, None, {"max_tokens": 5})
+    requests = READER.requests([ids(70, seed) for seed in range(4)], 2, None, {"max_tokens": 5})
     for request in requests:
         engine.add(request)
     while engine.step(decode=False):
         pass
-    assert (runner.rows, engine.counters().generated_tokens) == (8 * 70, 8)
+    assert (runner.rows, engine.counters().generated_tokens) == (4 * 70, 8)
     runner.steps.clear()
     while engine.step():
         pass
     assert np.array_equal([step.row_tokens for step in runner.steps], np.full((4, 8), LAST_SAMPLE))
-    assert all(r.completions[0].token_ids == expected_tokens(r.prompt_ids, 5) for r in requests)
+    for request in requests:
+        assert [out.token_ids for out in request.completions] == [expected_tokens(request.prompt_ids, 5)] * 2
