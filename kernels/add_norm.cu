@@ -7,7 +7,7 @@
 // One block per row. Experts are added in rank order, so the sum does not depend on the batch.
 #include "norm.cuh"
 
-extern "C" __global__ void __launch_bounds__(kSlices * 32)
+extern "C" __global__ void __launch_bounds__(kSlices * 32, 1)
     add_norm(int4* inputs, float* residual, const float* norm_weights, const float* expert_outputs,
              const float* gates, const int* source_rows, const int* row_count, float scale,
              float epsilon) {

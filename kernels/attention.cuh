@@ -9,11 +9,14 @@
 constexpr int kChunkTiles = 4;
 constexpr int kOutputWords = kHeadSize / 8;  // a lane holds two of every eight dimensions
 
-// The state of a softmax over some positions. The maximum of none is finite, to keep folds finite.
+// The state of a softmax over some positions.
 struct __align__(8) Softmax {
-  float maximum = -1e30f;
-  float sum = 0.f;
+  float maximum;
+  float sum;
 };
+
+// The maximum over no positions. It is finite, to keep folds finite.
+constexpr float kNoMaximum = -1e30f;
 
 // Folds a later softmax into an earlier one, and then weighs their outputs to match.
 struct Fold {
@@ -35,13 +38,13 @@ struct Fold {
 struct Queries {
   int4 fragment[kKeyGroups][2];
 
-  // Each pointer is to kPaddedHead f16 values, or null for no query.
+  // Each pointer is to kPaddedHead f16 values.
   __device__ __forceinline__ Queries(const Bits16* first, const Bits16* second) {
 #pragma unroll
     for (int group = 0; group < kKeyGroups; ++group) {
       const int word = group * 4 + quad_lane();
-      const int4 low = first ? reinterpret_cast<const int4*>(first)[word] : int4{};
-      const int4 high = second ? reinterpret_cast<const int4*>(second)[word] : int4{};
+      const int4 low = reinterpret_cast<const int4*>(first)[word];
+      const int4 high = reinterpret_cast<const int4*>(second)[word];
       fragment[group][0] = {low.x, high.x, low.y, high.y};
       fragment[group][1] = {low.z, high.z, low.w, high.w};
     }
@@ -75,12 +78,13 @@ __device__ __forceinline__ TileWeights weigh_positions(const Queries& queries,
                                                        const CacheTile& tile, int2 last,
                                                        float scale) {
   constexpr float kLevels = INT8_CACHE ? 127.f : 1.f;  // of an element, per unit of its range
+  const CacheElement* keys = tile.keys[0][0] + lane_index() * 8;
   float4 scores[8] = {};
 #pragma unroll
   for (int group = 0; group < kKeyGroups; ++group) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int4 key = load_elements(&tile.keys[group][i * 8 + quad_index()][quad_lane() * 8]);
+      const int4 key = load_elements(keys + (group * kPageTokens + i * 8) * 32);
       mma_f16(scores[i], queries.fragment[group][0], key.x, key.y);
       mma_f16(scores[i], queries.fragment[group][1], key.z, key.w);
     }
@@ -108,7 +112,7 @@ __device__ __forceinline__ TileWeights weigh_positions(const Queries& queries,
     for (int i = 0; i < 8; ++i) {
       best = fmaxf(best, query ? fmaxf(scores[i].z, scores[i].w) : fmaxf(scores[i].x, scores[i].y));
     }
-    const float maximum = fmaxf(reduce_lanes<4>(best, Max()) * to_exponent, Softmax().maximum);
+    const float maximum = fmaxf(reduce_lanes<4>(best, Max()) * to_exponent, kNoMaximum);
     float sum = 0.f;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -137,10 +141,11 @@ __device__ __forceinline__ TileWeights weigh_positions(const Queries& queries,
 // Dimensions 8 * word + 2t and the next of the tile's output: x and y for the first query.
 __device__ __forceinline__ float4 weigh_values(const TileWeights& weights, const CacheTile& tile,
                                                int word) {
+  const CacheElement* values = tile.values[0][0] + lane_index() * 8;
   float4 output = {};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int4 value = load_elements(&tile.values[half][word * 8 + quad_index()][quad_lane() * 8]);
+    const int4 value = load_elements(values + (half * kHeadSize + word * 8) * 32);
     mma_f16(output, weights.fragment[2 * half], value.x, value.y);
     mma_f16(output, weights.fragment[2 * half + 1], value.z, value.w);
   }

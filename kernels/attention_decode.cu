@@ -23,10 +23,7 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, 3)
   constexpr int kOutputStride = kHeadSize + 8;  // spreads the heads over the banks
   __shared__ __align__(16) Bits16 queries[kGroup][kPaddedHead];
   __shared__ __align__(16) float tile_outputs[kChunkTiles][kGroup][kOutputStride];
-  __shared__ __align__(8) float softmax_storage[kChunkTiles][kGroup][2];
-  const auto tile_softmax = [&](int tile, int head) {
-    return reinterpret_cast<Softmax*>(softmax_storage[tile][head]);
-  };
+  __shared__ Softmax tile_softmaxes[kChunkTiles][kGroup];
   const Cache cache = {page_table, pages_per_slot, layer};
   const int kv_head = blockIdx.y;
   let_next_kernel_start();
@@ -39,11 +36,7 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, 3)
     const CacheTile* tile = cache.tile(item.slot, min(page, last_page), kv_head);
     CacheTile* newest = cache.tile(item.slot, last_page, kv_head);
     const Rotation rotation(parameters, angles, item.position);
-    if (page <= last_page) {
-      for (int byte = lane_index() * 128; byte < sizeof(CacheTile); byte += 32 * 128) {
-        prefetch_to_l2(reinterpret_cast<const char*>(tile) + byte);
-      }
-    }
+    if (page <= last_page) prefetch_by_warp<sizeof(CacheTile)>(tile);
     wait_for_previous_kernel();
 
     prepare_heads<kChunkTiles>(queries[0], last_page < first_page + kChunkTiles ? newest : nullptr,
@@ -53,8 +46,7 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, 3)
 
     if (page <= last_page) {
       const int heads[2] = {quad_index(), quad_index() + 8};
-      const Queries own(heads[0] < kGroup ? queries[heads[0]] : nullptr,
-                        heads[1] < kGroup ? queries[heads[1]] : nullptr);
+      const Queries own(queries[min(heads[0], kGroup - 1)], queries[min(heads[1], kGroup - 1)]);
       const int last = item.position - page * kPageTokens;
       const TileWeights weights = weigh_positions(own, *tile, {last, last}, scale);
       float4 output[kOutputWords];
@@ -65,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, 3)
       for (int query = 0; query < 2; ++query) {
         if (heads[query] >= kGroup) continue;
         store_query(tile_outputs[warp_index()][heads[query]],
-                    tile_softmax(warp_index(), heads[query]), output, weights.softmax[query],
+                    &tile_softmaxes[warp_index()][heads[query]], output, weights.softmax[query],
                     query);
       }
     }
@@ -75,12 +67,12 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, 3)
     for (int octet = threadIdx.x; octet < kGroup * kOutputWords; octet += kChunkTiles * 32) {
       const int head = octet / kOutputWords;
       const int column = octet % kOutputWords * 8;
-      Softmax softmax;
+      Softmax softmax = {kNoMaximum, 0.f};
       Octet output = {};
 #pragma unroll
       for (int index = 0; index < kChunkTiles; ++index) {
         if (index >= tiles) break;
-        const Fold fold(softmax, *tile_softmax(index, head));
+        const Fold fold(softmax, tile_softmaxes[index][head]);
         const Octet later = load_octet(&tile_outputs[index][head][column]);
 #pragma unroll
         for (int i = 0; i < 8; ++i) output.value[i] = fold(output.value[i], later.value[i]);

@@ -15,7 +15,7 @@ struct Item {
 
 // The state of a lane's two queries.
 struct Attention {
-  Softmax softmax[2];
+  Softmax softmax[2] = {{kNoMaximum, 0.f}, {kNoMaximum, 0.f}};
   float4 output[kOutputWords] = {};
 
   template <class Later>

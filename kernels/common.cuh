@@ -44,18 +44,32 @@ __device__ __forceinline__ T reduce_lanes(T value, Operation operation) {
   return value;
 }
 
-// Reduces over a block of kBlockWarps warps, in warp order. Every thread gets the same bits.
+// Reduces over a block of kBlockWarps warps, in a fixed order. Every thread gets the same bits.
 template <int kBlockWarps, class T, class Operation>
 __device__ __forceinline__ T reduce_block(T value, Operation operation) {
   __shared__ T of_warp[kBlockWarps];
   value = reduce_lanes(value, operation);
   if (lane_index() == 0) of_warp[warp_index()] = value;
   __syncthreads();
-  value = of_warp[0];
+  if (kBlockWarps == 32) {
+    value = reduce_lanes(of_warp[lane_index() % kBlockWarps], operation);
+  } else {
+    value = of_warp[0];
 #pragma unroll
-  for (int warp = 1; warp < kBlockWarps; ++warp) value = operation(value, of_warp[warp]);
+    for (int warp = 1; warp < kBlockWarps; ++warp) value = operation(value, of_warp[warp]);
+  }
   __syncthreads();
   return value;
+}
+
+// Has the warp ask for kBytes, in whole lines, to be brought into L2.
+template <int kBytes>
+__device__ __forceinline__ void prefetch_by_warp(const void* start) {
+  const char* own = static_cast<const char*>(start) + lane_index() * 128;
+#pragma unroll
+  for (int byte = 0; byte < kBytes; byte += 32 * 128) {
+    if (byte + 32 * 128 <= kBytes || byte + lane_index() * 128 < kBytes) prefetch_to_l2(own + byte);
+  }
 }
 
 // The sum of the values in this lane and the lanes below it.

@@ -76,17 +76,16 @@ __device__ __forceinline__ void multiply_half(float4& sum, const WeightHalf& wei
   }
 }
 
-// A block's scale, from the four octets of a quad. Comparing bits lets a NaN win.
-__device__ __forceinline__ float block_scale(const Octet& octet) {
+// A block's largest magnitude, from the four octets of a quad. Comparing bits lets a NaN win.
+__device__ __forceinline__ float block_range(const Octet& octet) {
   unsigned largest = 0;
 #pragma unroll
   for (int i = 0; i < 8; ++i) largest = Max()(largest, __float_as_uint(fabsf(octet.value[i])));
-  return __uint_as_float(reduce_lanes<4>(largest, Max())) / 127.f;
+  return __uint_as_float(reduce_lanes<4>(largest, Max()));
 }
 
 template <class Round>
-__device__ __forceinline__ int2 to_bytes(const Octet& octet, float scale, Round round) {
-  const float inverse = scale > 0.f ? 1.f / scale : 0.f;
+__device__ __forceinline__ int2 to_bytes(const Octet& octet, float inverse, Round round) {
   unsigned word[2] = {};
 #pragma unroll
   for (int i = 0; i < 8; ++i) word[i / 4] |= (round(octet.value[i] * inverse) & 0xffu) << i % 4 * 8;
@@ -96,11 +95,12 @@ __device__ __forceinline__ int2 to_bytes(const Octet& octet, float scale, Round 
 // Writes an octet of an input row. The whole warp calls this; a quad holds one block.
 __device__ __forceinline__ void store_input(int4* row, int slices, int column, const Octet& octet,
                                             bool live = true) {
-  const float scale = block_scale(octet);
+  const float scale = block_range(octet) * (1.f / 127.f);
   if (!live) return;
+  const float inverse = scale > 0.f ? fast_reciprocal(scale) : 0.f;
   const int block = column / 32;
   reinterpret_cast<int2*>(row)[block / 4 * 16 + quad_lane() * 4 + block % 4] =
-      to_bytes(octet, scale, [](float value) { return __float2int_rn(value); });
+      to_bytes(octet, inverse, [](float value) { return __float2int_rn(value); });
   if (quad_lane() == 0) reinterpret_cast<float*>(row + slices * kValueWords)[block] = scale;
 }
 
@@ -123,8 +123,9 @@ __device__ __forceinline__ void store_quantized(int4* unit, int row, int2 bytes,
 
 // Rounds as llama.cpp does, so that safetensors and their Q8_0 GGUF give the same weights.
 __device__ __forceinline__ void store_weights(int4* unit, int row, const Octet& octet) {
-  const float scale = block_scale(octet);
-  const int2 bytes = to_bytes(octet, scale, [](float v) { return __float2int_rn(roundf(v)); });
+  const float scale = block_range(octet) / 127.f;
+  const float inverse = scale > 0.f ? 1.f / scale : 0.f;
+  const int2 bytes = to_bytes(octet, inverse, [](float v) { return __float2int_rn(roundf(v)); });
   store_quantized(unit, row, bytes, pack_f16(scale, 0.f));
 }
 

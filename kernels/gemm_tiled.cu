@@ -107,7 +107,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   for (int i = 0; i < kThreadTokens; ++i) {
     offsets[i] = input_offset(member(operands, group, i * kTokensAtOnce + threadIdx.x / 8));
   }
-  if (!kWaitsForRouting) wait_for_previous_kernel();
+  wait_for_previous_kernel();
   for (int step = 0; step < kStages - 1; ++step) {
     if (step < steps) fetch_inputs(step, inputs, offsets, group.size);
     commit_copies();
@@ -139,13 +139,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     if (kEpilogue == kSwiGlu) __syncthreads();
     const BlockWriter writer = {operands, group, first_tile + pass * kBlockTiles,
                                 reinterpret_cast<float*>(stage)};
-#pragma unroll
-    for (int column = 0; column < kWarpColumns; ++column) {
-#pragma unroll
-      for (int tile = 0; tile < kWarpTiles; ++tile) {
-        writer.put(warp_tile + tile, warp_token + column * 8, total[tile][column]);
-      }
-    }
+    writer.put(warp_tile, warp_token, total);
     writer.finish();
   }
 }

@@ -84,7 +84,7 @@ __device__ __forceinline__ void add_slice(float4& total, const float4& slice) {
 }
 
 __device__ __forceinline__ float swiglu(float gate, float up) {
-  return gate / (1.f + fast_exp2(-gate * kLog2E)) * up;
+  return gate * fast_reciprocal(1.f + fast_exp2(-gate * kLog2E)) * up;
 }
 
 // Writes the results of kBlockTiles adjacent tiles. SwiGLU's pass through shared memory, because a
@@ -99,22 +99,42 @@ struct Writer {
   int first_tile;
   float* staged;  // [tokens, kStagedStride]
 
-  // Takes a lane's sums for one tile and the 8 tokens from first_token on.
-  __device__ __forceinline__ void put(int tile, int first_token, const float4& sum) const {
+  // Takes a lane's sums for adjacent tiles, and columns of 8 tokens. Every load comes before the
+  // first store, or each would have to wait for the store before it.
+  template <int kPutTiles, int kColumns>
+  __device__ __forceinline__ void put(int tile, int first_token,
+                                      const float4 (&sums)[kPutTiles][kColumns]) const {
+    const auto token_of = [&](int i) { return first_token + i / 2 * 8 + quad_lane() * 2 + i % 2; };
+    float2* outputs[2 * kColumns];
+    float2 results[2 * kColumns][kPutTiles];
 #pragma unroll
-    for (int odd = 0; odd < 2; ++odd) {
-      const int token = first_token + quad_lane() * 2 + odd;
-      const float2 rows = odd ? float2{sum.y, sum.w} : float2{sum.x, sum.z};
-      if (token >= group.size) continue;
-      if (kEpilogue == kSwiGlu) {
-        staged[token * kStagedStride + tile * 8 + quad_index()] = swiglu(rows.x, rows.y);
-        continue;
+    for (int i = 0; i < 2 * kColumns; ++i) {
+      const size_t row = member(operands, group, token_of(i));
+      outputs[i] = static_cast<float2*>(operands.output) + row * (kOutputWidth / 2) +
+                   (first_tile + tile) * 8 + quad_index();
+#pragma unroll
+      for (int t = 0; t < kPutTiles; ++t) {
+        const float4 sum = sums[t][i / 2];
+        float2& result = results[i][t];
+        result = i % 2 ? float2{sum.y, sum.w} : float2{sum.x, sum.z};
+        if (kEpilogue == kSwiGlu) continue;
+        const bool adds = kEpilogue == kAccumulate && token_of(i) < group.size;
+        const float2 old = adds ? outputs[i][t * 8] : float2{0.f, 0.f};
+        result = {fmaf(result.x, operands.scale, old.x), fmaf(result.y, operands.scale, old.y)};
       }
-      const size_t start = static_cast<size_t>(member(operands, group, token)) * kOutputWidth;
-      float2* output = static_cast<float2*>(operands.output) + start / 2 + (first_tile + tile) * 8 +
-                       quad_index();
-      const float2 old = kEpilogue == kAccumulate ? *output : float2{0.f, 0.f};
-      *output = {fmaf(rows.x, operands.scale, old.x), fmaf(rows.y, operands.scale, old.y)};
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kColumns; ++i) {
+      if (token_of(i) >= group.size) continue;
+#pragma unroll
+      for (int t = 0; t < kPutTiles; ++t) {
+        if (kEpilogue == kSwiGlu) {
+          staged[token_of(i) * kStagedStride + (tile + t) * 8 + quad_index()] =
+              swiglu(results[i][t].x, results[i][t].y);
+        } else {
+          outputs[i][t * 8] = results[i][t];
+        }
+      }
     }
   }
 

@@ -11,7 +11,8 @@ __device__ __forceinline__ float normalize(int4* inputs, Octet octet, const Octe
   float squares = 0.f;
 #pragma unroll
   for (int i = 0; i < 8; ++i) squares = fmaf(octet.value[i], octet.value[i], squares);
-  const float inverse_rms = 1.f / sqrtf(reduce_block<kSlices>(squares, Add()) / kHidden + epsilon);
+  const float inverse_rms =
+      fast_rsqrt(fmaf(reduce_block<kSlices>(squares, Add()), 1.f / kHidden, epsilon));
 #pragma unroll
   for (int i = 0; i < 8; ++i) octet.value[i] = octet.value[i] * inverse_rms * weights.value[i];
   store_input(inputs + blockIdx.x * kInputRowWords<kSlices>, kSlices, threadIdx.x * 8, octet);

@@ -30,10 +30,11 @@ __device__ __forceinline__ void let_next_kernel_start() {
 #endif
 }
 
-// Reads constant data that is used once, leaving L1 to the data that is reused.
+// Reads data that is used once, leaving L1 to the data that is reused. It is not marked read-only
+// (.nc), because the compiler would then move it past wait_for_previous_kernel.
 __device__ __forceinline__ int4 load_streaming(const int4* address) {
   int4 word;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.s32 {%0,%1,%2,%3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.v4.s32 {%0,%1,%2,%3}, [%4];"
                : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
                : "l"(address));
   return word;
@@ -133,6 +134,19 @@ __device__ __forceinline__ float fast_exp2(float x) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
   return power;
+}
+
+// 1 / x and 1 / sqrt(x) to about 22 bits, without the branches of the exact forms.
+__device__ __forceinline__ float fast_reciprocal(float x) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
+  return reciprocal;
+}
+
+__device__ __forceinline__ float fast_rsqrt(float x) {
+  float root;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(x));
+  return root;
 }
 
 // The greatest of the warp's values.

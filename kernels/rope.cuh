@@ -47,7 +47,8 @@ struct Rotation {
       float squares = 0.f;
 #pragma unroll
       for (int i = 0; i < kLaneValues; ++i) squares = fmaf(head.value[i], head.value[i], squares);
-      const float inverse_rms = 1.f / sqrtf(reduce_lanes(squares, Add()) / kHeadSize + epsilon);
+      const float inverse_rms =
+          fast_rsqrt(fmaf(reduce_lanes(squares, Add()), 1.f / kHeadSize, epsilon));
 #pragma unroll
       for (int i = 0; i < kLaneValues; ++i) {
         head.value[i] =
@@ -78,7 +79,7 @@ __device__ __forceinline__ void store_in_cache(CacheTile* tile, int position, He
   const Bits16 range = pack_f16(__uint_as_float(warp_max_unsigned(largest)), 0.f);
   Bits16* ranges = is_key ? tile->key_ranges : tile->value_ranges;
   if (lane_index() == 0) ranges[half * 32 + value_slot(position)] = range;
-  const float inverse = range ? 127.f / unpack_f16(range).x : 0.f;
+  const float inverse = range ? 127.f * fast_reciprocal(unpack_f16(range).x) : 0.f;
   const auto encode = [=](float v) {
     return max(-127, min(127, __float2int_rn(v * inverse))) + 128;
   };

@@ -82,6 +82,6 @@ extern "C" __global__ void __launch_bounds__(kSlices * 32)
   if (!chooses) return;
   const int pair = row * kTopK + lane_index();
   choices[pair] = choice.expert;
-  gates[pair] = gate / total;
+  gates[pair] = gate * fast_reciprocal(total);
   members[choice.expert * capacity + place] = pair;
 }

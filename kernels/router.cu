@@ -7,7 +7,7 @@
 // in the same order.
 #include "common.cuh"
 
-extern "C" __global__ void __launch_bounds__(kWarps * 32)
+extern "C" __global__ void __launch_bounds__(kWarps * 32, 1)
     router(float* scores, int* counts, const float4* weights, const float4* residual,
            const int* row_count) {
   constexpr int kRowWords = kWidth / 4;
@@ -19,11 +19,8 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32)
   if (first_expert >= kExperts || first_row >= rows) return;
   const int experts = min(kWarpExperts, kExperts - first_expert);
   weights += first_expert * kRowWords;
-  if (blockIdx.y == 0) {
-    for (int word = lane_index() * 8; word < experts * kRowWords; word += 32 * 8) {
-      prefetch_to_l2(weights + word);
-    }
-  }
+  for (int e = 0; e < experts && blockIdx.y == 0; ++e)
+    prefetch_by_warp<kWidth * 4>(weights + e * kRowWords);
   wait_for_previous_kernel();
 
   float sum[kWarpRows][kWarpExperts] = {};

@@ -17,7 +17,7 @@ struct Result {
 // Calls visit(logit, token) for the tokens below kLimit, shared among the block.
 template <int kLimit, class Visit>
 __device__ __forceinline__ void for_each_logit(const float* logits, Visit visit) {
-#pragma unroll 2
+#pragma unroll 1
   for (int first = threadIdx.x * 8; first < kLimit; first += kSampleThreads * 8) {
     const Octet octet = load_octet(logits + first);
 #pragma unroll

@@ -40,7 +40,7 @@ __device__ __forceinline__ void split_k_matmul(const Operands& operands, Multipl
     return operands.inputs +
            (kGroupSize == 1 ? own_input : __shfl_sync(kAllLanes, own_input, token));
   };
-  if (!kWaitsForRouting) wait_for_previous_kernel();
+  wait_for_previous_kernel();
 
   float4* sums = reinterpret_cast<float4*>(dynamic_shared());  // [kColumns, kUnits, 32]
 #pragma unroll
@@ -67,10 +67,10 @@ __device__ __forceinline__ void split_k_matmul(const Operands& operands, Multipl
   float* staged = reinterpret_cast<float*>(sums + kColumns * kUnits * 32);
   const Writer<kTiles> writer = {operands, group, first_tile, staged};
   for (int job = warp_index(); job < (group.size + 7) / 8 * kTiles; job += kWarps) {
-    float4 total = {};
+    float4 total[1][1] = {};
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      add_slice(total, sums[(job * kSlices + slice) * 32 + lane_index()]);
+      add_slice(total[0][0], sums[(job * kSlices + slice) * 32 + lane_index()]);
     }
     writer.put(job % kTiles, job / kTiles * 8, total);
   }

@@ -15,7 +15,7 @@ from cudarun.cuda.device import Argument, Buffer, Kernel
 from cudarun.cuda.kernels import round_up
 from cudarun.errors import DeviceError
 
-COMPILE_OPTIONS = ("--std=c++17", "--fmad=false")
+COMPILE_OPTIONS = ("--std=c++17", "--fmad=false", "--diag-suppress=177")
 _STAGES = 3
 _STAGE_BYTES = 32 << 20
 _PIECE_BYTES = 2 << 20  # what one thread copies at a time

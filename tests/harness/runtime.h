@@ -58,6 +58,8 @@ template <class T>
 inline T* as_global(T* pointer) {
   return pointer;
 }
+inline float fast_reciprocal(float x) { return 1.f / x; }
+inline float fast_rsqrt(float x) { return 1.f / __builtin_sqrtf(x); }
 void wait_for_previous_kernel();
 inline void let_next_kernel_start() {}
 int4 load_streaming(const int4* address);
