@@ -1,0 +1,224 @@
+"""rope.cu, attention_prefill.cu, attention_decode.cu and attention_merge.cu."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from cudarun.config import rope_angles
+from cudarun.cuda.attention import CHUNK_TOKENS, Attention, plan_attention
+from cudarun.cuda.kernels import ceil_div
+from cudarun.cuda.layout import FORMATS, Heads
+from cudarun.cuda.pages import Pages
+from cudarun.cuda.tables import Capacity, table_bytes, upload_tables
+from cudarun.cuda.weights import pad_columns
+from cudarun.engine.protocol import PAGE_TOKENS, Step
+from tests.kernels.buffers import (
+    assert_inputs_close,
+    decode_inputs,
+    get,
+    is_poison,
+    normal,
+    poisoned,
+    put,
+    put_rows,
+)
+
+EPSILON = 1e-2  # large enough to matter
+LAYERS = 2
+SHAPES = [
+    Heads(4, 2, 32, False, qk_norm=True),
+    Heads(4, 2, 32, True, qk_norm=True),
+    Heads(9, 3, 64, False),
+    Heads(7, 1, 64, True, qkv_bias=True),
+    Heads(7, 1, 80, False, qk_norm=True, qkv_bias=True),
+    Heads(3, 1, 80, True),
+    Heads(2, 2, 96, False, qkv_bias=True),
+    Heads(12, 1, 96, True, qk_norm=True),
+    Heads(16, 1, 128, False),
+    Heads(8, 1, 128, True),
+]
+SMALL, WIDE = SHAPES[:2], SHAPES[-2:]
+
+
+def describe(heads):
+    return f"{heads.heads}x{heads.size}-on-{heads.kv_heads}-{'int8' if heads.int8_cache else 'f16'}"
+
+
+def to_f16(values):
+    return values.astype(np.float16).astype(np.float64)
+
+
+def to_int8(values):
+    """Steps of 1/127 of each vector's largest magnitude, which is kept as f16."""
+    step = to_f16(np.abs(values).max(-1, keepdims=True)) / 127
+    return np.clip(np.rint(values / step), -127, 127) * step
+
+
+def rounded(values, rounding):
+    """The rounded values, and how far they move if float32 arithmetic tips them the other way."""
+    nudge = 5e-7 * np.sign(values) * np.abs(values).max(-1, keepdims=True)
+    middle = rounding(values)
+    return middle, np.maximum(*(np.abs(rounding(values + sign * nudge) - middle) for sign in (1, -1)))
+
+
+class Layer:
+    """One layer's attention over a cache of its own, whose pages are in no order."""
+
+    def __init__(self, kernels, heads, context, slots=1, format=FORMATS["q8_0"], frequency=1.0):
+        rng, per_slot = np.random.default_rng(0), ceil_div(context, PAGE_TOKENS)
+        self.kernels, self.heads, self.format, self.scale = kernels, heads, format, 1.5 * heads.size**-0.5
+        self.norms, self.bias = 1 + normal(rng, 2, heads.size) / 4, normal(rng, heads.qkv_columns) / 2
+        self.parameters = put(kernels, np.concatenate([*self.norms, self.bias]))
+        frequencies = frequency * 1e4 ** -np.linspace(0, 1, heads.size // 2)
+        self.angles = rope_angles(frequencies, np.arange(context))
+        self.pages = Pages(kernels, LAYERS * heads.kv_heads * heads.tile_bytes, slots, per_slot)
+        order = rng.permutation(self.pages.grow(slots * per_slot, slots * per_slot)).tolist()
+        self.pages.assign([(*divmod(index, per_slot), page) for index, page in enumerate(order)])
+
+    def random_qkv(self, count, seed=1):
+        return normal(np.random.default_rng(seed), count, self.heads.qkv_columns)
+
+    def step(self, runs, *, layer=1, spare=0, blocks=3):
+        """Each run is a slot, its first position and its rows of qkv. Returns the rows of the output."""
+        kernels, heads = self.kernels, self.heads
+        slots = np.int32([slot for slot, _, qkv in runs for _ in qkv])
+        positions = np.int32([first + i for _, first, qkv in runs for i in range(len(qkv))])
+        plan, rows, none = plan_attention(heads, slots, positions), len(slots) + spare, slots[:0]
+        step = Step([], [], [], slots, positions, slots, none, none, none)
+        capacity = Capacity(rows, 0, blocks if len(plan.decode_items) else 0)
+        tables = poisoned(kernels, table_bytes(rows, 0, plan.parts))
+        work = upload_tables(kernels.device, tables, step, plan, none, capacity).attention
+        sizes = 2 * rows * heads.padded_size, 4 * plan.parts * heads.size, 8 * plan.parts
+        attention = Attention(
+            *(kernels, heads, self.format, EPSILON, self.scale, put(kernels, self.angles)),
+            *(self.pages.table, self.pages.pages_per_slot),
+            *(poisoned(kernels, heads.heads * size) for size in sizes),
+        )
+        qkv = put_rows(kernels, pad_columns(np.concatenate([qkv for _, _, qkv in runs])), rows)
+        output = poisoned(kernels, rows * self.format.input_row_bytes(heads.columns))
+        attention(output, qkv, self.parameters, layer, work)
+        result = get(kernels, output, np.uint8, rows, -1)
+        assert is_poison(result[len(slots) :])
+        return result[: len(slots)]
+
+    def in_pieces(self, qkv, cuts, **options):
+        """One sequence, cut before these positions. A piece of one row goes to the decode kernel."""
+        pieces = itertools.pairwise(sorted({0, *cuts, len(qkv)}))
+        return np.concatenate([self.step([(0, first, qkv[first:end])], **options) for first, end in pieces])
+
+    def check(self, actual, qkv):
+        """Compares the last rows of a sequence with float64, whose q, k and v are rounded as stored."""
+        heads, first = self.heads, len(qkv) - len(actual)
+        x = (qkv + self.bias * heads.qkv_bias).astype(np.float64).reshape(len(qkv), -1, heads.size)
+        q, k, v = np.split(x.swapaxes(0, 1), [heads.heads, heads.heads + heads.kv_heads])
+        q, q_slack = rounded(self._rotate(q, self.norms[0])[:, first:], to_f16)
+        in_cache = to_int8 if heads.int8_cache else to_f16
+        stored = *rounded(self._rotate(k, self.norms[1]), in_cache), *rounded(v, in_cache)
+        k, k_slack, v, v_slack = (array.repeat(heads.group, 0) for array in stored)
+
+        visible = np.tri(len(actual), len(qkv), first, bool)
+        scores = np.where(visible, self.scale * q @ k.mT, -np.inf)
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        weights /= weights.sum(-1, keepdims=True)
+        score_slack = self.scale * (np.abs(q) @ (k_slack + 2e-7 * np.abs(k)).mT + q_slack @ np.abs(k).mT)
+        # The kernels round the weights to f16.
+        weight_slack = weights * (6e-4 + score_slack + (weights * score_slack).sum(-1, keepdims=True))
+        expected, error = weights @ v, weight_slack @ np.abs(v) + weights @ v_slack + 1e-6
+        assert_inputs_close(self.format, actual, np.hstack(expected), np.hstack(error))
+
+    def _rotate(self, x, norm):
+        if self.heads.qk_norm:
+            x = x * norm / np.sqrt(np.square(x).mean(-1, keepdims=True) + EPSILON)
+        (cos, sin), (low, high) = np.moveaxis(self.angles[: x.shape[1]], -1, 0), np.split(x, 2, -1)
+        return np.concatenate([low * cos - high * sin, high * cos + low * sin], -1)
+
+
+@pytest.mark.parametrize("heads", SHAPES, ids=describe)
+def test_prefill_matches_float64_and_decode_matches_prefill_to_the_bit(kernels, heads):
+    count = CHUNK_TOKENS + 11
+    layer = Layer(kernels, heads, count)
+    qkv = layer.random_qkv(count)
+    whole = layer.step([(0, 0, qkv)], spare=1)
+    layer.check(whole, qkv)
+    edges = [edge + i for edge in (1, 32, PAGE_TOKENS, CHUNK_TOKENS) for i in range(-1, 3)]
+    pieces = Layer(kernels, heads, count).in_pieces(qkv, [*edges, 100, 102, 191, 192, count - 1])
+    np.testing.assert_array_equal(pieces, whole)
+
+
+@pytest.mark.parametrize("heads", [SHAPES[0], SHAPES[5]], ids=describe)
+def test_the_output_may_be_bf16(kernels, heads):
+    layer = Layer(kernels, heads, 70, format=FORMATS["bf16"])
+    qkv = layer.random_qkv(70)
+    layer.check(layer.in_pieces(qkv, [67, 68]), qkv)
+
+
+@pytest.mark.parametrize("heads", SMALL, ids=describe)
+def test_sequences_that_share_a_step_keep_their_bits(kernels, heads):
+    spans = {3: (300, 301), 0: (0, 70), 4: (0, 1), 2: (511, 512), 1: (250, 262), 5: (512, 513)}
+    layer = Layer(kernels, heads, 513, slots=6)
+    runs, alone = [], []
+    for slot, (first, end) in spans.items():
+        qkv = layer.random_qkv(end, seed=slot)
+        if first:
+            layer.step([(slot, 0, qkv[:first])])
+        runs.append((slot, first, qkv[first:]))
+        alone.append(layer.step(runs[-1:]))
+        layer.check(alone[-1], qkv)
+    for blocks in (1, 4, 20):
+        np.testing.assert_array_equal(layer.step(runs, spare=3, blocks=blocks), np.concatenate(alone))
+
+
+@pytest.mark.parametrize("heads", SMALL, ids=describe)
+def test_a_row_of_very_many_chunks_decodes_as_it_prefills(kernels, heads):
+    """The cache is filled by copying a few pages, as a prefill of this length would be slow."""
+    pages, count = 3, 33 * CHUNK_TOKENS + 2
+    layer = Layer(kernels, heads, count, frequency=0.0)
+    qkv = np.resize(layer.random_qkv(pages * PAGE_TOKENS), (count, heads.qkv_columns))
+    layer.pages.assign([(0, index, index) for index in range(layer.pages.pages_per_slot)])
+    layer.step([(0, 0, qkv[: pages * PAGE_TOKENS])])
+    for page in range(pages, layer.pages.pages_per_slot):
+        layer.pages.copy(page % pages, page)
+    prefilled = layer.step([(0, count - 4, qkv[-4:])])
+    layer.check(prefilled, qkv)
+    for back, spare in [(3, 0), (1, 0), (1, 8)]:
+        decoded = layer.step([(0, count - back, qkv[-back:][:1])], spare=spare)
+        np.testing.assert_array_equal(decoded[0], prefilled[-back])
+
+
+@pytest.mark.parametrize("stale", [np.nan, np.inf, -1e30, 6e4])
+@pytest.mark.parametrize("heads", [*SMALL, *SHAPES[4:6]], ids=describe)
+def test_what_an_earlier_sequence_left_in_masked_positions_changes_no_bit(kernels, heads, stale):
+    layer, cuts = Layer(kernels, heads, 2 * PAGE_TOKENS), [1, 2, 40, 41, 66]
+    qkv = layer.random_qkv(67)
+    fresh = layer.in_pieces(qkv, cuts)
+    layer.in_pieces(np.full((2 * PAGE_TOKENS, heads.qkv_columns), stale, np.float32), [50, 51])
+    np.testing.assert_array_equal(layer.in_pieces(qkv, cuts), fresh)
+
+
+@pytest.mark.parametrize("heads", SMALL, ids=describe)
+def test_layers_keep_their_caches_apart(kernels, heads):
+    layer = Layer(kernels, heads, 20)
+    sequences = [layer.random_qkv(20, seed=index) for index in range(LAYERS)]
+    for index, qkv in enumerate(sequences):
+        layer.step([(0, 0, qkv[:19])], layer=index)
+    for index, qkv in enumerate(sequences):
+        layer.check(layer.step([(0, 19, qkv[19:])], layer=index), qkv)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("heads", WIDE, ids=describe)
+def test_queries_and_keys_of_30_in_every_dimension_do_not_overflow(kernels, heads, sign):
+    layer = Layer(kernels, heads, 70, frequency=0.0)
+    qkv = layer.random_qkv(70)
+    qkv[:, : heads.columns], qkv[:, heads.columns : -heads.kv_heads * heads.size] = 30, 30 * sign
+    layer.check(layer.in_pieces(qkv, [68, 69]), qkv)
+
+
+@pytest.mark.parametrize("heads", SMALL, ids=describe)
+def test_a_key_that_is_not_finite_shows_in_later_rows_only(kernels, heads):
+    layer = Layer(kernels, heads, 20)
+    qkv = layer.random_qkv(20)
+    qkv[12, heads.columns] = np.nan
+    values = decode_inputs(layer.format, layer.in_pieces(qkv, [18, 19]), heads.columns)
+    assert np.isfinite(values).all(1).tolist() == [True] * 12 + [False] * 8

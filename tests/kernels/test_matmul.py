@@ -1,0 +1,203 @@
+"""gemv_dp4a.cu, gemm_split_k.cu and gemm_tiled.cu."""
+
+import numpy as np
+import pytest
+
+from cudarun.cuda.layout import TILE_ROWS, padded
+from cudarun.cuda.matmul import Epilogue, Routing, matmul
+from cudarun.cuda.packing import MatrixShape
+from cudarun.cuda.tiling import SplitK, Tiled, choose_tiling
+from cudarun.cuda.weights import pad_columns
+from tests.kernels.buffers import (
+    as_stored,
+    assert_close,
+    assert_inputs_close,
+    count_rows,
+    decode_inputs,
+    encode_inputs,
+    get,
+    is_poison,
+    normal,
+    pack,
+    poisoned,
+    put,
+    put_rows,
+    uneven,
+)
+
+DP4A, SPLIT_K, TILED = SplitK(1, 4, 5, 2), SplitK(16, 4, 5, 2), Tiled(2, 2, 2, 2, passes=2)
+EXPERTS, TOP_K = 37, 3
+SCALE = 0.375
+# Rows, columns, experts and epilogue: Qwen3-30B-A3B's matrices, and the widest of a dense 8B model.
+REAL_MATRICES = {
+    "qkv": (5120, 2048, 0, Epilogue.STORE),
+    "out": (2048, 4096, 0, Epilogue.ACCUMULATE),
+    "head": (151936, 2048, 0, Epilogue.STORE),
+    "experts gate_up": (1536, 2048, 128, Epilogue.SWIGLU),
+    "experts down": (2048, 768, 128, Epilogue.STORE),
+    "gate_up": (24576, 4096, 0, Epilogue.SWIGLU),
+    "down": (4096, 12288, 0, Epilogue.ACCUMULATE),
+}
+
+
+def every_kernel(format):
+    return [SPLIT_K, TILED] if format.bf16 else [DP4A, SPLIT_K, TILED]
+
+
+def random_choices(rng, count, experts, top_k):
+    return rng.random((count, experts)).argsort()[:, :top_k]
+
+
+class Product:
+    """A matrix on the device, to be multiplied with any tiling and compared with float64."""
+
+    def __init__(self, kernels, format, epilogue, weights):
+        self.kernels, self.format, self.epilogue = kernels, format, epilogue
+        self.matrix = pack(kernels, format, weights)
+        self.weights = as_stored(format, weights).astype(np.float64)
+
+    @classmethod
+    def random(cls, kernels, format, epilogue, *shape):
+        return cls(kernels, format, epilogue, uneven(np.random.default_rng(0), *shape) * shape[-1] ** -0.5)
+
+    def check(self, tilings, count, *, spare=0, choices=None, seed=1, values=None):
+        """Every tiling is right on `count` rows, with the same bits, and leaves the `spare` rows alone."""
+        rng, shape = np.random.default_rng(seed), self.matrix.shape
+        ranks = 1 if choices is None else choices.shape[1]
+        swiglu = self.epilogue is Epilogue.SWIGLU
+        inputs_per_row = 1 if swiglu else ranks
+        values = uneven(rng, count * inputs_per_row, shape.columns) if values is None else values
+        encoded = encode_inputs(self.format, values)
+        inputs = put_rows(self.kernels, encoded, (count + spare) * inputs_per_row)
+        rows = count_rows(self.kernels, count, count + spare)
+        routing = None if choices is None else self._routing(rng, choices, count + spare)
+        start = self._start(rng, count * ranks)
+
+        results = []
+        for tiling in tilings:
+            output = put_rows(self.kernels, start, (count + spare) * ranks)
+            options = {"scale": SCALE, "routing": routing, "tiling": tiling}
+            matmul(self.kernels, output, self.matrix, inputs, rows, self.epilogue, **options)
+            results.append(get(self.kernels, output, start.dtype, -1, start.shape[1]))
+
+        assert is_poison(results[0][len(start) :])
+        values = decode_inputs(self.format, encoded, shape.columns)[:, : shape.columns]
+        self._compare(results[0][: len(start)], start, values.repeat(ranks // inputs_per_row, 0), choices)
+        for tiling, result in zip(tilings, results, strict=True):
+            np.testing.assert_array_equal(result.view(np.uint8), results[0].view(np.uint8), str(tiling))
+
+    def _start(self, rng, count):
+        """The outputs beforehand: poison or a residual, and padding that is zero and has to stay so."""
+        rows = self.matrix.shape.rows
+        if self.epilogue is Epilogue.ACCUMULATE:
+            return pad_columns(normal(rng, count, rows))
+        if self.epilogue is Epilogue.STORE:
+            return pad_columns(np.full((count, rows), np.nan, np.float32))
+        with np.errstate(invalid="ignore"):
+            return encode_inputs(self.format, np.full((count, rows // 2), np.nan, np.float32))
+
+    def _routing(self, rng, choices, capacity):
+        experts, pairs = self.matrix.shape.experts, choices.ravel()
+        counts, members = np.bincount(pairs, minlength=experts), np.full((experts, capacity), -1, np.int32)
+        for expert, count in enumerate(counts):
+            members[expert, :count] = rng.permutation(np.flatnonzero(pairs == expert))
+        unused = poisoned(self.kernels, 4)
+        tables = put(self.kernels, counts, np.int32), put(self.kernels, members)
+        return Routing(experts, choices.shape[1], capacity, unused, unused, unused, *tables)
+
+    def _compare(self, actual, start, values, choices):
+        def multiply(weights, values):
+            if choices is None:
+                return values @ weights.T
+            return np.array([weights[e] @ row for e, row in zip(choices.ravel(), values, strict=True)])
+
+        product = multiply(self.weights, values)
+        error = 2e-6 * multiply(np.abs(self.weights), np.abs(values))
+        if self.epilogue is Epilogue.SWIGLU:
+            gate, up = product[:, ::2], product[:, 1::2]
+            silu = gate * np.exp(-np.logaddexp(0, -gate))
+            error = 1.1 * error[:, ::2] * np.abs(up) + (error[:, 1::2] + 1e-5 * np.abs(up)) * np.abs(silu)
+            assert_inputs_close(self.format, actual, silu * up, error + 1e-30)
+        else:
+            expected = pad_columns(SCALE * product) + np.nan_to_num(start)
+            assert_close(actual, expected, pad_columns(SCALE * error) + 1e-7 * np.abs(expected))
+
+
+@pytest.mark.parametrize("epilogue", Epilogue, ids=lambda epilogue: epilogue.name)
+def test_dense_kernels_agree_at_every_edge_of_a_tile(kernels, format, epilogue):
+    rows, columns = {Epilogue.STORE: (259, 576), Epilogue.ACCUMULATE: (576, 192)}.get(epilogue, (320, 576))
+    product = Product.random(kernels, format, epilogue, rows, columns)
+    for count in (1, 7, 8, 9, 16, 17, 32, 33):
+        product.check(every_kernel(format), count, spare=count % 3 * 17)
+
+
+@pytest.mark.parametrize("epilogue", [Epilogue.SWIGLU, Epilogue.STORE], ids=lambda epilogue: epilogue.name)
+@pytest.mark.parametrize(
+    "case", ["one row", "scattered", "all on the same experts", "each a group and one more"]
+)
+def test_every_row_has_its_own_experts(kernels, format, epilogue, case):
+    choices = {
+        "one row": np.array([[36, 0, 17]]),
+        "scattered": random_choices(np.random.default_rng(0), 19, EXPERTS, TOP_K),
+        "all on the same experts": np.tile([31, 36, 1], (35, 1)),
+        "each a group and one more": np.arange(17 * 6).reshape(-1, TOP_K) % 6 + 29,
+    }[case]
+    product = Product.random(kernels, format, epilogue, EXPERTS, 128, 320)
+    product.check(every_kernel(format), len(choices), spare=2 * (case == "scattered"), choices=choices)
+
+
+def test_the_grid_covers_the_most_groups_that_experts_can_have(kernels, format):
+    choices = np.arange(17 * 3).reshape(-1, TOP_K) % 3
+    product = Product.random(kernels, format, Epilogue.STORE, 3, 128, 64)
+    product.check([SPLIT_K], len(choices), choices=choices)
+
+
+@pytest.mark.parametrize("name", REAL_MATRICES)
+def test_every_tiling_that_can_be_chosen_gives_the_same_bits(kernels, format, name):
+    """The tilings of a real matrix, on one with its columns but few rows and experts."""
+    rows, columns, experts, epilogue = REAL_MATRICES[name]
+    shape, swiglu = MatrixShape(format, rows, columns, experts), epilogue is Epilogue.SWIGLU
+    chosen = {}
+    for limit in (99 * 1024, 227 * 1024):
+        for tokens in range(1, 32769):
+            chosen[choose_tiling.__wrapped__(shape, tokens, swiglu, limit), limit] = None
+    for tiling, limit in chosen:
+        assert tiling.shared_bytes(shape) <= limit
+        assert shape.padded_rows % (tiling.tiles * TILE_ROWS) == 0
+    fitting = (tiling for tiling, _ in chosen if tiling.shared_bytes(shape) <= kernels.device.shared_limit)
+    tilings = list(dict.fromkeys(fitting))
+    rows = int(np.lcm.reduce([128] + [tiling.tiles * TILE_ROWS for tiling in tilings]))
+    product = Product.random(kernels, format, epilogue, *([4] if experts else []), rows, columns)
+
+    def check(tilings, count):
+        others = 1 + (np.arange(count) % 5 == 0) * 2  # and expert 2 has none
+        product.check(tilings, count, choices=np.stack([others, 0 * others], 1) if experts else None)
+
+    check(tilings, 3)
+    wide = [tiling for tiling in tilings if tiling.group_size > 1]
+    check(wide, max(tiling.group_size for tiling in wide) + 1)
+
+
+def test_the_largest_dot_products_and_blocks_of_zeros_are_right(kernels, format):
+    weights = np.repeat(np.float32([1, -1, 0]), [100, 100, 59])[:, None] * np.ones(576, np.float32)
+    values = np.float32([1e5, -1e-6, 0])[:, None] * np.ones(576, np.float32)
+    Product(kernels, format, Epilogue.STORE, weights).check(every_kernel(format), 3, values=values)
+
+
+def test_swiglu_of_huge_gates_is_finite(kernels, format):
+    values = 1000 * normal(np.random.default_rng(0), 2, 576)
+    product = Product.random(kernels, format, Epilogue.SWIGLU, 320, 576)
+    product.check(every_kernel(format), 2, values=values)
+
+
+def test_a_row_that_is_not_finite_spoils_itself_and_no_other(kernels, format):
+    values = normal(np.random.default_rng(0), 9, 576)
+    values[4, 300] = np.nan
+    with np.errstate(invalid="ignore"):
+        inputs = put(kernels, encode_inputs(format, values))
+    matrix = Product.random(kernels, format, Epilogue.STORE, 259, 576).matrix
+    for tiling in every_kernel(format):
+        output = kernels.device.allocate(9 * padded(259) * 4)
+        matmul(kernels, output, matrix, inputs, count_rows(kernels, 9, 9), tiling=tiling)
+        spoiled = np.isnan(get(kernels, output, np.float32, 9, -1)[:, :259])
+        assert (spoiled == (np.arange(9) == 4)[:, None]).all()
