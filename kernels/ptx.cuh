@@ -12,7 +12,7 @@ __device__ __forceinline__ int4* dynamic_shared() {
 // Tells the compiler that a pointer read from memory is to global memory.
 template <class T>
 __device__ __forceinline__ T* as_global(T* pointer) {
-  __builtin_assume(__isGlobal(pointer));
+  __builtin_assume(__isGlobal(static_cast<const void*>(pointer)));  // NVRTC 12 needs the cast
   return pointer;
 }
 
