@@ -1,5 +1,6 @@
 """Fast, reproducible LLM inference on hand-written CUDA kernels."""
 
+from cudarun import ops
 from cudarun.errors import CheckpointError, CudarunError, DeviceError, RequestError
 from cudarun.llm import LLM
 from cudarun.loading import generate, load
@@ -18,4 +19,5 @@ __all__ = [
     "Score",
     "generate",
     "load",
+    "ops",
 ]

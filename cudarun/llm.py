@@ -11,11 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudarun.checkpoint import Checkpoint
+from cudarun.checks import check_integer
 from cudarun.engine.engine import Engine
 from cudarun.engine.protocol import PAGE_TOKENS, Runner, RunnerOptions
 from cudarun.engine.request import Event, Request
 from cudarun.engine.worker import Worker, raise_copy
 from cudarun.errors import RequestError
+from cudarun.explore.model import describe
+from cudarun.explore.profile import Profile, run_profile
+from cudarun.explore.render import html_table, text_table
+from cudarun.explore.tokens import spell
+from cudarun.explore.trace import Trace, run_trace
 from cudarun.progress import REFRESH_SECONDS, Progress
 from cudarun.prompts import Prompt, PromptReader, Prompts, Samplings, split_conversations, split_prompts
 from cudarun.results import Completion, Delta, Score
@@ -94,10 +100,7 @@ class LLM:
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """The raw logits after each token of one prompt: float32 [tokens, vocabulary]."""
-        prompts = split_prompts(prompt)
-        if len(prompts) != 1:
-            raise RequestError(f"logits takes one prompt, not {len(prompts):,}; call it once for each")
-        (request,) = self._reader.requests(prompts, 1, None, {"max_tokens": 0})
+        request = self._read_one("logits", prompt)
         try:
             logits = np.empty((len(request.prompt), self._config.vocab_size), np.float32)
         except MemoryError as error:
@@ -105,6 +108,18 @@ class LLM:
         request.keep_logits(logits)
         self._complete([request])
         return logits
+
+    def trace(self, prompt: Prompt) -> Trace:
+        """The residual stream, experts and gates of one prompt, for every layer and token."""
+        return run_trace(
+            self._worker, self._config, self.tokenizer, self._read_one("trace", prompt).prompt_ids
+        )
+
+    def profile(self, B: int = 1, context: int = 128) -> Profile:
+        """Times a decode step of B different sequences of `context` tokens, stage by stage. Needs a GPU."""
+        B = check_integer("B", B, 1, self._options.max_batch)
+        context = check_integer("context", context, 1, self._reader.context - 1)
+        return run_profile(self._worker, self._runner, B, context)
 
     def close(self) -> None:
         """Frees the device's memory. Calls that are running in other threads fail."""
@@ -116,10 +131,25 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __repr__(self) -> str:
+        return text_table(*describe(self))
+
+    def _repr_html_(self) -> str:
+        return html_table(*describe(self))
+
+    def _read_one(self, method: str, prompt: Prompt) -> Request:
+        prompts = split_prompts(prompt)
+        if len(prompts) != 1:
+            raise RequestError(f"{method} takes one prompt, not {len(prompts):,}; call it once for each")
+        return self._reader.requests(prompts, 1, None, {"max_tokens": 0})[0]
+
     def _complete(self, requests: list[Request]) -> list[Completion]:
         for _ in self._run(requests):
             pass
-        return [completion for request in requests for completion in request.completions]
+        completions = [completion for request in requests for completion in request.completions]
+        for completion in completions:
+            completion._spellings = spell(self.tokenizer, completion.token_ids)
+        return completions
 
     def _run(self, requests: list[Request]) -> Generator[Delta, None, None]:
         """The one path of every call: submits requests, and yields any deltas until all have ended."""

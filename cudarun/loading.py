@@ -13,6 +13,7 @@ from cudarun.cpu.runner import CpuRunner
 from cudarun.cuda.device import Device
 from cudarun.engine.protocol import RunnerOptions
 from cudarun.errors import DeviceError, RequestError
+from cudarun.explore.model import release_shown
 from cudarun.llm import LLM
 from cudarun.prompts import Prompts
 from cudarun.results import Completion
@@ -66,6 +67,7 @@ def load(
         "kernel_dir": _check_kernel_dir(kernel_dir),
     }
 
+    release_shown(LLM)
     # A missing GPU should not cost a download first.
     gpu, no_gpu = _open_gpu(device)
     checkpoint = open_checkpoint(_model_name(model), revision=revision, random_weights=random_weights)

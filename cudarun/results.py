@@ -1,7 +1,9 @@
 """What a model returns."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+from cudarun.explore.tokens import shaded_html, shaded_text
 
 FinishReason = Literal["stop", "length"]
 
@@ -19,7 +21,17 @@ class Completion:
     seed: int  # with B=1, reproduces this sequence
 
     def __post_init__(self) -> None:
-        self._pieces: list[str] = []  # the text that each token released, for displays
+        self._spellings: list[bytes] = []  # of each token, once a model has filled them in
+
+    def show(self) -> None:
+        """Prints the tokens, the less likely ones on a darker shade."""
+        print(shaded_text(self._spellings, self.logprobs) or repr(self))
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(shaded_text(self._spellings, self.logprobs) or repr(self))
+
+    def _repr_html_(self) -> str | None:
+        return shaded_html(self._spellings, self.logprobs) if self._spellings else None
 
 
 @dataclass

@@ -121,7 +121,7 @@ class Sequence:
 
     def finish(self, reason: FinishReason) -> None:
         self.finish_reason = reason
-        completion = Completion(
+        self.request._completions[self.index] = Completion(
             text="".join(self._pieces),
             token_ids=self.token_ids,
             prompt_token_ids=list(self.request.prompt_ids),
@@ -130,8 +130,6 @@ class Sequence:
             finish_reason=reason,
             seed=self.seed,
         )
-        completion._pieces = self._pieces
-        self.request._completions[self.index] = completion
 
     def delta(self) -> Delta:
         """The newest token, if there is any."""

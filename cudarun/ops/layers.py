@@ -1,0 +1,111 @@
+"""RMSNorm, softmax, routing and a layer of experts."""
+
+import numpy as np
+
+from cudarun.checkpoint.families import MAX_EXPERTS_PER_TOKEN
+from cudarun.checks import check_flag, check_integer, check_number
+from cudarun.cuda.layout import Format, padded
+from cudarun.cuda.matmul import Epilogue, Routing, matmul
+from cudarun.cuda.stream import Stream
+from cudarun.ops.call import Array, Call, calling, check_format
+from cudarun.ops.matrices import pack
+
+_SOFTMAX_THREADS = 256
+
+
+class _Residual:
+    """The rows of x as a residual stream on the device, with the weights of its norm."""
+
+    def __init__(self, call: Call, x: Array, norm: Array | None, epsilon: float, format: Format) -> None:
+        x = call.floats("x", x, "...", "hidden")
+        tokens, hidden = x.shape
+        norm = np.ones(hidden, np.float32) if norm is None else call.floats("norm", norm, "hidden")
+        epsilon = check_number("epsilon", epsilon, 0, 1)
+        normalized = call.allocate(tokens * format.input_row_bytes(hidden))
+        self.stream = Stream(call.kernels, format, hidden, epsilon, call.put_rows(x), normalized)
+        self.rows, self.norm = call.rows(tokens), call.put_rows(norm[None])
+        self._call, self._norm_array = call, norm
+
+    def route(self, router: Array, top_k: int, renormalize: bool) -> Routing:
+        call, tokens = self._call, self.rows.capacity
+        router = call.floats("router", router, "experts", "hidden")
+        experts, renormalize = len(router), check_flag("renormalize", renormalize)
+        top_k = check_integer("top_k", top_k, 1, min(experts, MAX_EXPERTS_PER_TOKEN))
+        routing = Routing(experts, top_k, tokens, *map(call.allocate, Routing.sizes(experts, top_k, tokens)))
+        scaled = call.put_rows(call.xp.asarray(router) * call.xp.asarray(self._norm_array))
+        self.stream.norm_and_route(routing, scaled, self.norm, self.rows, renormalize)
+        return routing
+
+
+def rms_norm(x: Array, norm: Array | None = None, *, epsilon: float = 1e-6, format: str = "q8_0") -> Array:
+    """x / sqrt(mean(x * x) + epsilon) * norm over the last axis, rounded as `round_activations` does."""
+    with calling(x, norm) as call:
+        residual = _Residual(call, x, norm, epsilon, check_format(format))
+        stream = residual.stream
+        stream.norm(residual.norm, residual.rows)
+        return call.get_inputs(stream.format, stream.normalized, residual.rows.capacity, stream.hidden)
+
+
+def softmax(x: Array) -> Array:
+    """Over the last axis, in float32, with the GPU's approximate base-2 exponential."""
+    with calling(x) as call:
+        x = call.floats("x", x, "...", "classes")
+        values = call.put(x)
+        call.kernels.launch("softmax", {}, (len(x), 1), _SOFTMAX_THREADS, values, x.shape[1])
+        return call.result(call.get(values, np.float32, *x.shape))
+
+
+def route(
+    x: Array,
+    router: Array,
+    top_k: int,
+    *,
+    norm: Array | None = None,
+    epsilon: float = 1e-6,
+    renormalize: bool = True,
+) -> tuple[Array, Array]:
+    """The experts and gates [..., top_k] of x [..., hidden], the best first, ties to the lower index.
+
+    The scores are the unrounded RMSNorm of x times the router [experts, hidden], in float32. The gates
+    are their softmax over the chosen experts, or without `renormalize` over all.
+    """
+    with calling(x, router, norm) as call:
+        routing = _Residual(call, x, norm, epsilon, check_format("q8_0")).route(router, top_k, renormalize)
+        experts = call.get(routing.choices, np.int32, -1, routing.top_k)
+        return call.result(experts), call.result(call.get(routing.gates, np.float32, -1, routing.top_k))
+
+
+def moe(
+    x: Array,
+    router: Array,
+    gate: Array,
+    up: Array,
+    down: Array,
+    top_k: int,
+    *,
+    norm: Array | None = None,
+    epsilon: float = 1e-6,
+    renormalize: bool = True,
+    format: str = "q8_0",
+) -> Array:
+    """A whole layer: x plus the gated outputs of the experts that `route` picks, in float32.
+
+    `gate` and `up` are [experts, width, hidden] and `down` is [experts, hidden, width]. An expert is
+    `rms_norm`, `swiglu` and `matmul`, and rounds as they do.
+    """
+    with calling(x, router, gate, up, down, norm) as call:
+        layout = check_format(format)
+        residual = _Residual(call, x, norm, epsilon, layout)
+        routing, stream, rows = residual.route(router, top_k, renormalize), residual.stream, residual.rows
+        gate = call.floats("gate", gate, "experts", "width", "hidden")
+        up = call.floats("up", up, "experts", "width", "hidden")
+        down = call.floats("down", down, "experts", "hidden", "width")
+        gate_up, down = pack(call, layout, gate, up), pack(call, layout, down)
+
+        kernels, pairs = call.kernels, rows.capacity * routing.top_k
+        hidden = call.allocate(pairs * layout.input_row_bytes(gate.shape[1]))
+        outputs = call.allocate(pairs * padded(stream.hidden) * 4)
+        matmul(kernels, hidden, gate_up, stream.normalized, rows, Epilogue.SWIGLU, routing=routing)
+        matmul(kernels, outputs, down, hidden, rows, routing=routing)
+        stream.combine_and_norm(outputs, routing, 1.0, residual.norm, rows)
+        return call.get_rows(stream.residual, stream.hidden)

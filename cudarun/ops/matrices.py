@@ -1,0 +1,134 @@
+"""Quantisation, and the products of rows and matrices."""
+
+import numpy as np
+
+from cudarun.checks import check_choice
+from cudarun.cuda.kernels import Kernels, ceil_div
+from cudarun.cuda.layout import Format, padded
+from cudarun.cuda.matmul import Epilogue
+from cudarun.cuda.matmul import matmul as launch_matmul
+from cudarun.cuda.packing import MatrixShape, PackedMatrix, Packer
+from cudarun.cuda.tiling import Tiling, choose_tiling
+from cudarun.errors import RequestError
+from cudarun.ops.call import Array, Call, calling, check_format, to_host
+
+_STAGING_BYTES = 16 << 20
+# Each choice's kernel, and a token count at which the model picks it.
+_KERNELS = {"dp4a": ("gemv_dp4a", 1), "mma": ("gemm_split_k", 8), "mma_tiled": ("gemm_tiled", 64)}
+_ROUTER_BLOCK = {"kWarps": 4, "kWarpExperts": 4, "kWarpRows": 4}
+
+
+class Quantized:
+    """A matrix on the GPU, packed as the model keeps it. `quantize` makes one."""
+
+    def __init__(self, packed: PackedMatrix, format: str, kernels: Kernels, cupy: bool) -> None:
+        self.shape = (packed.shape.rows, packed.shape.columns)
+        self.format = format
+        self.nbytes = packed.buffer.nbytes  # with padding
+        self._packed, self._kernels, self._cupy = packed, kernels, cupy
+
+    def __repr__(self) -> str:
+        return f"<Quantized {self.format} {list(self.shape)}, {self.nbytes:,} bytes>"
+
+    def _for(self, call: Call) -> PackedMatrix:
+        call.check_shape("matrix", self.shape, "rows", "columns")
+        if call.kernels is not self._kernels:
+            raise RequestError("matrix was quantised on another GPU; quantize it on the current one")
+        return self._packed
+
+
+def pack(call: Call, format: Format, *matrices: Array) -> PackedMatrix:
+    """Interleaves the rows of matrices, or of stacks of experts, through the loader's own path."""
+    *experts, rows, columns = matrices[0].shape
+    shape = MatrixShape(format, rows * len(matrices), columns, *experts)
+    packed = PackedMatrix("matrix", shape, call.allocate(shape.nbytes))
+    packer = Packer(call.kernels, _STAGING_BYTES)
+    for offset, matrix in enumerate(matrices):
+        packer.fill(packed, to_host(matrix).reshape(-1, rows, columns), offset, len(matrices))
+    call.kernels.device.synchronize()
+    return packed
+
+
+def quantize(matrix: Array, format: str = "q8_0") -> Quantized:
+    """Packs a matrix [rows, columns]. Q8_0 has llama.cpp's bits; bf16 rounds to nearest, ties to even."""
+    with calling(matrix) as call:
+        packed = pack(call, check_format(format), call.floats("matrix", matrix, "rows", "columns"))
+        return Quantized(packed, format, call.kernels, call.xp is not np)
+
+
+def dequantize(matrix: Quantized) -> Array:
+    """The exact values of a quantised matrix, as float32, in the kind of array that it came from."""
+    if not isinstance(matrix, Quantized):
+        raise RequestError(f"matrix must be a result of quantize, not a {type(matrix).__name__}")
+    with calling(cupy=matrix._cupy) as call:
+        packed, (rows, columns) = matrix._for(call), matrix.shape
+        values = call.allocate(rows * padded(columns) * 4)
+        call.convert("unpack", packed.shape.format, values, packed.buffer, rows, columns)
+        return call.get_rows(values, columns)
+
+
+def round_activations(x: Array, format: str = "q8_0") -> Array:
+    """x [..., columns] as a matmul sees it: int8 with a float32 scale for every 32 columns, or bf16."""
+    with calling(x) as call:
+        x, layout = call.floats("x", x, "...", "columns"), check_format(format)
+        return call.get_inputs(layout, call.put_inputs(layout, x), *x.shape)
+
+
+def matmul(x: Array, matrix: Quantized | Array, kernel: str = "auto") -> Array:
+    """x [..., columns] times the transpose of a matrix [rows, columns], summed in float32.
+
+    A quantised matrix meets `round_activations(x)`, in the `kernel` "dp4a" (Q8_0 only), "mma" or
+    "mma_tiled"; all give the same bits. A plain array is multiplied in float32, by the router's kernel.
+    """
+    check_choice("kernel", kernel, ("auto", *_KERNELS))
+    with calling(x, matrix) as call:
+        x = call.floats("x", x, "...", "columns")
+        if not isinstance(matrix, Quantized):
+            if kernel != "auto":
+                raise RequestError(f"kernel={kernel!r} needs a matrix from quantize, not a plain array")
+            return _float32_matmul(call, x, call.floats("matrix", matrix, "rows", "columns"))
+        packed = matrix._for(call)
+        shape, tiling = packed.shape, _tiling(call, matrix, kernel)
+        output = call.allocate(len(x) * padded(shape.rows) * 4)
+        inputs = call.put_inputs(shape.format, x)
+        launch_matmul(call.kernels, output, packed, inputs, call.rows(len(x)), tiling=tiling)
+        return call.get_rows(output, shape.rows)
+
+
+def _tiling(call: Call, matrix: Quantized, kernel: str) -> Tiling | None:
+    if kernel == "auto":
+        return None
+    name, tokens = _KERNELS[kernel]
+    tiling = choose_tiling(matrix._packed.shape, tokens, False, call.kernels.device.shared_limit)
+    if tiling.kernel != name:
+        raise RequestError(
+            f"kernel={kernel!r} cannot multiply a {matrix.format} matrix of {list(matrix.shape)}; use 'auto'"
+        )
+    return tiling
+
+
+def _float32_matmul(call: Call, x: Array, matrix: Array) -> Array:
+    tokens, (rows, columns) = len(x), matrix.shape
+    output, block = call.allocate(tokens * rows * 4), _ROUTER_BLOCK
+    call.kernels.launch(
+        "router",
+        {"kWidth": padded(columns), "kExperts": rows, **block},
+        (ceil_div(rows, block["kWarps"] * block["kWarpExperts"]), ceil_div(tokens, block["kWarpRows"])),
+        block["kWarps"] * 32,
+        *(output, call.allocate(rows * 4), call.put_rows(matrix), call.put_rows(x), call.rows(tokens).count),
+    )
+    return call.result(call.get(output, np.float32, tokens, rows))
+
+
+def swiglu(x: Array, gate: Array, up: Array, *, format: str = "q8_0") -> Array:
+    """silu(x @ gate.T) * (x @ up.T), for x [..., columns] and matrices [width, columns].
+
+    It is one matmul, whose epilogue rounds the result as `round_activations` does.
+    """
+    with calling(x, gate, up) as call:
+        x, layout = call.floats("x", x, "...", "columns"), check_format(format)
+        gate, up = call.floats("gate", gate, "width", "columns"), call.floats("up", up, "width", "columns")
+        output = call.allocate(len(x) * layout.input_row_bytes(len(gate)))
+        matrix, inputs = pack(call, layout, gate, up), call.put_inputs(layout, x)
+        launch_matmul(call.kernels, output, matrix, inputs, call.rows(len(x)), Epilogue.SWIGLU)
+        return call.get_inputs(layout, output, len(x), len(gate))

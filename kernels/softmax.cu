@@ -1,0 +1,24 @@
+// The softmax of each row, for cudarun.ops. The model has no such step of its own: attention.cuh,
+// route.cu and scan_logits.cu each fuse this arithmetic.
+//   values  [rows, columns] f32, updated in place
+// One block per row.
+#include "common.cuh"
+
+constexpr int kSoftmaxWarps = 8;
+constexpr int kSoftmaxThreads = kSoftmaxWarps * 32;
+
+extern "C" __global__ void __launch_bounds__(kSoftmaxThreads) softmax(float* values, int columns) {
+  float* row = values + static_cast<size_t>(blockIdx.x) * columns;
+  float maximum = minus_infinity();
+  for (int column = threadIdx.x; column < columns; column += kSoftmaxThreads) {
+    maximum = fmaxf(maximum, row[column]);
+  }
+  maximum = reduce_block<kSoftmaxWarps>(maximum, Max());
+  float sum = 0.f;
+  for (int column = threadIdx.x; column < columns; column += kSoftmaxThreads) {
+    row[column] = fast_exp2((row[column] - maximum) * kLog2E);
+    sum += row[column];
+  }
+  sum = reduce_block<kSoftmaxWarps>(sum, Add());
+  for (int column = threadIdx.x; column < columns; column += kSoftmaxThreads) row[column] /= sum;
+}
