@@ -1,0 +1,94 @@
+"""Carries events from the engine's thread to the event loop."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from cudarun.engine.request import Event, Request
+from cudarun.engine.worker import Worker
+from cudarun.results import Delta
+from cudarun.serve.calls import MAX_SEQUENCES, Refusal
+
+# The loop shares the interpreter with the engine. After waking some calls it rests this long for
+# each, so a crowd gets several tokens in one write, and a lone stream gets each token at once.
+_REST_SECONDS = 200e-6
+
+
+class Mailbox:
+    """What the engine has produced for one call."""
+
+    def __init__(self, requests: int) -> None:
+        self.unfinished = requests
+        self.error: BaseException | None = None
+        self.changed = asyncio.Event()
+        self.deltas: list[Delta] = []
+
+    async def take(self) -> list[Delta]:
+        """Waits for any news, and returns the deltas since the last time."""
+        await self.changed.wait()
+        self.changed.clear()
+        deltas, self.deltas = self.deltas, []
+        return deltas
+
+
+class Dispatcher:
+    """The one listener of all calls, so that a step wakes the loop at most once."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._sequences = 0
+        self._mailboxes: dict[Request, Mailbox] = {}
+        self._events: deque[Event] = deque()
+        self._scheduled = False
+        self._rested_at = 0.0
+
+    def check_room(self, sequences: int) -> None:
+        if self._sequences + sequences > MAX_SEQUENCES:
+            raise Refusal(
+                f"the server holds {self._sequences:,} sequences, and its limit is {MAX_SEQUENCES:,}; "
+                "try again shortly",
+                429,
+            )
+
+    @contextmanager
+    def running(self, requests: list[Request]) -> Iterator[Mailbox]:
+        """Submits requests. Leaving ends those that are unfinished."""
+        sequences = sum(request.count for request in requests)
+        self.check_room(sequences)
+        self._loop = asyncio.get_running_loop()
+        self._sequences += sequences
+        mailbox = Mailbox(len(requests))
+        self._mailboxes.update(dict.fromkeys(requests, mailbox))
+        try:
+            self._worker.submit(requests, self._listen)
+            yield mailbox
+        finally:
+            self._sequences -= sequences
+            for request in requests:
+                del self._mailboxes[request]
+            if mailbox.unfinished:
+                self._worker.abort(requests)
+
+    def _listen(self, events: list[Event]) -> None:
+        """Runs on the engine's thread. It adds before it looks at the flag; `_deliver` does the reverse."""
+        self._events.extend(events)
+        if not self._scheduled:
+            self._scheduled = True
+            self._loop.call_soon_threadsafe(lambda: self._loop.call_at(self._rested_at, self._deliver))
+
+    def _deliver(self) -> None:
+        self._scheduled = False
+        woken = set()
+        while self._events:
+            request, delta = self._events.popleft()
+            if mailbox := self._mailboxes.get(request):
+                if delta:
+                    mailbox.deltas.append(delta)
+                else:
+                    mailbox.unfinished -= 1
+                    mailbox.error = mailbox.error or request.error
+                woken.add(mailbox)
+        for mailbox in woken:
+            mailbox.changed.set()
+        self._rested_at = self._loop.time() + len(woken) * _REST_SECONDS

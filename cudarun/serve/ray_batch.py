@@ -1,0 +1,142 @@
+"""Spreads the lines of a batch over Ray workers."""
+
+import contextlib
+import itertools
+import json
+import logging
+import os
+import tempfile
+import warnings
+from collections.abc import Generator, Iterator
+from typing import IO, Any
+from unittest import mock
+
+from cudarun.errors import CudarunError, DeviceError, RequestError
+from cudarun.serve.ray_worker import Columns, RayWorker
+from cudarun.serve.rows import Line, make_rows
+
+_CHUNK_BATCHES = 8  # times max_batch: the lines that a worker takes at a time
+_CHUNK_BYTES = 32 << 20
+_RETRIES = 5  # of a chunk whose worker died
+_LOCAL_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps every service on loopback
+}
+
+
+@contextlib.contextmanager
+def connected(address: str | None, cpus: int) -> Iterator[Any]:
+    """Yields `ray`, joined to a cluster or, with no address, to a private one that calls no other host."""
+    with contextlib.ExitStack() as stack:
+        if address is None:
+            stack.enter_context(mock.patch.dict(os.environ, _LOCAL_ENVIRONMENT))
+        try:
+            import ray
+            import ray.data
+        except ImportError as error:
+            raise CudarunError(f"{error}; install cudarun with its ray extra") from None
+        if ray.is_initialized():
+            yield ray
+            return
+        options: dict[str, Any] = {"address": address}
+        if address is None:
+            stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+            # With the dashboard and statistics off, Ray still starts this process, and all it does is ask
+            # the clouds' metadata addresses where it runs. Looking for TPUs can ask one too.
+            stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
+            options = {
+                "address": "local",
+                "include_dashboard": False,
+                "resources": {"TPU": 0},
+                "num_cpus": cpus,
+            }
+        stack.callback(ray.shutdown)
+        try:
+            ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise CudarunError(f"Ray cannot {f'reach {address}' if address else 'start'}: {error}") from None
+        yield ray
+
+
+def rows_from_workers(
+    lines: Iterator[Line], workers: int, address: str | None, keywords: dict[str, Any]
+) -> Generator[str, None, None]:
+    """As `make_rows`. Only this machine needs the input: its chunks reach the workers through Ray."""
+    with connected(address, workers) as ray, tempfile.NamedTemporaryFile(prefix="cudarun-") as spool:
+        device = _choose_device(keywords.get("device", "auto"), workers, ray.cluster_resources())
+        spans = _spool(spool, lines, workers, _CHUNK_BATCHES * keywords.get("max_batch", 256))
+        context = ray.data.DataContext.get_current()
+        context.execution_options.preserve_order = True
+        context.enable_progress_bars = context.print_on_execution_start = False
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        here = {f"node:{ray.util.get_node_ip_address()}": 0.01}
+        dataset = (
+            ray.data.from_items(spans, override_num_blocks=len(spans))
+            .map(_read_chunk, fn_args=[spool.name], num_cpus=0, resources=here, concurrency=1)
+            .map_batches(
+                _ChunkWorker,
+                fn_constructor_kwargs=keywords | {"device": device},
+                batch_size=1,
+                compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=1),
+                max_task_retries=_RETRIES,
+                **{"num_cpus" if device == "cpu" else "num_gpus": 1},
+            )
+        )
+        try:
+            for chunk in dataset.iter_batches(batch_size=None, prefetch_batches=0):
+                for rows, failure in zip(chunk["rows"], chunk["failure"], strict=True):
+                    if failure:
+                        raise CudarunError(f"a worker failed: {failure}")
+                    yield from rows.splitlines()
+        except ray.exceptions.RayError as error:
+            raise CudarunError(f"Ray failed; run the same command to resume ({error})") from None
+
+
+class _ChunkWorker(RayWorker):
+    def __call__(self, batch: Columns) -> dict[str, Any]:
+        """Lines and rows travel as text, which no column type can alter."""
+        lines = (Line(*json.loads(line)) for chunk in batch["lines"] for line in chunk.splitlines())
+        try:
+            return {"rows": ["\n".join(make_rows(self._llm, self._sampling, lines))], "failure": [""]}
+        except CudarunError as error:
+            return {"rows": [""], "failure": [str(error)]}
+
+
+def _choose_device(device: str, workers: int, resources: dict[str, float]) -> str:
+    """Ray would wait for ever for workers that do not fit."""
+    if device not in ("auto", "cuda", "cpu"):
+        raise RequestError(
+            "with --workers, --device is auto, cuda or cpu; CUDA_VISIBLE_DEVICES picks the GPUs"
+        )
+    if device == "auto" and not resources.get("GPU"):
+        warnings.warn("running on the CPU, slowly (--device cpu hides this): Ray has no GPU", stacklevel=1)
+        device = "cpu"
+    kind = "CPU" if device == "cpu" else "GPU"
+    if (found := int(resources.get(kind, 0))) < workers:
+        raise DeviceError(f"each worker needs a {kind} and Ray has {found}; lower --workers from {workers}")
+    return "cpu" if device == "cpu" else "cuda"
+
+
+def _spool(spool: IO[bytes], lines: Iterator[Line], workers: int, most: int) -> list[dict[str, int]]:
+    """Writes the lines, and cuts them into chunks: small enough that every worker gets one."""
+    count = 0
+    for line in lines:
+        spool.write(f"{json.dumps(line)}\n".encode())
+        count += 1
+    spool.seek(0)
+    ends, size = [0], min(most, -(-count // workers))
+    while True:
+        end = ends[-1]
+        for data in itertools.islice(spool, size):
+            end += len(data)
+            if end - ends[-1] >= _CHUNK_BYTES:
+                break
+        if end == ends[-1]:
+            return [{"start": start, "end": end} for start, end in itertools.pairwise(ends)]
+        ends.append(end)
+
+
+def _read_chunk(span: dict[str, int], path: str) -> dict[str, str]:
+    with open(path, "rb") as file:
+        file.seek(span["start"])
+        return {"lines": file.read(span["end"] - span["start"]).decode()}

@@ -1,0 +1,86 @@
+"""The class that Ray Data runs on each GPU. Importing it does not import Ray."""
+
+import functools
+import inspect
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudarun.checks import check_keywords
+from cudarun.errors import RequestError
+from cudarun.llm import LLM
+from cudarun.loading import load
+from cudarun.sampling import KEYWORDS, Sampling
+from cudarun.serve.jobs import FIELDS, run_records
+
+Columns = Mapping[str, Any]
+
+
+class RayWorker:
+    """For `Dataset.map_batches`: one engine, loaded by the first batch.
+
+    The keywords are those of `cudarun.load` and `cudarun.Sampling`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
+        check_keywords(keywords, [*inspect.signature(load).parameters, *KEYWORDS])
+        self._sampling = Sampling(**{name: keywords.pop(name) for name in KEYWORDS if name in keywords})
+        self._load_keywords = {"model": model, **keywords}
+
+    def __call__(self, batch: Columns) -> dict[str, Any]:
+        """Reads `prompt` or `messages`, and any columns named as sampling keywords. Keeps every column."""
+        if "prompt" not in batch and "messages" not in batch:
+            raise RequestError(f"the data needs a column 'prompt' or 'messages'; it has {list(batch)}")
+        names = [name for name in FIELDS if name in batch]
+        rows = zip(*(batch[name] for name in names), strict=True)
+        records = ((None, _plain(dict(zip(names, row, strict=True)))) for row in rows)
+        results = [
+            ("", [], "", 0, str(o))
+            if isinstance(o, RequestError)
+            else (o.text, o.token_ids, o.finish_reason, o.seed, "")
+            for _, o in run_records(self._llm, self._sampling, records)
+        ]
+        # Each column has one type whatever the rows hold, so that batches can be joined.
+        return {
+            **batch,
+            "text": _objects([result[0] for result in results]),
+            "token_ids": _objects([np.array(result[1], np.int64) for result in results]),
+            "finish_reason": _objects([result[2] for result in results]),
+            "seed": np.array([result[3] for result in results], np.uint64),
+            "error": _objects([result[4] for result in results]),
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_llm"}
+
+    @functools.cached_property
+    def _llm(self) -> LLM:
+        return load(**self._load_keywords)
+
+
+def _plain(value: Any) -> Any:
+    """A value as it was before Arrow, which fills gaps with nulls or NaN and so makes integers floats."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        items = ((key, _plain(item)) for key, item in value.items())
+        return {
+            key: int(item) if key in KEYWORDS and _is_whole(item) else item
+            for key, item in items
+            if (item is not None or key == "content") and item == item
+        }
+    return value
+
+
+def _is_whole(value: object) -> bool:
+    """Beyond 2**53 a float has lost digits, and is left to be refused."""
+    return isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+
+
+def _objects(values: list[Any]) -> NDArray[np.object_]:
+    return np.fromiter(values, object, len(values))

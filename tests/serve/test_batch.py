@@ -1,0 +1,241 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from cudarun import DeviceError, Sampling, cli
+from cudarun.serve import batch, commands
+from cudarun.serve.jobs import run_records
+from cudarun.serve.rows import job_digest
+from tests.engine.fake_runner import NAN_TOKEN, FakeRunner, fake_llm
+from tests.serve.conftest import read_rows, wait_until, write_lines
+
+FROZEN = Path(__file__).parent / "frozen"
+RECORDS = [
+    {"id": "a", "prompt": "Grüß 😀", "max_tokens": 30},
+    {"id": 2**70, "messages": [{"role": "user", "content": "Hi"}], "template_kwargs": {"tail": ">"}},
+    {"prompt": [1, 2, 3], "temperature": 1, "stop": None},
+]
+
+
+@pytest.fixture
+def runners(monkeypatch):
+    """Has the command load fake models, and lists their runners."""
+    loaded = []
+
+    def load(**options):
+        loaded.append(FakeRunner())
+        return fake_llm(loaded[-1])
+
+    monkeypatch.setattr(commands, "load", load)
+    return loaded
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_lines(tmp_path / "in.jsonl", RECORDS)
+
+
+@pytest.fixture
+def target(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+@pytest.fixture
+def run(runners, source, target):
+    def run(*flags, source=source, target=target):
+        return cli.main(["batch", str(source), str(target), "-m", "a/fake", "--max-tokens", "4", *flags])
+
+    return run
+
+
+def test_rows_hold_what_generate_gives_in_the_order_of_the_lines(run, target):
+    assert run() == 0
+    rows, llm = read_rows(target), fake_llm()
+    outs = [
+        *llm.generate("Grüß 😀", max_tokens=30),
+        *llm.chat(RECORDS[1]["messages"], template_kwargs={"tail": ">"}, max_tokens=4),
+        *llm.generate([1, 2, 3], temperature=1, seed=rows[2]["seed"], max_tokens=4),
+    ]
+    assert [(row["line"], row["id"]) for row in rows] == [(1, "a"), (2, 2**70), (3, None)]
+    for row, out in zip(rows, outs, strict=True):
+        assert list(row) == ["line", "id", "text", "token_ids", "finish_reason", "seed", "fingerprint"]
+        assert (row["text"], row["token_ids"], row["finish_reason"]) == (out.text, out.token_ids, "length")
+
+
+def test_equal_lines_get_their_own_seeds_unless_one_is_given(run, source, target):
+    write_lines(source, [{"prompt": "a"}, {"prompt": "a"}, {"prompt": "a", "seed": 0}])
+    run()
+    assert len({row["seed"] for row in read_rows(target)}) == 3
+    target.unlink()
+    run("--seed", "5", "--top-logprobs", "2")
+    rows = read_rows(target)
+    assert [row["seed"] for row in rows] == [5, 5, 0]
+    assert (len(rows[0]["logprobs"]), [len(top) for top in rows[0]["top_logprobs"]]) == (4, [2] * 4)
+
+
+def test_a_bad_line_gets_an_error_row_and_the_rest_run(run, source, target, capsys, monkeypatch):
+    monkeypatch.setattr(batch, "MAX_LINE_CHARACTERS", 3000)
+    bad = {
+        b'{"prompt": "a"': "not valid JSON",
+        b'"a"': "must be a JSON object",
+        b"[" * 2000: "not valid JSON",
+        b'{"id": 1e999, "prompt": "a"}': "not a finite number",
+        b'{"prompt": "caf\xe9"}': "not UTF-8",
+        b'{"prompt": "%s"}' % (b"a" * 7000): "limit of 3,000 characters",
+        b'{"prompt": "%s"}' % (b"a" * 2000): "max_context=1024",
+        b'{"id": 7}': "exactly one of",
+        b'{"prompt": "a", "messages": []}': "exactly one of",
+        b'{"prompt": "a", "tools": [{}]}': "need 'messages'",
+        b'{"prompt": ["a", "b"]}': "token id",
+        b'{"prompt": "\\ud800"}': "surrogate",
+        b'{"prompt": "a", "temprature": 1}': "did you mean 'temperature'",
+        b'{"prompt": [%d]}' % NAN_TOKEN: "not finite",
+    }
+    source.write_bytes(b"\n".join([*bad, b'{"prompt": "a"}']))
+    for _ in "first run", "resumed":
+        assert run() == 2
+        *failed, good = read_rows(target)
+        assert [row["line"] for row in [*failed, good]] == list(range(1, len(bad) + 2))
+        for row, message in zip(failed, bad.values(), strict=True):
+            assert message in row["error"]
+        assert (failed[7]["id"], len(good["text"])) == (7, 4)
+        assert "14 of 15 lines failed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n \n"])
+def test_other_encodings_and_line_ends_read_as_a_clean_file(run, source, target, encoding, newline):
+    run()
+    clean = read_rows(target)
+    target.unlink()
+    source.write_bytes(newline.join(json.dumps(r, ensure_ascii=False) for r in RECORDS).encode(encoding))
+    assert run() == 0
+    numbers = [1, 3, 5] if " " in newline else [1, 2, 3]
+    assert read_rows(target) == [row | {"line": n} for row, n in zip(clean, numbers, strict=True)]
+
+
+def test_an_output_cut_anywhere_resumes_to_the_same_bytes(run, runners, target):
+    run()
+    whole = target.read_bytes()
+    row = whole.index(b"\n")
+    for cut in [*range(13), *range(row - 1, row + 13), len(whole) - 1]:
+        target.write_bytes(whole[:cut] + b"\0" * (cut % 2) * 9)
+        assert run("--max-batch", "3") == 0
+        assert target.read_bytes() == whole
+        assert sum(len(step.starts) for step in runners[-1].steps) == 3 - whole[:cut].count(b"\n")
+
+
+def test_a_finished_output_loads_no_model_and_new_lines_extend_it(run, runners, source, target):
+    assert (run(), run(), len(runners)) == (0, 0, 1)
+    write_lines(source, [*RECORDS, {"prompt": "more"}])
+    assert (run(), len(read_rows(target))) == (0, 4)
+
+
+def test_the_output_of_another_input_model_or_settings_is_refused_untouched(
+    run, source, target, tmp_path, capsys
+):
+    run()
+    whole = target.read_bytes()
+
+    def check(*flags, content=whole[:-5], **paths):
+        target.write_bytes(content)
+        assert run(*flags, **paths) == 2
+        assert "belongs to another run" in capsys.readouterr().err
+        assert target.read_bytes() == content
+
+    check("-m", "a/other")
+    check("--temperature", "0.5")
+    check("--kv-cache", "int8")
+    check(source=write_lines(tmp_path / "other", [RECORDS[0], {"prompt": "changed"}, RECORDS[2]]))
+    check(source=write_lines(tmp_path / "other", RECORDS[:1]))
+    for content in b"my notes", b"my notes\n", source.read_bytes(), whole.splitlines(True)[0] * 2:
+        check(content=content)
+    assert run(target=source) == 2
+    assert read_rows(source) == RECORDS
+
+
+def test_a_local_model_counts_by_content_not_by_path(model, tmp_path):
+    copy = shutil.copytree(model, tmp_path / "copy")
+    assert job_digest(str(copy), {}) == job_digest(model, {})
+    digests = set()
+    for fill in b"ab":
+        (copy / "model.safetensors").write_bytes(bytes(10**5) + bytes([fill]) * 10**6 + bytes(10**5))
+        digests.add(job_digest(str(copy), {}))
+    assert len(digests) == 2
+
+
+def test_an_output_of_the_first_release_still_resumes(run, target):
+    """These files are never regenerated. The output ends in half a row."""
+    frozen = (FROZEN / "output.jsonl").read_bytes()
+    target.write_bytes(frozen)
+    assert run("--kv-cache", "int8", "--stop", "!", source=FROZEN / "input.jsonl") == 2
+    assert target.read_bytes().startswith(frozen[: frozen.rindex(b"\n")])
+    assert [(row["line"], "error" in row) for row in read_rows(target)] == [
+        (1, False),
+        (3, True),
+        (4, False),
+        (5, False),
+    ]
+    assert job_digest(str(FROZEN / "model"), {}) == "8207ec3497f1e6d3"
+
+
+def test_a_missing_input_leaves_no_output(run, tmp_path, target):
+    assert (run(source=tmp_path / "absent"), target.exists()) == (1, False)
+
+
+def test_a_second_run_cannot_write_the_same_output(run, target, capsys):
+    fcntl = pytest.importorskip("fcntl")
+    with target.open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        assert run() == 2
+    assert "another run is writing" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_says_how_to_go_on(run, capsys):
+    assert run(target="/dev/full") == 1
+    assert "run the same command to resume" in capsys.readouterr().err
+
+
+def test_a_device_fault_stops_the_run_and_blames_no_line(run, target, monkeypatch):
+    def fail(step):
+        raise DeviceError("illegal address")
+
+    runner = FakeRunner()
+    runner.before_submit = fail
+    monkeypatch.setattr(commands, "load", lambda **options: fake_llm(runner))
+    assert (run(), target.read_bytes()) == (1, b"")
+
+
+def test_an_endless_input_is_read_only_a_little_ahead_of_the_output():
+    runner, read = FakeRunner(max_batch=2), []
+
+    def records():
+        while True:
+            read.append(None)
+            yield None, {"prompt": "a", "max_tokens": 900 if len(read) == 1 else 1}
+
+    results = run_records(fake_llm(runner), Sampling(), records())
+    for written in range(200):
+        next(results)
+        assert len(read) - written <= 64
+
+
+def test_a_killed_run_resumes_with_every_row_once(model, source, target):
+    write_lines(source, [{"id": i, "prompt": f"p{i}"} for i in range(200)])
+    arguments = ["batch", str(source), str(target), "-m", model, "--random-weights", "--device", "cpu"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "cudarun", *arguments, "--max-tokens=16", "--max-batch=1"]
+    ) as process:
+        try:
+            wait_until(lambda: target.exists() and target.stat().st_size)
+        finally:
+            process.kill()
+    assert target.read_bytes().count(b"\n") < 200
+    assert cli.main([*arguments, "--max-tokens=16"]) == 0
+    assert [row["id"] for row in read_rows(target)] == list(range(200))

@@ -1,0 +1,111 @@
+"""A real Ray with CPU workers, private to this machine."""
+
+import os
+import pickle
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import cudarun
+from cudarun import RequestError, cli
+from cudarun.serve import RayWorker
+from cudarun.serve.ray_batch import connected
+from tests.serve.conftest import read_rows, wait_until, write_lines
+
+OPTIONS = {"device": "cpu", "random_weights": True}
+HI = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture(scope="module")
+def ray():
+    pytest.importorskip("ray")
+    with connected(None, 2) as ray:
+        yield ray
+
+
+def batch(model, source, target, *flags):
+    arguments = [
+        source,
+        target,
+        "-m",
+        model,
+        "--random-weights",
+        "--device",
+        "cpu",
+        "--max-tokens",
+        16,
+        *flags,
+    ]
+    return cli.main(["batch", *map(str, arguments)])
+
+
+def test_the_worker_checks_its_keywords_and_pickles_after_use(model):
+    with pytest.raises(RequestError, match="did you mean 'max_tokens'"):
+        RayWorker(model, max_token=1)
+    worker = RayWorker(model, max_tokens=3, **OPTIONS)
+    with pytest.raises(RequestError, match="needs a column"):
+        worker({"question": np.array(["a"])})
+    tokens = worker({"prompt": np.array([[1, 2]])})["token_ids"][0]
+    assert (
+        pickle.loads(pickle.dumps(worker))({"prompt": [[1, 2]]})["token_ids"][0].tolist() == tokens.tolist()
+    )
+
+
+def test_the_private_cluster_is_on_loopback_and_runs_no_usage_reporter(ray):
+    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+    assert "dashboard" not in ray._private.worker._global_node.all_processes
+
+
+def test_map_batches_gives_what_generate_does_and_keeps_other_columns(ray, model):
+    items = [
+        {"key": 0, "prompt": "a", "messages": None, "max_tokens": 2},
+        {"key": 1, "prompt": None, "messages": HI, "max_tokens": None},
+        {"key": 2, "prompt": "", "messages": None, "max_tokens": None},
+    ]
+    dataset = ray.data.from_items(items, override_num_blocks=1).map_batches(
+        RayWorker,
+        fn_constructor_kwargs={"model": model, "max_tokens": 5, **OPTIONS},
+        batch_size=2,
+        compute=ray.data.ActorPoolStrategy(size=1),
+    )
+    rows = sorted(dataset.take_all(), key=lambda row: row["key"])
+    with cudarun.load(model, **OPTIONS) as llm:
+        outs = [*llm.generate("a", max_tokens=2), *llm.chat(HI, max_tokens=5)]
+    assert [(list(row["token_ids"]), row["text"], row["error"]) for row in rows[:2]] == [
+        (out.token_ids, out.text, "") for out in outs
+    ]
+    assert "no tokens" in rows[2]["error"]
+
+
+def test_workers_write_the_single_process_output_even_if_one_is_killed(ray, model, tmp_path):
+    records = [{"id": i, "prompt": f"p{i}"} for i in range(300)]
+    source = write_lines(tmp_path / "in", [{"messages": HI}, "bad", *records])
+    single, spread = tmp_path / "single", tmp_path / "spread"
+    assert batch(model, source, single) == 2
+    with ThreadPoolExecutor() as pool:
+        status = pool.submit(batch, model, source, spread, "--workers", 2, "--max-batch", 1)
+        wait_until(lambda: status.done() or (spread.exists() and spread.stat().st_size), 120)
+        actors = ray._private.state.actors().values()
+        alive = [a["Pid"] for a in actors if "ChunkWorker" in a["ActorClassName"] and a["State"] == "ALIVE"]
+        os.kill(alive[0], signal.SIGKILL)
+        assert spread.read_bytes().count(b"\n") < 250
+        assert status.result(120) == 2
+    assert read_rows(spread) == read_rows(single)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--workers 3", "each worker needs a CPU and Ray has 2"),
+        ("--workers 4096 --device cuda", "each worker needs a GPU"),
+        ("--workers 1 --device cuda:1", "CUDA_VISIBLE_DEVICES"),
+        ("--workers 0", "--workers must be"),
+        ("--ray-address auto", "needs --workers"),
+        ("--workers 1 --max-context 9999", "a worker failed: max_context=9999"),
+    ],
+)
+def test_a_job_that_cannot_run_fails_in_one_line(ray, model, tmp_path, capsys, flags, message):
+    assert batch(model, write_lines(tmp_path / "in", [{"prompt": "a"}]), tmp_path / "out", *flags.split())
+    assert message in capsys.readouterr().err.splitlines()[-1]
