@@ -17,6 +17,7 @@ from cudarun.flags import JSON_VALUE, add_load_flags, add_sampling_flags, load_k
 from cudarun.loading import load
 from cudarun.results import Delta
 from cudarun.sampling import Sampling
+from cudarun.serve.commands import add_batch_flags, add_serve_flags, batch, serve
 
 Command = Callable[[Namespace], int]
 
@@ -66,6 +67,8 @@ def _parser() -> ArgumentParser:
     command.add_argument("--system", metavar="TEXT", help="the system message")
     command.add_argument("--template-kwargs", help="such as '{\"enable_thinking\": false}'", **JSON_VALUE)
 
+    add("batch", batch, add_batch_flags, add_load_flags, add_sampling_flags)
+    add("serve", serve, add_serve_flags, add_load_flags)
     add("doctor", _doctor).add_argument("-m", "--model", help="also check that this checkpoint opens")
     return parser
 
