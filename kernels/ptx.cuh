@@ -12,8 +12,9 @@ __device__ __forceinline__ int4* dynamic_shared() {
 // Tells the compiler that a pointer read from memory is to global memory.
 template <class T>
 __device__ __forceinline__ T* as_global(T* pointer) {
-  __builtin_assume(__isGlobal(static_cast<const void*>(pointer)));  // NVRTC 12 needs the cast
-  return pointer;
+  size_t address;
+  asm("cvta.to.global.u64 %0, %1;" : "=l"(address) : "l"(pointer));
+  return static_cast<T*>(__cvta_global_to_generic(address));
 }
 
 // Programmatic dependent launch. A kernel may start while earlier ones still run. Until it has
