@@ -17,8 +17,8 @@ from cudarun.serve.rows import Line, make_rows
 
 _CHUNK_BATCHES = 8  # times max_batch: the lines that a worker takes at a time
 _CHUNK_BYTES = 32 << 20
-_RETRIES = 5  # of a chunk whose worker died
 _LOCAL_ENVIRONMENT = {
+    "RAY_BACKEND_LOG_LEVEL": "fatal",  # Ray Data's own actors draw a needless error from Ray's core
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps every service on loopback
 }
@@ -53,7 +53,7 @@ def connected(address: str | None, cpus: int) -> Iterator[Any]:
         stack.callback(ray.shutdown)
         try:
             ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
-        except (OSError, RuntimeError, ValueError) as error:
+        except Exception as error:  # Ray raises plain ones
             raise CudarunError(f"Ray cannot {f'reach {address}' if address else 'start'}: {error}") from None
         yield ray
 
@@ -72,13 +72,18 @@ def rows_from_workers(
         here = {f"node:{ray.util.get_node_ip_address()}": 0.01}
         dataset = (
             ray.data.from_items(spans, override_num_blocks=len(spans))
-            .map(_read_chunk, fn_args=[spool.name], num_cpus=0, resources=here, concurrency=1)
+            .map(
+                _read_chunk,
+                fn_args=[spool.name],
+                num_cpus=0,
+                resources=here,
+                compute=ray.data.TaskPoolStrategy(size=1),
+            )
             .map_batches(
                 _ChunkWorker,
                 fn_constructor_kwargs=keywords | {"device": device},
                 batch_size=1,
                 compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=1),
-                max_task_retries=_RETRIES,
                 **{"num_cpus" if device == "cpu" else "num_gpus": 1},
             )
         )
