@@ -1,0 +1,88 @@
+"""NVRTC builds the kernels of the 30B shape for every supported GPU. This needs no GPU."""
+
+import ctypes
+import functools
+import itertools
+import re
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+
+from cudarun.cuda.gpu import COMPILE_OPTIONS
+from cudarun.cuda.kernels import SHIPPED, assemble, read_sources
+from cudarun.cuda.layout import FORMATS
+from tests.devices import SHAPE_30B, RecordingDevice, record_steps
+
+VERSIONS = (12, 13)
+SHARED_LIMITS = {"sm_80": 163 * 1024, "sm_89": 99 * 1024, "sm_90": 227 * 1024, "sm_120": 99 * 1024}
+BUILDS = [(version, target) for version in VERSIONS for target in SHARED_LIMITS]
+ENTRIES = sorted(path.stem for path in SHIPPED.glob("*.cu"))
+
+
+@functools.cache
+def load_nvrtc(version):
+    found = [path for root in sys.path for path in Path(root).glob(f"nvidia/*/lib/libnvrtc.so.{version}")]
+    if not found:
+        pytest.skip(f"the wheel of NVRTC {version} is not installed")
+    ctypes.CDLL(str(next(found[0].parent.glob(f"libnvrtc-builtins.so.{version}.*"))))
+    return ctypes.CDLL(str(found[0]))
+
+
+def static_shared_bytes(version, target, source):
+    """Compiles to machine code, as CuPy does, and fails with the compiler's log."""
+    nvrtc, program, size = load_nvrtc(version), ctypes.c_void_p(), ctypes.c_size_t()
+    flags = [*COMPILE_OPTIONS, "-ftz=true", f"-arch={target}", "--ptxas-options=-v"]
+    assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None) == 0
+    options = (ctypes.c_char_p * len(flags))(*map(str.encode, flags))
+    status = nvrtc.nvrtcCompileProgram(program, len(flags), options)
+    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+    text = ctypes.create_string_buffer(size.value)
+    nvrtc.nvrtcGetProgramLog(program, text)
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    log = text.value.decode()
+    assert status == 0, log
+    usage = re.search(r"Used \d+ registers(?:.* (\d+) bytes smem)?", log)
+    assert usage, log
+    return int(usage[1] or 0)
+
+
+@functools.cache
+def launched_variants(shared_limit):
+    """By kernel and then by format: the source and dynamic shared bytes of what the launchers ask for."""
+    variants = defaultdict(lambda: defaultdict(list))
+    recorder = RecordingDevice(shared_limit)
+    for weights, kv_cache in [("q8_0", "f16"), ("bf16", "int8")]:
+        options = {"weights": weights, "kv_cache": kv_cache, "max_batch": 256, "max_context": 4096}
+        record_steps(recorder, SHAPE_30B, [1, 4, 32, 256, 4096], random_weights=True, **options)
+    sources = read_sources(None)
+    for entry in ("read_ceiling", "softmax"):  # no model launches these, or the next
+        recorder.compile(assemble(sources, entry, {}), entry, 0)
+    for entry, format in itertools.product(("pack_inputs", "unpack_inputs", "unpack"), FORMATS.values()):
+        recorder.compile(assemble(sources, entry, {**format.constants, "kSlices": 8}), entry, 0)
+    for source, entry, shared_bytes in recorder.compiled:
+        formats = tuple(re.findall(r"^#define (?:BF16_WEIGHTS|INT8_CACHE) .*", source, re.MULTILINE))
+        variants[entry][formats].append((source, shared_bytes))
+    return variants
+
+
+@pytest.mark.parametrize(("version", "target"), BUILDS)
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_a_kernel_compiles_and_its_shared_memory_fits(entry, version, target):
+    """In each format. The builds take the variants of a kernel in turn, since all of them would be slow."""
+    limit = SHARED_LIMITS[target]
+    by_format = launched_variants(limit)[entry]
+    assert by_format, f"nothing launches {entry}.cu"
+    for variants in by_format.values():
+        source, _ = variants[BUILDS.index((version, target)) * len(variants) // len(BUILDS)]
+        most_dynamic = max(shared_bytes for _, shared_bytes in variants)
+        assert static_shared_bytes(version, target, source) + most_dynamic <= limit
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_static_shared_memory_is_measured_and_a_compile_error_is_noticed(version):
+    source = "__global__ void k(int* x) { __shared__ int s[300]; s[*x] = 1; __syncthreads(); *x = s[9]; }"
+    assert static_shared_bytes(version, "sm_90", source) == 1200
+    with pytest.raises(AssertionError, match="undefined"):
+        static_shared_bytes(version, "sm_90", source.replace("= 1", "= missing"))
