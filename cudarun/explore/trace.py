@@ -55,12 +55,15 @@ class Trace:
             title = f"Gates in layer {layer}"
             np.put_along_axis(values, self.experts[layer], self.gates[layer], axis=1)
         ax = ax or new_axes(8, 1.5 + 0.15 * min(len(values), _MOST_LABELLED_TOKENS))
-        image = ax.imshow(values, cmap="Blues", vmin=0, aspect="auto")
-        ax.figure.colorbar(image, ax=ax, label=unit)
+        # A first token often gives one expert a gate near 1, which would wash out all the others.
+        darkest = values.max() if layer is None else np.quantile(self.gates[layer], 0.99)
+        image = ax.imshow(values, cmap="Blues", vmin=0, vmax=darkest, aspect="auto")
+        ax.figure.colorbar(image, ax=ax, label=unit, extend="max" if darkest < values.max() else "neither")
         ax.set(title=title, xlabel="expert", ylabel=rows)
         ax.locator_params(integer=True)
         if layer is not None and tokens <= _MOST_LABELLED_TOKENS:
-            ax.set_yticks(range(tokens), list(map(visible, self.tokens)), fontsize=8, parse_math=False)
+            labels = [visible(token).replace(" ", "␣") for token in self.tokens]
+            ax.set_yticks(range(tokens), labels, fontsize=8, parse_math=False)
         return ax
 
 

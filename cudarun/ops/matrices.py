@@ -14,7 +14,7 @@ from cudarun.ops.call import Array, Call, calling, check_format, to_host
 
 _STAGING_BYTES = 16 << 20
 # Each choice's kernel, and a token count at which the model picks it.
-_KERNELS = {"dp4a": ("gemv_dp4a", 1), "mma": ("gemm_split_k", 8), "mma_tiled": ("gemm_tiled", 64)}
+_KERNELS = {"dp4a": ("gemv_dp4a", 1), "mma": ("gemm_split_k", 8), "mma_tiled": ("gemm_tiled", 4096)}
 _ROUTER_BLOCK = {"kWarps": 4, "kWarpExperts": 4, "kWarpRows": 4}
 
 
