@@ -73,22 +73,52 @@ __device__ __forceinline__ void apply_ranges(float4 (&scores)[8], const Bits16* 
 }
 #endif
 
+// The tile's two matrix products, by one warp on mma.sync.
+struct WarpProducts {
+  static constexpr int kWarpsTogether = 1;
+  static constexpr int kWordsAtOnce = 1;
+
+  template <int kThreads>
+  static __device__ __forceinline__ void arrange(CacheTile&) {}
+
+  static __device__ __forceinline__ void score(float4 (&scores)[8], const Queries& queries,
+                                               const CacheTile& tile) {
+    const CacheElement* keys = tile.keys[0][0] + lane_index() * 8;
+#pragma unroll
+    for (int group = 0; group < kKeyGroups; ++group) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int4 key = load_elements(keys + (group * kPageTokens + i * 8) * 32);
+        if (group == 0) scores[i] = {};
+        mma_f16(scores[i], queries.fragment[group][0], key.x, key.y);
+        mma_f16(scores[i], queries.fragment[group][1], key.z, key.w);
+      }
+    }
+  }
+
+  // Dimensions 8 * word + 2t and the next of the tile's output: x and y for the first query.
+  static __device__ __forceinline__ void weigh_values(float4 (&output)[1],
+                                                      const TileWeights& weights,
+                                                      const CacheTile& tile, int word) {
+    const CacheElement* values = tile.values[0][0] + lane_index() * 8;
+    output[0] = {};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int4 value = load_elements(values + (half * kHeadSize + word * 8) * 32);
+      mma_f16(output[0], weights.fragment[2 * half], value.x, value.y);
+      mma_f16(output[0], weights.fragment[2 * half + 1], value.z, value.w);
+    }
+  }
+};
+
 // The lane's two queries see the tile's positions up to last.x and last.y.
+template <class Products>
 __device__ __forceinline__ TileWeights weigh_positions(const Queries& queries,
                                                        const CacheTile& tile, int2 last,
                                                        float scale) {
   constexpr float kLevels = INT8_CACHE ? 127.f : 1.f;  // of an element, per unit of its range
-  const CacheElement* keys = tile.keys[0][0] + lane_index() * 8;
-  float4 scores[8] = {};
-#pragma unroll
-  for (int group = 0; group < kKeyGroups; ++group) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int4 key = load_elements(keys + (group * kPageTokens + i * 8) * 32);
-      mma_f16(scores[i], queries.fragment[group][0], key.x, key.y);
-      mma_f16(scores[i], queries.fragment[group][1], key.z, key.w);
-    }
-  }
+  float4 scores[8];
+  Products::score(scores, queries, tile);
 #if INT8_CACHE
   apply_ranges(scores, tile.key_ranges);
 #endif
@@ -136,20 +166,6 @@ __device__ __forceinline__ TileWeights weigh_positions(const Queries& queries,
         static_cast<int>(pack_f16(high.x, high.y)), static_cast<int>(pack_f16(high.z, high.w))};
   }
   return weights;
-}
-
-// Dimensions 8 * word + 2t and the next of the tile's output: x and y for the first query.
-__device__ __forceinline__ float4 weigh_values(const TileWeights& weights, const CacheTile& tile,
-                                               int word) {
-  const CacheElement* values = tile.values[0][0] + lane_index() * 8;
-  float4 output = {};
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int4 value = load_elements(values + (half * kHeadSize + word * 8) * 32);
-    mma_f16(output, weights.fragment[2 * half], value.x, value.y);
-    mma_f16(output, weights.fragment[2 * half + 1], value.z, value.w);
-  }
-  return output;
 }
 
 // Writes one of the lane's two queries to its kHeadSize outputs and its softmax.

@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, 3)
     const CacheTile* tile = cache.tile(item.slot, min(page, last_page), kv_head);
     CacheTile* newest = cache.tile(item.slot, last_page, kv_head);
     const Rotation rotation(parameters, angles, item.position);
-    if (page <= last_page) prefetch_by_warp<sizeof(CacheTile)>(tile);
+    if (page <= last_page) prefetch_to_l2(tile->keys, sizeof(tile->keys));
     wait_for_previous_kernel();
 
     prepare_heads<kChunkTiles>(queries[0], last_page < first_page + kChunkTiles ? newest : nullptr,
@@ -48,11 +48,14 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, 3)
       const int heads[2] = {quad_index(), quad_index() + 8};
       const Queries own(queries[min(heads[0], kGroup - 1)], queries[min(heads[1], kGroup - 1)]);
       const int last = item.position - page * kPageTokens;
-      const TileWeights weights = weigh_positions(own, *tile, {last, last}, scale);
+      const TileWeights weights = weigh_positions<WarpProducts>(own, *tile, {last, last}, scale);
       float4 output[kOutputWords];
 #pragma unroll
-      for (int word = 0; word < kOutputWords; ++word)
-        output[word] = weigh_values(weights, *tile, word);
+      for (int word = 0; word < kOutputWords; ++word) {
+        float4 product[1];
+        WarpProducts::weigh_values(product, weights, *tile, word);
+        output[word] = product[0];
+      }
 #pragma unroll
       for (int query = 0; query < 2; ++query) {
         if (heads[query] >= kGroup) continue;

@@ -3,7 +3,7 @@
 //   queries  [rows, kHeads, kPaddedHead] f16
 // A block takes one item and one KV head. Its kWarps x 16 queries are the item's rows times that
 // head's query heads. It walks the cache tiles in order, through kStages stages of shared memory.
-#include "attention.cuh"
+#include "attention_wgmma.cuh"
 
 struct Item {
   int first_row;
@@ -18,15 +18,21 @@ struct Attention {
   Softmax softmax[2] = {{kNoMaximum, 0.f}, {kNoMaximum, 0.f}};
   float4 output[kOutputWords] = {};
 
-  template <class Later>
-  __device__ __forceinline__ void fold_in(const Softmax (&later_softmax)[2], Later later_output) {
+  // get_words(words, first) gives kWords words of the later output at a time.
+  template <int kWords, class GetWords>
+  __device__ __forceinline__ void fold_in(const Softmax (&later_softmax)[2], GetWords get_words) {
     const Fold first(softmax[0], later_softmax[0]);
     const Fold second(softmax[1], later_softmax[1]);
 #pragma unroll
-    for (int word = 0; word < kOutputWords; ++word) {
-      const float4 later = later_output(word);
-      output[word] = {first(output[word].x, later.x), first(output[word].y, later.y),
-                      second(output[word].z, later.z), second(output[word].w, later.w)};
+    for (int word = 0; word < kOutputWords; word += kWords) {
+      float4 later[kWords];
+      get_words(later, word);
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) {
+        float4& own = output[word + i];
+        own = {first(own.x, later[i].x), first(own.y, later[i].y), second(own.z, later[i].z),
+               second(own.w, later[i].w)};
+      }
     }
   }
 };
@@ -77,26 +83,31 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32)
   };
   const Queries own(source(0), source(1));
   const int2 positions = {item.first_position + row_of(0), item.first_position + row_of(1)};
-  const bool warp_has_rows = warp_index() * 16 / kGroup < item.rows;
+  constexpr int kTogether = PrefillProducts::kWarpsTogether;
+  const bool warp_has_rows = warp_index() / kTogether * kTogether * 16 / kGroup < item.rows;
 
   Attention total;
   for (int first_page = 0; first_page < pages; first_page += kChunkTiles) {
     Attention chunk;
 #pragma unroll 1
     for (int page = first_page; page < min(first_page + kChunkTiles, pages); ++page) {
+      CacheTile& tile = *stage_of(page);
       wait_for_copies<kStages - 2>();
+      PrefillProducts::arrange<kWarps * 32>(tile);
       __syncthreads();
       if (page + kStages - 1 < pages) fetch_tile(page + kStages - 1, upcoming);
       commit_copies();
       upcoming = tile_of(page + kStages);
       if (!warp_has_rows) continue;
       // A tile that lies wholly in a query's future folds in as nothing, exactly.
-      const CacheTile& tile = *stage_of(page);
       const int2 last = {positions.x - page * kPageTokens, positions.y - page * kPageTokens};
-      const TileWeights weights = weigh_positions(own, tile, last, scale);
-      chunk.fold_in(weights.softmax, [&](int word) { return weigh_values(weights, tile, word); });
+      const TileWeights weights = weigh_positions<PrefillProducts>(own, tile, last, scale);
+      chunk.fold_in<PrefillProducts::kWordsAtOnce>(weights.softmax, [&](auto& words, int first) {
+        PrefillProducts::weigh_values(words, weights, tile, first);
+      });
     }
-    total.fold_in(chunk.softmax, [&](int word) { return chunk.output[word]; });
+    total.fold_in<1>(chunk.softmax,
+                     [&](auto& words, int first) { words[0] = chunk.output[first]; });
   }
 
 #pragma unroll

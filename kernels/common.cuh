@@ -62,16 +62,6 @@ __device__ __forceinline__ T reduce_block(T value, Operation operation) {
   return value;
 }
 
-// Has the warp ask for kBytes, in whole lines, to be brought into L2.
-template <int kBytes>
-__device__ __forceinline__ void prefetch_by_warp(const void* start) {
-  const char* own = static_cast<const char*>(start) + lane_index() * 128;
-#pragma unroll
-  for (int byte = 0; byte < kBytes; byte += 32 * 128) {
-    if (byte + 32 * 128 <= kBytes || byte + lane_index() * 128 < kBytes) prefetch_to_l2(own + byte);
-  }
-}
-
 // The sum of the values in this lane and the lanes below it.
 __device__ __forceinline__ int sum_up_to_lane(int value) {
 #pragma unroll

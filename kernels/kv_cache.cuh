@@ -8,6 +8,7 @@
 #include "common.cuh"
 
 constexpr int kPageTokens = 64;
+constexpr int kHeadSize = HEAD_SIZE;
 constexpr int kGroup = kHeads / kKvHeads;  // query heads per KV head
 constexpr int kKeyGroups = (kHeadSize + 31) / 32;
 constexpr int kPaddedHead = kKeyGroups * 32;

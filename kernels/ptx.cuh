@@ -41,9 +41,13 @@ __device__ __forceinline__ int4 load_streaming(const int4* address) {
   return word;
 }
 
-// Asks for the 128-byte line around an address.
-__device__ __forceinline__ void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+// Has one lane of the warp ask for whole 16-byte words to be brought into L2. Only a hint.
+__device__ __forceinline__ void prefetch_to_l2(const void* start, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  if (threadIdx.x % 32 == 0) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes) : "memory");
+  }
+#endif
 }
 
 // Starts a 16-byte copy from global to shared memory.
@@ -156,3 +160,40 @@ __device__ __forceinline__ unsigned warp_max_unsigned(unsigned value) {
   asm volatile("redux.sync.max.u32 %0, %1, 0xffffffff;" : "=r"(greatest) : "r"(value));
   return greatest;
 }
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define HAS_WGMMA 1
+
+// Makes this thread's writes to shared memory visible to wgmma, once a barrier has followed.
+__device__ __forceinline__ void publish_to_wgmma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Starts sum (+)= a 64 x 16 by 16 x 64 product of f16 values, by four warps. `a` and `sum` are as
+// in mma_f16, each warp with 16 rows. The second operand is in shared memory, in blocks of 8
+// columns x 16 bytes: the next 8 values are 128 bytes on, and the next 8 columns 512.
+__device__ __forceinline__ void wgmma_f16(float4 (&sum)[8], int4 a, const void* b, bool adds) {
+  constexpr unsigned long long kStrides = 128ull / 16 << 16 | 512ull / 16 << 32;
+  const unsigned long long descriptor = kStrides | __cvta_generic_to_shared(b) / 16 % (1 << 14);
+#define WORD(i) "+f"(sum[i].x), "+f"(sum[i].y), "+f"(sum[i].z), "+f"(sum[i].w)
+  asm volatile(
+      "{.reg .pred adds; setp.ne.b32 adds, %37, 0; "
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
+      "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,"
+      "%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, "
+      "{%32,%33,%34,%35}, %36, adds, 1, 1, 0;}"
+      : WORD(0), WORD(1), WORD(2), WORD(3), WORD(4), WORD(5), WORD(6), WORD(7)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor), "r"(static_cast<int>(adds)));
+}
+
+// These two enclose a run of wgmma_f16 calls. Only after the second may `sum` be read.
+__device__ __forceinline__ void begin_wgmma() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void end_wgmma(float4 (&sum)[8]) {
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+               : WORD(0), WORD(1), WORD(2), WORD(3), WORD(4), WORD(5), WORD(6), WORD(7)::"memory");
+#undef WORD
+}
+#endif

@@ -19,8 +19,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, 1)
   if (first_expert >= kExperts || first_row >= rows) return;
   const int experts = min(kWarpExperts, kExperts - first_expert);
   weights += first_expert * kRowWords;
-  for (int e = 0; e < experts && blockIdx.y == 0; ++e)
-    prefetch_by_warp<kWidth * 4>(weights + e * kRowWords);
+  if (blockIdx.y == 0) prefetch_to_l2(weights, experts * kWidth * 4);
   wait_for_previous_kernel();
 
   float sum[kWarpRows][kWarpExperts] = {};

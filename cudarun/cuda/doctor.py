@@ -4,8 +4,10 @@ import contextlib
 from collections.abc import Callable
 from pathlib import Path
 
-from cudarun.cuda.gpu import Gpu, driver_version, import_cuda, nvrtc_version
+from cudarun.cuda.compiler import nvrtc_version
+from cudarun.cuda.gpu import Gpu
 from cudarun.cuda.kernels import Kernels
+from cudarun.cuda.libraries import driver_version, import_cuda
 from cudarun.cuda.pages import Pages
 from cudarun.errors import DeviceError
 
@@ -33,7 +35,7 @@ def _driver() -> str:
 
 
 def _nvrtc() -> str:
-    """CuPy may have picked a system library over the wheel's, so this names the file."""
+    """A system library may have been picked over the wheel's, so this names the file."""
     version = nvrtc_version()
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/maps").read_text().splitlines():

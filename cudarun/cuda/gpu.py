@@ -2,8 +2,6 @@
 
 import ctypes
 import functools
-import importlib
-import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar
@@ -11,50 +9,19 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from cudarun.cuda.compiler import cubin_file, nvrtc_version
 from cudarun.cuda.device import Argument, Buffer, Kernel
 from cudarun.cuda.kernels import round_up
+from cudarun.cuda.libraries import driver_version, import_cuda
 from cudarun.errors import DeviceError
 
-COMPILE_OPTIONS = ("--std=c++17", "--fmad=false", "--diag-suppress=177")
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 _STAGES = 3
 _STAGE_BYTES = 32 << 20
 _PIECE_BYTES = 2 << 20  # what one thread copies at a time
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
-
-
-def driver_version() -> int | None:
-    """The newest CUDA that the driver supports, such as 13000, or None without a driver."""
-    for library in ("libcuda.so.1", "nvcuda.dll"):
-        try:
-            version = ctypes.c_int()
-            ctypes.CDLL(library).cuDriverGetVersion(ctypes.byref(version))
-        except OSError:
-            continue
-        return version.value
-    return None
-
-
-def _install_hint() -> str:
-    extra = "cuda13" if (driver_version() or 0) >= 13000 else "cuda12"
-    return f"install cudarun with its {extra} extra (pip install '.[{extra}]' in a clone)"
-
-
-def import_cuda(name: str) -> Any:
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "CUDA path could not be detected")
-            return importlib.import_module(name)
-    except ImportError as error:
-        raise DeviceError(f"{name} cannot be imported; {_install_hint()}") from error
-
-
-def nvrtc_version() -> str:
-    try:
-        return "{}.{}".format(*import_cuda("cupy.cuda.nvrtc").getVersion())
-    except (RuntimeError, OSError) as error:
-        raise DeviceError(f"the NVRTC compiler cannot be loaded; {_install_hint()}") from error
 
 
 def _reported(method: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
@@ -122,7 +89,7 @@ class Gpu:
         try:
             memory = self.cupy.cuda.Memory(max(nbytes, 1))  # not pooled, so that it is really freed
         except self._runtime.CUDARuntimeError as error:
-            if error.status != self._runtime.errorMemoryAllocation:
+            if error.status != _OUT_OF_MEMORY:
                 raise
             raise MemoryError(f"{nbytes / 1e9:.2f} GB could not be allocated") from None
         self._runtime.memsetAsync(memory.ptr, 0, nbytes, self.stream.ptr)
@@ -178,10 +145,8 @@ class Gpu:
     @_reported
     def compile(self, source: str, entry: str, shared_bytes: int) -> Kernel:
         driver = self._driver
-        try:
-            kernel = self.cupy.RawModule(code=source, options=COMPILE_OPTIONS).get_function(entry)
-        except self.cupy.cuda.compiler.CompileException as error:
-            raise DeviceError(f"{entry}.cu does not compile:\n{error}") from None
+        with cubin_file(source, entry, self.capability) as path:
+            kernel = self.cupy.RawModule(path=str(path)).get_function(entry)
         kernel.max_dynamic_shared_size_bytes = shared_bytes
         # RawKernel.__call__ takes no launch attributes, so launches go through the driver.
         attribute = driver.CUlaunchAttribute()

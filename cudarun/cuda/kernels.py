@@ -36,7 +36,7 @@ def read_sources(kernel_dir: str | None) -> dict[str, str]:
 
 
 def assemble(sources: Mapping[str, str], name: str, constants: Constants) -> str:
-    """One self-contained text, because CuPy's cache does not notice a change in an included file."""
+    """One self-contained text, so that the cache of compiled kernels notices an edited header."""
     lines = [
         f"#define {key} {int(value)}" if key.isupper() else f"constexpr int {key} = {int(value)};"
         for key, value in constants.items()

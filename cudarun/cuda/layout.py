@@ -78,7 +78,7 @@ class Heads:
             "INT8_CACHE": self.int8_cache,
             "kHeads": self.heads,
             "kKvHeads": self.kv_heads,
-            "kHeadSize": self.size,
+            "HEAD_SIZE": self.size,
         }
 
     @cached_property

@@ -102,4 +102,5 @@ class Stream:
 
 def _router_shape(rows: int) -> tuple[int, int, int]:
     """Warps per block, and the experts and rows of each."""
-    return (2, 1, 1) if rows <= 8 else (4, 1, 4) if rows <= 64 else (4, 4, 4) if rows <= 512 else (4, 8, 8)
+    shapes = {8: (2, 1, 1), 64: (4, 2, 2), 512: (4, 2, 8)}
+    return next((shape for most, shape in shapes.items() if rows <= most), (2, 8, 8))

@@ -94,27 +94,39 @@ def choose_tiling(shape: MatrixShape, tokens: int, swiglu: bool, shared_limit: i
     return best if best.shared_bytes(shape) <= shared_limit else _SMALLEST
 
 
-def _split_k(shape: MatrixShape, group_size: int, tiles: int) -> SplitK:
+def _split_k(shape: MatrixShape, group_size: int, tiles: int, most_warps: int, depth: int = 2) -> SplitK:
+    """As many blocks share a multiprocessor as the registers for their weights allow."""
     units = tiles * slices(shape.columns)
-    rounds = ceil_div(units, 8)
-    depth = 1 if shape.format.bf16 else min(rounds, 2)
-    return SplitK(group_size, tiles, ceil_div(units, rounds), depth, 2)
+    rounds = ceil_div(units, most_warps)
+    warps = ceil_div(units, rounds)
+    depth = min(rounds, ceil_div(depth, 2) if shape.format.bf16 else depth)
+    resident_warps = {1: 24, 2: 16}.get(depth * 2 if shape.format.bf16 else depth, 8)
+    group_size = 8 if group_size == 1 and shape.format.bf16 else group_size
+    return SplitK(group_size, tiles, warps, depth, max(resident_warps // warps, 1))
 
 
 def _for_dense(shape: MatrixShape, tokens: int, swiglu: bool) -> Tiling:
-    if tokens <= 32:
-        tiles = 4 if swiglu or shape.rows > 16384 else 1
-        one = tokens == 1 and not shape.format.bf16
-        return _split_k(shape, 1 if one else 8 if tokens <= 8 else 32, tiles)
-    if tokens * shape.rows < 1 << 21:
+    tall = swiglu or shape.rows > 16384
+    outputs = tokens * shape.rows
+    if tokens <= 8 or (not tall and (tokens <= 32 or outputs <= 1 << 17)):
+        group_size = 1 if tokens == 1 else 8 if tokens <= 8 else 32
+        return _split_k(shape, group_size, 4, 8) if tall else _split_k(shape, group_size, 1, 16)
+    # While there are fewer blocks than multiprocessors, three stages keep each on its own.
+    if outputs <= 1 << 19:
+        return Tiled(4, 1, 2, 4, 3, 1)
+    if outputs <= 1 << 20 and tokens > 32:
+        return Tiled(4, 2, 2, 4, 3, 1)
+    if outputs < 1 << 21:
         return Tiled(4, 1, 1, 4, 3, 2)
-    return Tiled(4, 1, 2, 8, 2, 2)
+    return Tiled(4, 1, 2, 4 if tokens <= 32 else 8, 2, 2)
 
 
 def _for_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> Tiling:
+    if tokens <= 8:
+        return _split_k(shape, 1, 4, 8 if swiglu else 12)
     if tokens <= 4 * shape.experts:
-        return _split_k(shape, 8, 4 if swiglu else 8)
-    tiled = Tiled(4, 1, 2, 4 if tokens <= 32 * shape.experts else 8, 2, 2)
+        return _split_k(shape, 8, 4, 4, 4) if swiglu else _split_k(shape, 8, 4, 8)
+    tiled = Tiled(4, 1, 2, 4 if tokens <= 32 * shape.experts else 8 if swiglu else 6, 2, 2)
     blocks = shape.padded_rows // TILE_ROWS // tiled.tiles
     passes = max(n for n in (1, 2, 4) if blocks % n == 0 and (n == 1 or n * slices(shape.columns) <= 12))
     return replace(tiled, passes=passes)

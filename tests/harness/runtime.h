@@ -63,7 +63,7 @@ inline float fast_rsqrt(float x) { return 1.f / __builtin_sqrtf(x); }
 void wait_for_previous_kernel();
 inline void let_next_kernel_start() {}
 int4 load_streaming(const int4* address);
-inline void prefetch_to_l2(const void*) {}
+inline void prefetch_to_l2(const void*, int) {}
 void copy_async(int4* shared, const int4* global);
 void commit_copies();
 void wait_for_copies(int pending);

@@ -1,0 +1,73 @@
+"""Breaks a step down by kernel, at a model's real shapes and with a cold L2.
+
+python bench/kernel_bench.py -m weights/qwen3-30b-a3b --decode 1x128,32x4096 --prefill 32x128
+"""
+
+import argparse
+
+from workload import Work, run
+
+import cudarun
+from cudarun.cuda.timing import read_ceiling, stage_bytes, time_stages
+
+
+def shapes(text):
+    return [tuple(map(int, shape.split("x"))) for shape in text.split(",") if shape]
+
+
+def stage_operations(model, rows, mean_context):
+    config = model.config
+    operations = {"attention_prefill": 4 * rows * mean_context * config.heads * config.head_size * config.layers}
+    for layer in model.weights.layers:
+        for matrix in (layer.qkv, layer.out, layer.gate_up, layer.down):
+            tokens = rows * (config.experts_per_token if matrix.shape.experts else 1)
+            operations.setdefault(matrix.name, 0)
+            operations[matrix.name] += 2 * tokens * matrix.shape.rows * matrix.shape.columns
+    return operations
+
+
+def report(llm, title, sizes, operations, ceiling):
+    runner = llm._runner
+    whole, stages = llm._worker.call(lambda engine: time_stages(runner.model, runner.last_tables))
+    floor = sum(sizes.values()) / ceiling
+    print(f"\n{title}: {whole * 1e3:.3f} ms" + (f", {floor / whole:.0%} of the ceiling" if floor else ""))
+    print(f"{'stage':18} {'launches':>8} {'us each':>9} {'ms':>8} {'GB/s':>6} {'ceiling':>7} {'TOP/s':>6}")
+    for name, stage in stages.items():
+        rate = sizes.get(name, 0) / stage.seconds
+        memory = f"{rate / 1e9:6.0f} {rate / ceiling:7.0%}" if rate else " " * 14
+        arithmetic = f"{operations[name] / stage.seconds / 1e12:6.0f}" if name in operations else ""
+        times = f"{stage.seconds / stage.launches * 1e6:9.2f} {stage.seconds * 1e3:8.3f}"
+        print(f"{name:18} {stage.launches:8} {times} {memory} {arithmetic}".rstrip())
+
+
+def measure(llm, decode, prefill):
+    model = llm._runner.model
+    ceiling = read_ceiling(model.kernels)
+    print(f"{llm._runner.device.name}, read ceiling {ceiling / 1e9:,.0f} GB/s")
+    for batch, context in decode:
+        experts = run(llm, Work(context, 4, batch), count_experts=True).experts
+        sizes = stage_bytes(model, experts, batch * (context + 4))
+        title = f"decode, B={batch} after {context:,} tokens, {experts:.1f} experts a layer"
+        report(llm, title, sizes, stage_operations(model, batch, 0), ceiling)
+    for batch, length in prefill:
+        run(llm, Work(length, 0, batch))
+        rows = llm._runner.last_tables.rows.capacity
+        operations = stage_operations(model, rows, length - min(rows, length) / 2)
+        report(llm, f"prefill of {batch} x {length:,}, its last {rows:,} rows", {}, operations, ceiling)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("-m", "--model", required=True, help="a model; only its config.json is used")
+    parser.add_argument("--decode", type=shapes, default="1x128,8x128,32x128,128x128", help="B x context")
+    parser.add_argument("--prefill", type=shapes, default="32x128", help="B x prompt")
+    parser.add_argument("--weights", default="q8_0")
+    parser.add_argument("--kv-cache", default="f16")
+    options = parser.parse_args()
+    formats = {"weights": options.weights, "kv_cache": options.kv_cache}
+    with cudarun.load(options.model, device="cuda", random_weights=True, prefix_cache=False, **formats) as llm:
+        measure(llm, options.decode, options.prefill)
+
+
+if __name__ == "__main__":
+    main()

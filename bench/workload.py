@@ -1,0 +1,77 @@
+"""llama-batched-bench's work, run on the engine that `generate` uses."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from cudarun.llm import LLM
+
+# So hot that every sequence draws a random token at each step, as the peer feeds one.
+RANDOM_TOKENS = {"temperature": 100.0, "seed": 0}
+
+
+@dataclass(frozen=True)
+class Work:
+    prompt: int
+    steps: int
+    batch: int
+    shared_prompt: bool = False
+    identical: bool = False  # every sequence has the same tokens
+
+    @property
+    def prompt_tokens(self):
+        return self.prompt * (1 if self.shared_prompt else self.batch)
+
+
+@dataclass(frozen=True)
+class Timing:
+    prefill: float
+    decode: float
+    experts: float  # in use per sparse layer; 0 unless counted
+
+
+def random_prompts(llm: LLM, lengths, seed=0):
+    rng = np.random.default_rng(seed)
+    return [rng.integers(0, llm._config.vocab_size, length).tolist() for length in lengths]
+
+
+def run(llm: LLM, work: Work, count_experts=False) -> Timing:
+    """Prefills every sequence, then decodes them together. Counting experts slows two of the steps."""
+    prompts = random_prompts(llm, [work.prompt] * (1 if work.shared_prompt else work.batch))
+    if work.identical:
+        prompts = prompts[:1] * len(prompts)
+    settings = {"max_tokens": work.steps + 1, "ignore_eos": True} | ({} if work.identical else RANDOM_TOKENS)
+    samplings = [settings | ({} if work.identical else {"seed": seed}) for seed in range(len(prompts))]
+    requests = [
+        llm._reader.requests([prompt], work.batch // len(prompts), None, keywords)[0]
+        for prompt, keywords in zip(prompts, samplings, strict=True)
+    ]
+    in_use = []
+
+    def count(layer, residual, experts, gates):
+        if experts is not None:
+            in_use.append(len(np.unique(experts)))
+
+    def drive(engine):
+        start = time.perf_counter()
+        for request in requests:
+            engine.add(request)
+        while engine.step(decode=False):
+            pass
+        if work.steps and engine.counters().running_sequences != work.batch:
+            for request in requests:
+                engine.abort(request)
+            raise SystemExit(f"{work.batch} sequences of {work.prompt:,} tokens do not fit at once")
+        prefilled = time.perf_counter()
+        llm._runner.observer = count if count_experts else None
+        while engine.step():
+            llm._runner.observer = None
+        llm._runner.observer = None
+        return prefilled - start, time.perf_counter() - prefilled
+
+    seconds = llm._worker.call(drive)
+    for request in requests:
+        if request.error:
+            raise request.error
+    return Timing(*seconds, float(np.mean(in_use)) if in_use else 0.0)
