@@ -39,6 +39,7 @@ SHAPES = [
     Heads(8, 1, 128, True),
 ]
 SMALL, WIDE = SHAPES[:2], SHAPES[-2:]
+WGMMA = SHAPES[2]  # on Hopper its prefill takes instructions that the harness lacks, and its decode does not
 
 
 def describe(heads):
@@ -153,7 +154,7 @@ def test_the_output_may_be_bf16(kernels, heads):
     layer.check(layer.in_pieces(qkv, [67, 68]), qkv)
 
 
-@pytest.mark.parametrize("heads", SMALL, ids=describe)
+@pytest.mark.parametrize("heads", [*SMALL, WGMMA], ids=describe)
 def test_sequences_that_share_a_step_keep_their_bits(kernels, heads):
     spans = {3: (300, 301), 0: (0, 70), 4: (0, 1), 2: (511, 512), 1: (250, 262), 5: (512, 513)}
     layer = Layer(kernels, heads, 513, slots=6)
@@ -187,7 +188,7 @@ def test_a_row_of_very_many_chunks_decodes_as_it_prefills(kernels, heads):
 
 
 @pytest.mark.parametrize("stale", [np.nan, np.inf, -1e30, 6e4])
-@pytest.mark.parametrize("heads", [*SMALL, *SHAPES[4:6]], ids=describe)
+@pytest.mark.parametrize("heads", [*SMALL, WGMMA, *SHAPES[4:6]], ids=describe)
 def test_what_an_earlier_sequence_left_in_masked_positions_changes_no_bit(kernels, heads, stale):
     layer, cuts = Layer(kernels, heads, 2 * PAGE_TOKENS), [1, 2, 40, 41, 66]
     qkv = layer.random_qkv(67)
@@ -215,7 +216,7 @@ def test_queries_and_keys_of_30_in_every_dimension_do_not_overflow(kernels, head
     layer.check(layer.in_pieces(qkv, [68, 69]), qkv)
 
 
-@pytest.mark.parametrize("heads", SMALL, ids=describe)
+@pytest.mark.parametrize("heads", [*SMALL, WGMMA], ids=describe)
 def test_a_key_that_is_not_finite_shows_in_later_rows_only(kernels, heads):
     layer = Layer(kernels, heads, 20)
     qkv = layer.random_qkv(20)

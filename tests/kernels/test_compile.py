@@ -10,13 +10,19 @@ from pathlib import Path
 
 import pytest
 
-from cudarun.cuda.gpu import COMPILE_OPTIONS
+from cudarun.cuda.compiler import COMPILE_OPTIONS
 from cudarun.cuda.kernels import SHIPPED, assemble, read_sources
 from cudarun.cuda.layout import FORMATS
 from tests.devices import SHAPE_30B, RecordingDevice, record_steps
 
 VERSIONS = (12, 13)
-SHARED_LIMITS = {"sm_80": 163 * 1024, "sm_89": 99 * 1024, "sm_90": 227 * 1024, "sm_120": 99 * 1024}
+SHARED_LIMITS = {
+    "sm_80": 163 * 1024,
+    "sm_89": 99 * 1024,
+    "sm_90": 227 * 1024,
+    "sm_90a": 227 * 1024,
+    "sm_120": 99 * 1024,
+}
 BUILDS = [(version, target) for version in VERSIONS for target in SHARED_LIMITS]
 ENTRIES = sorted(path.stem for path in SHIPPED.glob("*.cu"))
 
@@ -33,7 +39,7 @@ def load_nvrtc(version):
 def static_shared_bytes(version, target, source):
     """Compiles to machine code, as CuPy does, and fails with the compiler's log."""
     nvrtc, program, size = load_nvrtc(version), ctypes.c_void_p(), ctypes.c_size_t()
-    flags = [*COMPILE_OPTIONS, "-ftz=true", f"-arch={target}", "--ptxas-options=-v"]
+    flags = [*COMPILE_OPTIONS, f"-arch={target}", "--ptxas-options=-v"]
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None) == 0
     options = (ctypes.c_char_p * len(flags))(*map(str.encode, flags))
     status = nvrtc.nvrtcCompileProgram(program, len(flags), options)
