@@ -78,10 +78,15 @@ def _request(llm: LLM, sampling: Sampling, record: Record | RequestError) -> Req
         prompt = (
             record["prompt"] if "prompt" in record else chat_prompt(llm._reader, record["messages"], *extras)
         )
-        keywords = {name: record[name] for name in KEYWORDS if name in record}
+        keywords = {name: _integer_if_whole(record[name]) for name in KEYWORDS if name in record}
         return llm._reader.requests([prompt], 1, sampling, keywords)[0]
     except RequestError as error:
         return _unnumbered(error)
+
+
+def _integer_if_whole(value: object) -> object:
+    """A table's column with gaps holds 3 as 3.0. Beyond 2**53 digits are lost, so that stays a float."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def _unnumbered(error: BaseException) -> RequestError:

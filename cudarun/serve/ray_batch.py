@@ -18,7 +18,6 @@ from cudarun.serve.rows import Line, make_rows
 _CHUNK_BATCHES = 8  # times max_batch: the lines that a worker takes at a time
 _CHUNK_BYTES = 32 << 20
 _LOCAL_ENVIRONMENT = {
-    "RAY_BACKEND_LOG_LEVEL": "fatal",  # Ray Data's own actors draw a needless error from Ray's core
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps every service on loopback
 }

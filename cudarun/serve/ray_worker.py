@@ -62,24 +62,15 @@ class RayWorker:
 
 
 def _plain(value: Any) -> Any:
-    """A value as it was before Arrow, which fills gaps with nulls or NaN and so makes integers floats."""
+    """A value as it was before Arrow, which fills gaps with nulls or NaN."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, list):
         return [_plain(item) for item in value]
     if isinstance(value, dict):
         items = ((key, _plain(item)) for key, item in value.items())
-        return {
-            key: int(item) if key in KEYWORDS and _is_whole(item) else item
-            for key, item in items
-            if (item is not None or key == "content") and item == item
-        }
+        return {key: item for key, item in items if (item is not None or key == "content") and item == item}
     return value
-
-
-def _is_whole(value: object) -> bool:
-    """Beyond 2**53 a float has lost digits, and is left to be refused."""
-    return isinstance(value, float) and value.is_integer() and abs(value) < 2**53
 
 
 def _objects(values: list[Any]) -> NDArray[np.object_]:

@@ -16,7 +16,7 @@ from tests.serve.conftest import read_rows, wait_until, write_lines
 
 FROZEN = Path(__file__).parent / "frozen"
 RECORDS = [
-    {"id": "a", "prompt": "Grüß 😀", "max_tokens": 30},
+    {"id": "a", "prompt": "Grüß 😀", "max_tokens": 30.0},
     {"id": 2**70, "messages": [{"role": "user", "content": "Hi"}], "template_kwargs": {"tail": ">"}},
     {"prompt": [1, 2, 3], "temperature": 1, "stop": None},
 ]
