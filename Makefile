@@ -22,10 +22,12 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(wildcard kernels/*.cu* tests/harness/*.h tests/harness/*.cpp)
 
+SANITIZED := tests/kernels --ignore tests/kernels/test_compile.py
+
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit.
 sanitize: $(VENV)/.test
-	compute-sanitizer --tool memcheck --error-exitcode 1 $(BIN)/python -m pytest tests/kernels $(ARGS)
-	compute-sanitizer --tool racecheck --error-exitcode 1 $(BIN)/python -m pytest tests/kernels $(ARGS)
+	compute-sanitizer --tool memcheck --error-exitcode 1 $(BIN)/python -m pytest $(SANITIZED) $(ARGS)
+	compute-sanitizer --tool racecheck --error-exitcode 1 $(BIN)/python -m pytest $(SANITIZED) $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -17,7 +17,9 @@ def shapes(text):
 
 def stage_operations(model, rows, mean_context):
     config = model.config
-    operations = {"attention_prefill": 4 * rows * mean_context * config.heads * config.head_size * config.layers}
+    operations = {
+        "attention_prefill": 4 * rows * mean_context * config.heads * config.head_size * config.layers
+    }
     for layer in model.weights.layers:
         for matrix in (layer.qkv, layer.out, layer.gate_up, layer.down):
             tokens = rows * (config.experts_per_token if matrix.shape.experts else 1)
@@ -65,7 +67,9 @@ def main():
     parser.add_argument("--kv-cache", default="f16")
     options = parser.parse_args()
     formats = {"weights": options.weights, "kv_cache": options.kv_cache}
-    with cudarun.load(options.model, device="cuda", random_weights=True, prefix_cache=False, **formats) as llm:
+    with cudarun.load(
+        options.model, device="cuda", random_weights=True, prefix_cache=False, **formats
+    ) as llm:
         measure(llm, options.decode, options.prefill)
 
 

@@ -7,6 +7,7 @@
 #include "kv_cache.cuh"
 
 constexpr int kChunkTiles = 4;
+constexpr int kKeyWords = kKeyGroups * 8;
 constexpr int kOutputWords = kHeadSize / 8;  // a lane holds two of every eight dimensions
 
 // The state of a softmax over some positions.
@@ -73,52 +74,36 @@ __device__ __forceinline__ void apply_ranges(float4 (&scores)[8], const Bits16* 
 }
 #endif
 
-// The tile's two matrix products, by one warp on mma.sync.
-struct WarpProducts {
-  static constexpr int kWarpsTogether = 1;
-  static constexpr int kWordsAtOnce = 1;
-
-  template <int kThreads>
-  static __device__ __forceinline__ void arrange(CacheTile&) {}
-
-  static __device__ __forceinline__ void score(float4 (&scores)[8], const Queries& queries,
-                                               const CacheTile& tile) {
-    const CacheElement* keys = tile.keys[0][0] + lane_index() * 8;
+// The tile's two matrix products, by one warp. key(i) and value(i) give the lane's word i.
+template <class Key>
+__device__ __forceinline__ void multiply_keys(float4 (&scores)[8], const Queries& queries,
+                                              Key key) {
 #pragma unroll
-    for (int group = 0; group < kKeyGroups; ++group) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int4 key = load_elements(keys + (group * kPageTokens + i * 8) * 32);
-        if (group == 0) scores[i] = {};
-        mma_f16(scores[i], queries.fragment[group][0], key.x, key.y);
-        mma_f16(scores[i], queries.fragment[group][1], key.z, key.w);
-      }
-    }
+  for (int word = 0; word < kKeyWords; ++word) {
+    const int4 elements = to_f16(key(word));
+    if (word < 8) scores[word] = {};
+    mma_f16(scores[word % 8], queries.fragment[word / 8][0], elements.x, elements.y);
+    mma_f16(scores[word % 8], queries.fragment[word / 8][1], elements.z, elements.w);
   }
+}
 
-  // Dimensions 8 * word + 2t and the next of the tile's output: x and y for the first query.
-  static __device__ __forceinline__ void weigh_values(float4 (&output)[1],
-                                                      const TileWeights& weights,
-                                                      const CacheTile& tile, int word) {
-    const CacheElement* values = tile.values[0][0] + lane_index() * 8;
-    output[0] = {};
+// Dimensions 8 * word + 2t and the next of the tile's output: x and y for the first query.
+template <class Value>
+__device__ __forceinline__ float4 multiply_values(const TileWeights& weights, int word,
+                                                  Value value) {
+  float4 output = {};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int4 value = load_elements(values + (half * kHeadSize + word * 8) * 32);
-      mma_f16(output[0], weights.fragment[2 * half], value.x, value.y);
-      mma_f16(output[0], weights.fragment[2 * half + 1], value.z, value.w);
-    }
+  for (int half = 0; half < 2; ++half) {
+    const int4 elements = to_f16(value(half * kOutputWords + word));
+    mma_f16(output, weights.fragment[2 * half], elements.x, elements.y);
+    mma_f16(output, weights.fragment[2 * half + 1], elements.z, elements.w);
   }
-};
+  return output;
+}
 
 // The lane's two queries see the tile's positions up to last.x and last.y.
-template <class Products>
-__device__ __forceinline__ TileWeights weigh_positions(const Queries& queries,
-                                                       const CacheTile& tile, int2 last,
-                                                       float scale) {
-  constexpr float kLevels = INT8_CACHE ? 127.f : 1.f;  // of an element, per unit of its range
-  float4 scores[8];
-  Products::score(scores, queries, tile);
+__device__ __forceinline__ void finish_scores(float4 (&scores)[8], const CacheTile& tile,
+                                              int2 last) {
 #if INT8_CACHE
   apply_ranges(scores, tile.key_ranges);
 #endif
@@ -132,7 +117,12 @@ __device__ __forceinline__ TileWeights weigh_positions(const Queries& queries,
       if (position >= last.y) scores[i].w = minus_infinity();
     }
   }
+}
 
+// The softmax of a tile.
+__device__ __forceinline__ TileWeights weigh_positions(float4 (&scores)[8], const CacheTile& tile,
+                                                       float scale) {
+  constexpr float kLevels = INT8_CACHE ? 127.f : 1.f;  // of an element, per unit of its range
   TileWeights weights;
   const float to_exponent = scale * (kLog2E / kLevels);
 #pragma unroll

@@ -2,10 +2,15 @@
 // cache write of rope.cuh. Each item of the work list is one chunk of one row, and gives one part.
 //   part_outputs    [parts, kHeads, kHeadSize] f32, not yet divided by the sum
 //   part_softmaxes  [parts, kHeads]
+//   inputs          null, or if no row has a second part: where attention_merge.cu would write
 // blockIdx.y is the KV head, and blocks take the items in turn. A warp takes one tile, from global
 // memory straight into registers; the KV head's query heads are the rows of its mma.
 #include "attention.cuh"
+#include "format.cuh"
 #include "rope.cuh"
+
+// With more blocks than this, memory is busy anyway and a prefetch only crowds L2.
+constexpr int kPrefetchLimit = 256;
 
 struct __align__(16) Item {
   int row;
@@ -14,21 +19,75 @@ struct __align__(16) Item {
   int chunk;
 };
 
-extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, 3)
-    attention_decode(float* part_outputs, Softmax* part_softmaxes, CacheTile* const* page_table,
-                     const float* qkv, const float* parameters, const float2* angles,
-                     const Item* items, const int* item_count, int pages_per_slot, int layer,
-                     float epsilon, float scale) {
+struct __align__(16) TileResult {
+  float outputs[kGroup][kHeadSize + 8];  // the padding spreads heads over the banks
+  Softmax softmaxes[kGroup];
+};
+
+// `keys` were loaded before the key at position `last`, if that is in this tile, was written.
+__device__ __forceinline__ void attend_tile(TileResult& result,
+                                            const Bits16 (&queries)[kGroup][kPaddedHead],
+                                            CacheWord (&keys)[kKeyWords], const CacheTile& tile,
+                                            int last, float scale) {
+#pragma unroll
+  for (int word = 0; word < kKeyWords; ++word) {
+    if (word % 8 * 8 + quad_index() == last) keys[word] = load_word(tile.keys, word);
+  }
+  const int heads[2] = {quad_index(), quad_index() + 8};
+  const Queries own(queries[min(heads[0], kGroup - 1)], queries[min(heads[1], kGroup - 1)]);
+  float4 scores[8];
+  multiply_keys(scores, own, [&](int word) { return keys[word]; });
+  finish_scores(scores, tile, {last, last});
+
+  // The barriers keep these loads after the keys' registers are free, and ahead of the softmax.
+  __syncwarp();
+  CacheWord values[2 * kOutputWords];
+#pragma unroll
+  for (int word = 0; word < 2 * kOutputWords; ++word) values[word] = load_word(tile.values, word);
+  __syncwarp();
+  const TileWeights weights = weigh_positions(scores, tile, scale);
+  float4 output[kOutputWords];
+#pragma unroll
+  for (int word = 0; word < kOutputWords; ++word) {
+    output[word] = multiply_values(weights, word, [&](int index) { return values[index]; });
+  }
+#pragma unroll
+  for (int query = 0; query < 2; ++query) {
+    if (heads[query] >= kGroup) continue;
+    store_query(result.outputs[heads[query]], &result.softmaxes[heads[query]], output,
+                weights.softmax[query], query);
+  }
+}
+
+__device__ __forceinline__ Octet fold_tiles(Softmax& softmax, const TileResult* results, int tiles,
+                                            int head, int column) {
+  Octet output = {};
+#pragma unroll
+  for (int tile = 0; tile < kChunkTiles; ++tile) {
+    if (tile >= tiles) break;
+    const Fold fold(softmax, results[tile].softmaxes[head]);
+    const Octet later = load_octet(&results[tile].outputs[head][column]);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) output.value[i] = fold(output.value[i], later.value[i]);
+  }
+  return output;
+}
+
+extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, kResidentBlocks)
+    attention_decode(float* part_outputs, Softmax* part_softmaxes, int4* inputs,
+                     CacheTile* const* page_table, const float* qkv, const float* parameters,
+                     const float2* angles, const Item* items, const int* item_count,
+                     int pages_per_slot, int layer, float epsilon, float scale) {
   static_assert(kGroup <= 16, "the query heads fit one mma");
-  constexpr int kOutputStride = kHeadSize + 8;  // spreads the heads over the banks
+  constexpr int kInputSlices = (kHeads * kHeadSize + kSliceColumns - 1) / kSliceColumns;
   __shared__ __align__(16) Bits16 queries[kGroup][kPaddedHead];
-  __shared__ __align__(16) float tile_outputs[kChunkTiles][kGroup][kOutputStride];
-  __shared__ Softmax tile_softmaxes[kChunkTiles][kGroup];
+  __shared__ TileResult results[kChunkTiles];
   const Cache cache = {page_table, pages_per_slot, layer};
   const int kv_head = blockIdx.y;
+  const int parts = *item_count;
   let_next_kernel_start();
 
-  for (int part = blockIdx.x; part < *item_count; part += gridDim.x) {
+  for (int part = blockIdx.x; part < parts; part += gridDim.x) {
     const Item item = items[part];
     const int first_page = item.chunk * kChunkTiles;
     const int last_page = item.position / kPageTokens;
@@ -36,53 +95,40 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, 3)
     const CacheTile* tile = cache.tile(item.slot, min(page, last_page), kv_head);
     CacheTile* newest = cache.tile(item.slot, last_page, kv_head);
     const Rotation rotation(parameters, angles, item.position);
-    if (page <= last_page) prefetch_to_l2(tile->keys, sizeof(tile->keys));
+    CacheWord keys[kKeyWords] = {};
+    if (page <= last_page) {
+#pragma unroll
+      for (int word = 0; word < kKeyWords; ++word) keys[word] = load_word(tile->keys, word);
+      if (parts * kKvHeads <= kPrefetchLimit) prefetch_to_l2(tile->values, sizeof(tile->values));
+    }
     wait_for_previous_kernel();
 
     prepare_heads<kChunkTiles>(queries[0], last_page < first_page + kChunkTiles ? newest : nullptr,
                                qkv + item.row * kQkvWidth, parameters, rotation, kv_head,
                                item.position, warp_index(), epsilon);
     __syncthreads();
-
     if (page <= last_page) {
-      const int heads[2] = {quad_index(), quad_index() + 8};
-      const Queries own(queries[min(heads[0], kGroup - 1)], queries[min(heads[1], kGroup - 1)]);
-      const int last = item.position - page * kPageTokens;
-      const TileWeights weights = weigh_positions<WarpProducts>(own, *tile, {last, last}, scale);
-      float4 output[kOutputWords];
-#pragma unroll
-      for (int word = 0; word < kOutputWords; ++word) {
-        float4 product[1];
-        WarpProducts::weigh_values(product, weights, *tile, word);
-        output[word] = product[0];
-      }
-#pragma unroll
-      for (int query = 0; query < 2; ++query) {
-        if (heads[query] >= kGroup) continue;
-        store_query(tile_outputs[warp_index()][heads[query]],
-                    &tile_softmaxes[warp_index()][heads[query]], output, weights.softmax[query],
-                    query);
-      }
+      attend_tile(results[warp_index()], queries, keys, *tile, item.position - page * kPageTokens,
+                  scale);
     }
     __syncthreads();
 
-    const int tiles = min(last_page - first_page + 1, kChunkTiles);
-    for (int octet = threadIdx.x; octet < kGroup * kOutputWords; octet += kChunkTiles * 32) {
-      const int head = octet / kOutputWords;
-      const int column = octet % kOutputWords * 8;
+    for (int first = warp_index() * 32; first < kGroup * kOutputWords; first += kChunkTiles * 32) {
+      const bool live = first + lane_index() < kGroup * kOutputWords;
+      const int head = live ? (first + lane_index()) / kOutputWords : 0;
+      const int column = (first + lane_index()) % kOutputWords * 8;
       Softmax softmax = {kNoMaximum, 0.f};
-      Octet output = {};
+      Octet output = fold_tiles(softmax, results, last_page - first_page + 1, head, column);
+      if (inputs) {
 #pragma unroll
-      for (int index = 0; index < kChunkTiles; ++index) {
-        if (index >= tiles) break;
-        const Fold fold(softmax, tile_softmaxes[index][head]);
-        const Octet later = load_octet(&tile_outputs[index][head][column]);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) output.value[i] = fold(output.value[i], later.value[i]);
+        for (int i = 0; i < 8; ++i) output.value[i] *= fast_reciprocal(softmax.sum);
+        store_input(inputs + item.row * kInputRowWords<kInputSlices>, kInputSlices,
+                    (kv_head * kGroup + head) * kHeadSize + column, output, live);
+      } else if (live) {
+        const size_t query = static_cast<size_t>(part) * kHeads + kv_head * kGroup + head;
+        store_octet(part_outputs + query * kHeadSize + column, output);
+        if (column == 0) part_softmaxes[query] = softmax;
       }
-      const size_t query = static_cast<size_t>(part) * kHeads + kv_head * kGroup + head;
-      store_octet(part_outputs + query * kHeadSize + column, output);
-      if (column == 0) part_softmaxes[query] = softmax;
     }
   }
 }

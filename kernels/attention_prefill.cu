@@ -3,7 +3,7 @@
 //   queries  [rows, kHeads, kPaddedHead] f16
 // A block takes one item and one KV head. Its kWarps x 16 queries are the item's rows times that
 // head's query heads. It walks the cache tiles in order, through kStages stages of shared memory.
-#include "attention_wgmma.cuh"
+#include "attention_staged.cuh"
 
 struct Item {
   int first_row;
@@ -83,7 +83,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32)
   };
   const Queries own(source(0), source(1));
   const int2 positions = {item.first_position + row_of(0), item.first_position + row_of(1)};
-  constexpr int kTogether = PrefillProducts::kWarpsTogether;
+  constexpr int kTogether = StagedTile::kWarpsTogether;
   const bool warp_has_rows = warp_index() / kTogether * kTogether * 16 / kGroup < item.rows;
 
   Attention total;
@@ -93,7 +93,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32)
     for (int page = first_page; page < min(first_page + kChunkTiles, pages); ++page) {
       CacheTile& tile = *stage_of(page);
       wait_for_copies<kStages - 2>();
-      PrefillProducts::arrange<kWarps * 32>(tile);
+      StagedTile::arrange<kWarps * 32>(tile);
       __syncthreads();
       if (page + kStages - 1 < pages) fetch_tile(page + kStages - 1, upcoming);
       commit_copies();
@@ -101,9 +101,12 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32)
       if (!warp_has_rows) continue;
       // A tile that lies wholly in a query's future folds in as nothing, exactly.
       const int2 last = {positions.x - page * kPageTokens, positions.y - page * kPageTokens};
-      const TileWeights weights = weigh_positions<PrefillProducts>(own, tile, last, scale);
-      chunk.fold_in<PrefillProducts::kWordsAtOnce>(weights.softmax, [&](auto& words, int first) {
-        PrefillProducts::weigh_values(words, weights, tile, first);
+      float4 scores[8];
+      StagedTile::score(scores, own, tile);
+      finish_scores(scores, tile, last);
+      const TileWeights weights = weigh_positions(scores, tile, scale);
+      chunk.fold_in<StagedTile::kWordsAtOnce>(weights.softmax, [&](auto& words, int first) {
+        StagedTile::weigh_values(words, weights, tile, first);
       });
     }
     total.fold_in<1>(chunk.softmax,

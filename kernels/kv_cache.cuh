@@ -46,9 +46,12 @@ __device__ __forceinline__ int value_slot(int position) {
   return position % 8 / 2 * 8 + position % 32 / 8 * 2 + position % 2;
 }
 
-// Eight adjacent elements as f16.
-__device__ __forceinline__ int4 load_elements(const CacheElement* elements) {
-  const CacheWord word = *reinterpret_cast<const CacheWord*>(elements);
+// Word `index` of those that a lane takes from a tile's keys or values: eight adjacent elements.
+__device__ __forceinline__ CacheWord load_word(const void* elements, int index) {
+  return (static_cast<const CacheWord*>(elements) + lane_index())[index * 32];
+}
+
+__device__ __forceinline__ int4 to_f16(const CacheWord& word) {
 #if INT8_CACHE
   // Under the byte 0x64, a byte b reads as the f16 value 1024 + b.
   const auto widen = [](unsigned bytes, unsigned selector) -> int {

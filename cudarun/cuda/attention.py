@@ -6,13 +6,13 @@ import numpy as np
 
 from cudarun.cuda.device import Buffer
 from cudarun.cuda.kernels import Kernels, ceil_div
-from cudarun.cuda.layout import Format, Heads
+from cudarun.cuda.layout import SLICE_COLUMNS, Format, Heads
 from cudarun.cuda.matmul import Rows
 from cudarun.engine.protocol import PAGE_TOKENS, Ints
 
 CHUNK_TOKENS = 4 * PAGE_TOKENS
-_PREFILL_WARPS = 8
-_PREFILL_STAGES = 3
+_PREFILL_WARPS = 4
+_PREFILL_STAGES = 2
 _ROPE_WARPS = 4
 _MERGE_THREADS = 256
 
@@ -25,6 +25,7 @@ class AttentionPlan:
     prefill_items: Ints  # [items, 5]: attention_prefill.cu's Item
     prefill_rows: Ints
     spans: Ints  # [rows, 2]: each row's first part, and how many it has
+    needs_merge: bool  # otherwise the decode kernel finishes every row
 
     @property
     def parts(self) -> int:
@@ -56,7 +57,15 @@ def plan_attention(heads: Heads, slots: Ints, positions: Ints) -> AttentionPlan:
     count = np.minimum(lengths[run] - index * item_rows, item_rows)
     items = np.stack([first, count, slots[first], positions[first], spans[first, 0]], 1)
     longest_first = np.argsort(-positions[first], kind="stable")
-    return AttentionPlan(decode_items, items[longest_first], prefill_rows, spans)
+    # The decode kernel writes neither a block of 32 outputs that spans two heads, nor padding.
+    whole_blocks = heads.size % 32 == 0 and heads.columns % SLICE_COLUMNS == 0
+    needs_merge = len(rows) < len(slots) or len(decode_items) > len(rows) or not whole_blocks
+    return AttentionPlan(decode_items, items[longest_first], prefill_rows, spans, needs_merge)
+
+
+def resident_decode_blocks(heads: Heads) -> int:
+    """Per multiprocessor. A warp holds half a cache tile in registers."""
+    return 2 if heads.tile_bytes > 20_000 else 3
 
 
 @dataclass(frozen=True)
@@ -71,6 +80,7 @@ class AttentionWork:
     prefill_items: Buffer
     decode_items: Buffer
     decode_count: Rows
+    needs_merge: bool = True
 
 
 @dataclass(frozen=True)
@@ -95,8 +105,9 @@ class Attention:
             self.rope(qkv, parameters, layer, work)
             self.prefill(layer, work)
         if work.decode_count.capacity:
-            self.decode(qkv, parameters, layer, work)
-        self.merge(output, work)
+            self.decode(qkv, parameters, layer, work, None if work.needs_merge else output)
+        if work.needs_merge:
+            self.merge(output, work)
 
     def rope(self, qkv: Buffer, parameters: Buffer, layer: int, work: AttentionWork) -> None:
         count = work.prefill_rows.nbytes // 4
@@ -120,13 +131,19 @@ class Attention:
             shared_bytes=_PREFILL_STAGES * self.heads.tile_bytes,
         )
 
-    def decode(self, qkv: Buffer, parameters: Buffer, layer: int, work: AttentionWork) -> None:
+    def decode(
+        self, qkv: Buffer, parameters: Buffer, layer: int, work: AttentionWork, output: Buffer | None = None
+    ) -> None:
         self.kernels.launch(
             "attention_decode",
-            self.heads.rope_constants,
+            {
+                **self.heads.rope_constants,
+                **self.format.constants,
+                "kResidentBlocks": resident_decode_blocks(self.heads),
+            },
             (work.decode_count.capacity, self.heads.kv_heads),
             128,
-            *(self.part_outputs, self.part_softmaxes, self.page_table, qkv, parameters, self.angles),
+            *(self.part_outputs, self.part_softmaxes, output, self.page_table, qkv, parameters, self.angles),
             *(work.decode_items, work.decode_count.count, self.pages_per_slot, layer),
             *(float(self.epsilon), float(self.scale)),
         )

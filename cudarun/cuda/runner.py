@@ -8,7 +8,7 @@ import numpy as np
 
 from cudarun.checkpoint.tensors import Weights
 from cudarun.config import rope_angles
-from cudarun.cuda.attention import Attention, AttentionPlan, plan_attention
+from cudarun.cuda.attention import Attention, AttentionPlan, plan_attention, resident_decode_blocks
 from cudarun.cuda.device import Device
 from cudarun.cuda.forward import Activations, Model, Observer
 from cudarun.cuda.kernels import Kernels, ceil_div
@@ -22,7 +22,6 @@ from cudarun.engine.protocol import PAGE_TOKENS, RunnerOptions, Step, StepResult
 from cudarun.errors import CheckpointError, DeviceError
 
 _SPARE_BYTES = 512 << 20  # for staging, kernel code, graphs and penalty counts
-_DECODE_BLOCKS_PER_MULTIPROCESSOR = 3
 
 
 def _bucket(count: int) -> int:
@@ -101,16 +100,17 @@ class CudaRunner:
         needed = self.weight_bytes + work_bytes
         if needed + self.page_bytes > usable:
             raise DeviceError(
-                f"the model needs {(needed + self.page_bytes) / 1e9:.1f} GB ({self.weight_bytes / 1e9:.1f} GB of "
-                f"weights); {self.device.name} has {free / 1e9:.1f} GB free, of which {max(usable, 0) / 1e9:.1f} "
-                f"GB is usable with gpu_memory_fraction={fraction}"
+                f"the model needs {(needed + self.page_bytes) / 1e9:.1f} GB "
+                f"({self.weight_bytes / 1e9:.1f} GB of weights); {self.device.name} has "
+                f"{free / 1e9:.1f} GB free, of which {max(usable, 0) / 1e9:.1f} GB is usable with "
+                f"gpu_memory_fraction={fraction}"
             )
         return (usable - needed) // self.page_bytes
 
     def _make_room_for_parts(self, parts: int) -> None:
         """Attention has a part for each chunk of each decode row, so long batches may need more."""
         self.device.synchronize()
-        self._graphs: dict[Capacity, Callable[[], None]] = {}
+        self._graphs: dict[tuple[Capacity, bool], Callable[[], None]] = {}
         allocate, attention = self.device.allocate, self.model.attention
         self._tables = allocate(table_bytes(self.max_rows, self.max_outputs, parts))
         self.model.attention = replace(
@@ -149,15 +149,16 @@ class CudaRunner:
         if not graphed:
             model.forward(tables, self.observer)
         else:
-            if capacity not in self._graphs:
+            key = capacity, plan.needs_merge
+            if key not in self._graphs:
                 with model.kernels.recording() as launches:
                     model.forward(tables)
-                self._graphs[capacity] = model.kernels.graph(launches)
-            self._graphs[capacity]()
+                self._graphs[key] = model.kernels.graph(launches)
+            self._graphs[key]()
         self._in_flight.append(model.sampler.download(requests, step.keep_logits))
 
     def _capacity(self, step: Step, plan: AttentionPlan, graphed: bool) -> Capacity:
-        resident = self.device.multiprocessors * _DECODE_BLOCKS_PER_MULTIPROCESSOR
+        resident = self.device.multiprocessors * resident_decode_blocks(self.model.attention.heads)
         most_blocks = max(resident // self.model.config.kv_heads, 1)
         if not graphed:
             return Capacity(

@@ -16,7 +16,7 @@ from cudarun.engine.protocol import Step
 
 @dataclass(frozen=True)
 class Capacity:
-    """All that shapes the launches of a step without prefill. Equal capacities can share a graph."""
+    """The sizes that shape the launches of a step without prefill."""
 
     rows: int
     outputs: int
@@ -67,6 +67,14 @@ def upload_tables(
     prefill_rows, prefill_items, decode_items = lists
     rows, decode_count = Rows(count, capacity.rows), Rows(count.part(8), capacity.decode_blocks)
     work = AttentionWork(
-        rows, slots, positions, spans, prefill_rows, prefill_items, decode_items, decode_count
+        rows,
+        slots,
+        positions,
+        spans,
+        prefill_rows,
+        prefill_items,
+        decode_items,
+        decode_count,
+        plan.needs_merge,
     )
     return Tables(tokens, work, Rows(count.part(4), capacity.outputs), output_rows, request_table)

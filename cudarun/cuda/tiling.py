@@ -91,6 +91,8 @@ _SMALLEST = Tiled(4, 1, 1, 2)  # fits every GPU
 def choose_tiling(shape: MatrixShape, tokens: int, swiglu: bool, shared_limit: int) -> Tiling:
     """`tokens` counts a token once for each of its experts."""
     best = _for_experts(shape, tokens, swiglu) if shape.experts else _for_dense(shape, tokens, swiglu)
+    while isinstance(best, Tiled) and best.stages > 2 and best.shared_bytes(shape) > shared_limit:
+        best = replace(best, stages=best.stages - 1)
     return best if best.shared_bytes(shape) <= shared_limit else _SMALLEST
 
 
@@ -108,10 +110,12 @@ def _split_k(shape: MatrixShape, group_size: int, tiles: int, most_warps: int, d
 def _for_dense(shape: MatrixShape, tokens: int, swiglu: bool) -> Tiling:
     tall = swiglu or shape.rows > 16384
     outputs = tokens * shape.rows
-    if tokens <= 8 or (not tall and (tokens <= 32 or outputs <= 1 << 17)):
+    if tokens <= 8 or (not tall and outputs <= 1 << 17):
         group_size = 1 if tokens == 1 else 8 if tokens <= 8 else 32
         return _split_k(shape, group_size, 4, 8) if tall else _split_k(shape, group_size, 1, 16)
-    # While there are fewer blocks than multiprocessors, three stages keep each on its own.
+    # While there are fewer blocks than multiprocessors, deep pipelines keep each on its own.
+    if outputs <= 1 << 18:
+        return Tiled(4, 1, 1, 4, 5, 1)
     if outputs <= 1 << 19:
         return Tiled(4, 1, 2, 4, 3, 1)
     if outputs <= 1 << 20 and tokens > 32:
@@ -125,7 +129,7 @@ def _for_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> Tiling:
     if tokens <= 8:
         return _split_k(shape, 1, 4, 8 if swiglu else 12)
     if tokens <= 4 * shape.experts:
-        return _split_k(shape, 8, 4, 4, 4) if swiglu else _split_k(shape, 8, 4, 8)
+        return _split_k(shape, 8, 4, 4, 4) if swiglu else _split_k(shape, 8, 4 if tokens <= 64 else 8, 8)
     tiled = Tiled(4, 1, 2, 4 if tokens <= 32 * shape.experts else 8 if swiglu else 6, 2, 2)
     blocks = shape.padded_rows // TILE_ROWS // tiled.tiles
     passes = max(n for n in (1, 2, 4) if blocks % n == 0 and (n == 1 or n * slices(shape.columns) <= 12))

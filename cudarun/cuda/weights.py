@@ -1,7 +1,9 @@
 """A model's weights on the device."""
 
 from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,10 +84,13 @@ class DeviceWeights:
         if self.head is not self.embedding:
             packer.fill(self.head, [source.matrix("head")])
         kernels.device.upload(self.final_norm, source.floats("final_norm"))
-        for index in tqdm(range(len(self.layers)), "Loading", unit="layer", delay=1, disable=None):
-            self._load_layer(kernels, packer, source, index)
+        with ThreadPoolExecutor(8) as readers:  # other quantised types are slow to decode
+            for index in tqdm(range(len(self.layers)), "Loading", unit="layer", delay=1, disable=None):
+                self._load_layer(kernels, packer, readers, source, index)
 
-    def _load_layer(self, kernels: Kernels, packer: Packer, source: Weights, index: int) -> None:
+    def _load_layer(
+        self, kernels: Kernels, packer: Packer, readers: Executor, source: Weights, index: int
+    ) -> None:
         layer, heads, upload = self.layers[index], self._heads, kernels.device.upload
         upload(layer.attention_norm, source.floats("attention_norm", index))
         mlp_norm = source.floats("mlp_norm", index)
@@ -100,7 +105,7 @@ class DeviceWeights:
 
         def fill(target: PackedMatrix, name: str, offset: int = 0, stride: int = 1) -> None:
             experts = range(target.shape.experts) or [None]
-            packer.fill(target, (source.matrix(name, index, expert) for expert in experts), offset, stride)
+            packer.fill(target, readers.map(partial(source.matrix, name, index), experts), offset, stride)
 
         fill(layer.qkv, "q")
         fill(layer.qkv, "k", heads.columns)

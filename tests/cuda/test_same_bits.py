@@ -10,7 +10,7 @@ from cudarun import Sampling
 from cudarun.engine.protocol import PAGE_TOKENS
 from tests.devices import FORMAT_PAIRS, load_on
 from tests.harness import HarnessDevice
-from tests.tiny import save_tiny
+
 
 SETTINGS = (
     {"top_logprobs": 3},
@@ -139,6 +139,8 @@ class TestTinyModel(SameBits):
     @pytest.fixture(scope="class", params=FORMAT_PAIRS, ids="-".join)
     @classmethod
     def llm(cls, request, device, tmp_path_factory):
+        from tests.tiny import save_tiny  # here, so that the full-size tests need no PyTorch
+
         folder = tmp_path_factory.mktemp("tiny")
         save_tiny(folder, "qwen3_moe", mlp_only_layers=[0])
         with load_on(device, folder, weights=request.param[0], kv_cache=request.param[1]) as llm:

@@ -1,0 +1,60 @@
+"""Compares cudarun's logits with float32 transformers, on a short text and a long one.
+
+    python bench/accuracy.py [MODEL ...]
+
+The long text is the first 4,096 tokens of Python's reference on special method names. Both sides get
+cudarun's token ids. Exits with 1 if a format exceeds its limit.
+"""
+
+import argparse
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import transformers
+
+import cudarun
+
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+KL_LIMITS = {("q8_0", "f16"): 0.006, ("bf16", "f16"): 0.001, ("q8_0", "int8"): 0.01, ("bf16", "int8"): 0.01}
+PERPLEXITY_LIMIT = 0.02
+LONG_TOKENS = 4096
+TEXTS = [Path(__file__).with_name("accuracy.txt").read_text(encoding="utf-8"), topics["specialnames"]]
+TORCH_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def compare(llm, reference, ids):
+    """The mean KL, and the relative change in perplexity."""
+    tokens = torch.tensor(ids, device=TORCH_DEVICE)
+    with torch.inference_mode():
+        expected = reference(tokens[None]).logits[0].double().log_softmax(-1)
+    found = torch.from_numpy(llm.logits(ids)).to(TORCH_DEVICE).double().log_softmax(-1)
+    difference = expected - found
+    divergence = (expected.exp() * difference).sum(-1).mean()
+    return divergence.item(), difference[:-1].gather(1, tokens[1:, None]).mean().expm1().item()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--device", default="cuda")
+    options = parser.parse_args()
+    print("| Model | Weights | KV cache | KL, short | KL, long | Perplexity, long | Within limits |")
+    print("| --- " * 7 + "|")
+    verdicts = []
+    for model in options.models:
+        reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        reference.to(TORCH_DEVICE)
+        for (weights, kv_cache), limit in KL_LIMITS.items():
+            with cudarun.load(model, device=options.device, weights=weights, kv_cache=kv_cache) as llm:
+                (short, _), (long, perplexity) = (
+                    compare(llm, reference, llm.tokenizer.encode(text)[:LONG_TOKENS]) for text in TEXTS
+                )
+            verdicts.append(short <= limit and long <= limit and abs(perplexity) <= PERPLEXITY_LIMIT)
+            figures = f"{short:.5f} | {long:.5f} | {perplexity:+.2%} | {'yes' if verdicts[-1] else 'NO'}"
+            print(f"| {Path(model).name} | {weights} | {kv_cache} | {figures} |", flush=True)
+    raise SystemExit(not all(verdicts))
+
+
+if __name__ == "__main__":
+    main()

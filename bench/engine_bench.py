@@ -1,0 +1,119 @@
+"""Measures what the engine adds to the kernels: sampling and text, mixed requests, shared prompts.
+
+    python bench/engine_bench.py -m weights/qwen3-30b-a3b --random-weights --tokenizer MODEL
+    python bench/engine_bench.py --scaling
+
+A model without a tokenizer borrows another's, wrapped around its own vocabulary, so that text is
+really decoded.
+"""
+
+import argparse
+import time
+from unittest import mock
+
+import numpy as np
+from workload import Work, random_prompts, run
+
+import cudarun
+from cudarun.checkpoint import open_checkpoint
+from cudarun.cuda.timing import time_launches
+from cudarun.flags import add_load_flags, load_keywords
+from cudarun.text import load_tokenizer
+
+SAMPLED = {"temperature": 0.8, "top_p": 0.95, "ignore_eos": True}
+PROMPT, STEPS = 128, 128
+
+
+def seconds(function, *arguments, **keywords):
+    start = time.perf_counter()
+    function(*arguments, **keywords)
+    return time.perf_counter() - start
+
+
+def borrow_tokenizer(llm, model):
+    tokenizer = load_tokenizer(open_checkpoint(model))
+    piece, size = tokenizer._piece, tokenizer.vocab_size
+    tokenizer._piece = lambda token: piece(token % size)
+    llm._reader.tokenizer = tokenizer
+
+
+def against_bare_graph(llm, batch):
+    """`generate`'s decode rate is that of a whole call, less a call that stops at the first token."""
+    runner = llm._runner
+    with mock.patch("workload.RANDOM_TOKENS", {}):  # greedy, at the mean context of the call below
+        run(llm, Work(PROMPT + STEPS // 2, 1, batch))
+    with runner.model.kernels.recording() as launches:
+        runner.model.forward(runner.last_tables)
+    bare = batch / time_launches(runner.model.kernels, launches, 0.2)
+    prompts = random_prompts(llm, [PROMPT] * batch)
+    whole = min(seconds(llm.generate, prompts, max_tokens=STEPS + 1, **SAMPLED) for _ in range(2))
+    rate = batch * STEPS / (whole - seconds(llm.generate, prompts, max_tokens=1, **SAMPLED))
+    print(f"B={batch}: generate {rate:,.0f} tokens/s, bare greedy graph {bare:,.0f}: {rate / bare:.1%}")
+
+
+def mixed_requests(llm, count):
+    """Returns the time and the GPU memory in use. The GPU is busy while a step's events enclose it."""
+    runner, rng = llm._runner, np.random.default_rng(count)
+    device, submit, events = runner.device, runner.submit, []
+    prompts = random_prompts(llm, rng.integers(32, 1025, count), count)
+    outputs = rng.integers(16, 513, count).tolist()
+    samplings = [cudarun.Sampling(max_tokens=tokens, **SAMPLED) for tokens in outputs]
+
+    def timed_submit(step):
+        start = device.stream.record()
+        submit(step)
+        events.append((start, device.stream.record()))
+
+    with mock.patch.object(runner, "submit", timed_submit):
+        elapsed = seconds(llm.generate, prompts, sampling=samplings)
+    device.synchronize()
+    busy = sum(device.cupy.cuda.get_elapsed_time(*pair) for pair in events) / 1e3
+    free, total = device.memory()
+    print(
+        f"{count:,} requests: {elapsed:.1f} s, {sum(map(len, prompts)) / elapsed:,.0f} prompt and "
+        f"{sum(outputs) / elapsed:,.0f} output tokens/s, GPU busy {busy / elapsed:.1%}, "
+        f"{(total - free) / 1e9:.2f} GB in use"
+    )
+    return elapsed, total - free
+
+
+def shared_prompt(llm):
+    (prompt,) = random_prompts(llm, [4096])
+    one, many = (
+        min(seconds(llm.generate, prompt, batch, max_tokens=1, **SAMPLED) for _ in range(3))
+        for batch in (1, 64)
+    )
+    print(f"first tokens after 4,096: B=1 {one * 1e3:.1f} ms, B=64 {many * 1e3:.1f} ms: {many / one:.2f}x")
+
+
+def warm_up(llm):
+    """Compiles the kernels of every batch size."""
+    for batch in (1, 2, 3, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256):
+        llm.generate(random_prompts(llm, [16] * batch), max_tokens=3, **SAMPLED)
+    llm.generate(random_prompts(llm, [300] * 16), max_tokens=3, **SAMPLED)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add_load_flags(parser)
+    parser.add_argument("--tokenizer", metavar="MODEL", help="whose tokenizer to borrow")
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--scaling", action="store_true", help="only the requests, then ten times as many")
+    options = parser.parse_args()
+    with cudarun.load(**load_keywords(options) | {"device": "cuda", "prefix_cache": options.scaling}) as llm:
+        print(llm._runner.device.name)
+        if options.tokenizer:
+            borrow_tokenizer(llm, options.tokenizer)
+        warm_up(llm)
+        if options.scaling:
+            few, many = (mixed_requests(llm, options.requests * factor) for factor in (1, 10))
+            print(f"ten times as many: {many[0] / few[0]:.2f}x the time, {many[1] / few[1]:.2f}x the memory")
+            return
+        for batch in (1, 256):
+            against_bare_graph(llm, batch)
+        shared_prompt(llm)
+        mixed_requests(llm, options.requests)
+
+
+if __name__ == "__main__":
+    main()
