@@ -9,6 +9,7 @@ really decoded.
 
 import argparse
 import time
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -34,7 +35,7 @@ def borrow_tokenizer(llm, model):
     tokenizer = load_tokenizer(open_checkpoint(model))
     piece, size = tokenizer._piece, tokenizer.vocab_size
     tokenizer._piece = lambda token: piece(token % size)
-    llm._reader.tokenizer = tokenizer
+    llm._reader = replace(llm._reader, tokenizer=tokenizer)
 
 
 def against_bare_graph(llm, batch):

@@ -34,7 +34,8 @@ def main():
         llm.generate(list(range(1, 17)), max_tokens=1)
         print(
             f"loaded in {loaded - start:.1f} s, first token after {time.perf_counter() - start:.1f} s; "
-            f"{llm._runner.weight_bytes / 1e9:.2f} GB of weights on the GPU, peak host memory {peak[0] / 1e9:.2f} GB"
+            f"{llm._runner.weight_bytes / 1e9:.2f} GB of weights on the GPU, "
+            f"peak host memory {peak[0] / 1e9:.2f} GB"
         )
 
 

@@ -9,9 +9,6 @@
 #include "format.cuh"
 #include "rope.cuh"
 
-// With more blocks than this, memory is busy anyway and a prefetch only crowds L2.
-constexpr int kPrefetchLimit = 256;
-
 struct __align__(16) Item {
   int row;
   int slot;
@@ -99,7 +96,6 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, kResidentBlocks)
     if (page <= last_page) {
 #pragma unroll
       for (int word = 0; word < kKeyWords; ++word) keys[word] = load_word(tile->keys, word);
-      if (parts * kKvHeads <= kPrefetchLimit) prefetch_to_l2(tile->values, sizeof(tile->values));
     }
     wait_for_previous_kernel();
 
