@@ -23,20 +23,22 @@ ARCHITECTURES = {
 }
 _ADJACENT_PAIRS = ("llama", "granitemoe")
 _BLOCK = "blk.{layer}."
+_GATE_UP = (_BLOCK + "ffn_gate_up_exps.weight",)
 NAMES: Names = {
     "embedding": ("token_embd.weight",),
     "head": ("output.weight",),
     "final_norm": ("output_norm.weight",),
     "attention_norm": (_BLOCK + "attn_norm.weight",),
     "mlp_norm": (_BLOCK + "ffn_norm.weight",),
-    **{name: (f"{_BLOCK}attn_{name}.weight",) for name in ("q", "k", "v", "q_norm", "k_norm")},
-    **{f"{name}_bias": (f"{_BLOCK}attn_{name}.bias",) for name in "qkv"},
+    **{name: (f"{_BLOCK}attn_{name}.weight", _BLOCK + "attn_qkv.weight") for name in "qkv"},
+    **{f"{name}_bias": (f"{_BLOCK}attn_{name}.bias", _BLOCK + "attn_qkv.bias") for name in "qkv"},
+    **{f"{name}_norm": (f"{_BLOCK}attn_{name}_norm.weight",) for name in "qk"},
     "out": (_BLOCK + "attn_output.weight",),
     "router": (_BLOCK + "ffn_gate_inp.weight",),
     **{name: (f"{_BLOCK}ffn_{name}.weight",) for name in ("gate", "up", "down")},
     **{
-        f"expert_{name}": (f"{_BLOCK}ffn_{name}_exps.weight", f"{_BLOCK}ffn_{name}.{{expert}}.weight")
-        for name in ("gate", "up", "down")
+        f"expert_{name}": (f"{_BLOCK}ffn_{name}_exps.weight", f"{_BLOCK}ffn_{name}.{{expert}}.weight", *fused)
+        for name, fused in (("gate", _GATE_UP), ("up", _GATE_UP), ("down", ()))
     },
 }
 # The keys of config.json, and GGUF's for them after the architecture's name.

@@ -1,5 +1,6 @@
 """Checkpoint: the tensors that a ModelConfig calls for, found in the files or made up."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +18,7 @@ from cudarun.errors import CheckpointError
 Key = tuple[str, int | None, int | None]  # name, layer, expert
 Shape = tuple[int, ...]
 # A file's names for each tensor, the usual one first. Among the experts' names, one without
-# {expert} stacks them all, and one that "gate" and "up" share holds both, gate first.
+# {expert} stacks them all. Tensors that share a name lie one below the other: q, k, v, or gate, up.
 Names = Mapping[str, tuple[str, ...]]
 
 
@@ -96,7 +97,8 @@ def find_parts(
 ) -> dict[Key, Part]:
     """Finds each tensor and checks its shape. A stored tensor that finds no use is an error."""
     parts = {}
-    unused = dict(tensors)
+    expected: dict[str, Shape] = {}
+    rows_taken: Counter[tuple[str, int | None]] = Counter()
     for key, shape in tensor_shapes(config):
         name, layer, expert = key
         patterns = names[name if expert is None else f"expert_{name}"]
@@ -107,26 +109,24 @@ def find_parts(
             raise CheckpointError(
                 f"{source} lacks the tensor {patterns[0].format(layer=layer, expert=expert)}"
             )
-        tensor = tensors[stored_name]
         stacked = expert is not None and "{expert}" not in pattern
-        fused = pattern in names["expert_gate"] and pattern in names["expert_up"]
-        expected = (2 * shape[0], shape[1]) if fused else shape
-        expected = (config.experts, *expected) if stacked else expected
-        if tensor.shape != expected:
+        start = rows_taken[stored_name, expert]
+        rows_taken[stored_name, expert] += shape[0]
+        parts[key] = Part(tensors[stored_name], start, shape[0], expert if stacked else None)
+        expected[stored_name] = (*([config.experts] if stacked else []), start + shape[0], *shape[1:])
+    for stored_name, tensor in tensors.items():
+        if stored_name not in expected:
+            raise CheckpointError(
+                f"{tensor.file}: the tensor {stored_name} has no place in a {config.family} model as "
+                "cudarun runs it, and leaving it out could change the result"
+            )
+        if tensor.shape != expected[stored_name]:
             raise CheckpointError(
                 f"{tensor.file}: {stored_name} has shape {list(tensor.shape)}, "
-                f"but the model's settings call for {list(expected)}"
+                f"but the model's settings call for {list(expected[stored_name])}"
             )
-        if len(shape) == 1 and tensor.array.shape != shape:
+        if len(tensor.shape) == 1 and tensor.array.shape != tensor.shape:
             raise CheckpointError(f"{tensor.file}: {stored_name} is quantised; a norm or bias must be floats")
-        start = shape[0] if fused and name == "up" else 0
-        parts[key] = Part(tensor, start, shape[0], expert if stacked else None)
-        unused.pop(stored_name, None)
-    for stored_name, tensor in unused.items():
-        raise CheckpointError(
-            f"{tensor.file}: the tensor {stored_name} has no place in a {config.family} model as cudarun "
-            "runs it, and leaving it out could change the result"
-        )
     return parts
 
 

@@ -44,6 +44,20 @@ def test_experts_stored_one_by_one(tmp_path):
     assert_matches(save_gguf(tmp_path, model, tensors=tensors), model)
 
 
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "mixtral"])
+def test_fused_attention_and_experts_load_as_the_separate_ones(tmp_path, family):
+    model = save_tiny(tmp_path, family)
+    architecture = {"qwen3_moe": "qwen3moe", "mixtral": "llama"}.get(family, family)
+    separate, tensors = gguf_tensors(tmp_path, model.config, architecture), {}
+    for fused, members, axis in ("_qkv.", ["_q.", "_k.", "_v."], 0), ("gate_up_e", ["gate_e", "up_e"], 1):
+        for first in [name for name in separate if members[0] in name]:
+            names = [first.replace(members[0], member) for member in members]
+            joined = np.concatenate([separate[name] for name in names], axis)
+            tensors |= dict.fromkeys(names) | {first.replace(members[0], fused): joined}
+    assert "blk.0.attn_qkv.weight" in tensors
+    assert_matches(save_gguf(tmp_path, model, tensors=tensors), model)
+
+
 def test_llama3_scaling_comes_from_rope_freqs(tmp_path):
     model = save_tiny(tmp_path, "llama", rope_parameters=LLAMA3_ROPE | {"rope_theta": 5000.0})
     divisors = 5000.0 ** -(np.arange(16, dtype=np.float32) / 16) / model.model.rotary_emb.inv_freq.numpy()
