@@ -20,6 +20,8 @@ MAX_LAYERS = 1024
 MAX_WIDTH = 1 << 18
 MAX_VOCAB = 1 << 22
 
+DEFAULT_ROPE_THETA = 10_000.0
+
 
 @dataclass(frozen=True)
 class Family:
@@ -67,9 +69,10 @@ def model_config(settings: Settings) -> ModelConfig:
     family = FAMILIES[name]
     ignored = _FAMILY_KEYS.difference(family.reads)
     given = {key: value for key, value in settings.values.items() if key not in ignored}
-    settings = replace(settings, values={**family.defaults, **given})
+    settings = replace(settings, values={"rope_theta": DEFAULT_ROPE_THETA, **family.defaults, **given})
     settings.choice("hidden_act", "silu", "swish")
     settings.choice("mlp_bias", False)
+    settings.choice("is_causal", True)
     if not family.qkv_bias:
         settings.choice("attention_bias", False)  # it would put a bias on the output too
 
@@ -87,7 +90,7 @@ def model_config(settings: Settings) -> ModelConfig:
         kv_heads=kv_heads,
         head_size=head_size,
         mlp_size=settings.integer("intermediate_size", most=MAX_WIDTH),
-        max_context=_within_window(settings, layers, rope.context) if family.windowed else rope.context,
+        max_context=_full_attention_context(settings, family, layers, rope.context),
         norm_epsilon=settings.number("rms_norm_eps", 1e-6),
         attention_scale=settings.number("attention_multiplier", head_size**-0.5),
         rope_frequencies=tuple(rope.frequencies.tolist()),
@@ -120,7 +123,7 @@ def _heads(settings: Settings, hidden: int) -> tuple[int, int, int]:
 
 
 def _with_experts(config: ModelConfig, settings: Settings) -> ModelConfig:
-    count_key = "num_experts" if "num_experts" in settings.values else "num_local_experts"
+    count_key = "num_experts" if settings.get("num_experts") is not None else "num_local_experts"
     experts = settings.integer(count_key, most=MAX_EXPERTS)
     step = settings.integer("decoder_sparse_step", 1)
     return replace(
@@ -134,19 +137,27 @@ def _with_experts(config: ModelConfig, settings: Settings) -> ModelConfig:
     )
 
 
-def _within_window(settings: Settings, layers: int, context: int) -> int:
-    """A sequence no longer than the sliding window sees all of itself, so a cap keeps results exact."""
+def _full_attention_context(settings: Settings, family: Family, layers: int, context: int) -> int:
+    """A sequence that fits in one window or chunk sees all of itself, so a cap keeps results exact."""
+    caps = {}
+    if family.windowed and _slides(settings, layers):
+        caps["a sliding window"] = settings.integer("sliding_window")
+    if (chunks := settings.section("dual_chunk_attention_config")).values:
+        caps["dual chunk attention"] = chunks.integer("chunk_size") - chunks.integer("local_size")
+    for cause, cap in caps.items():
+        if 0 < cap < context:
+            context = cap
+            warnings.warn(
+                f"{settings.file}: the model has {cause}, which caps its context at {cap:,} tokens",
+                stacklevel=2,
+            )
+    return context
+
+
+def _slides(settings: Settings, layers: int) -> bool:
     if settings.get("sliding_window") is None or not settings.flag("use_sliding_window", True):
-        return context
-    if settings.get("model_type") in ("qwen2", "qwen3"):  # these slide in some layers only
-        kinds, first = settings.get("layer_types"), settings.integers("max_window_layers")
-        slides = "sliding_attention" in kinds if isinstance(kinds, list) else min(first, default=28) < layers
-        if not slides:
-            return context
-    window = settings.integer("sliding_window")
-    if window < context:
-        warnings.warn(
-            f"{settings.file}: the model has a sliding window, which caps its context at {window:,} tokens",
-            stacklevel=2,
-        )
-    return min(window, context)
+        return False
+    if settings.get("model_type") not in ("qwen2", "qwen3"):  # those two slide in some layers only
+        return True
+    kinds, first = settings.get("layer_types"), settings.integers("max_window_layers")
+    return "sliding_attention" in kinds if isinstance(kinds, list) else min(first, default=28) < layers

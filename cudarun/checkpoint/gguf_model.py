@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cudarun.checkpoint.families import FAMILIES, model_config
+from cudarun.checkpoint.families import DEFAULT_ROPE_THETA, FAMILIES, model_config
 from cudarun.checkpoint.gguf_file import read_gguf
 from cudarun.checkpoint.settings import Settings
 from cudarun.checkpoint.stored import StoredTensor
@@ -66,7 +66,7 @@ KEYS = {
 _ROPE_KEYS = {
     "factor": "rope.scaling.factor",
     "original_max_position_embeddings": "rope.scaling.original_context_length",
-    "attention_factor": "rope.scaling.yarn_attn_factor",
+    "attn_factor": "rope.scaling.yarn_attn_factor",
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
 }
@@ -78,6 +78,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "attn_logit_softcapping": (0,),
     "final_logit_softcapping": (0,),
     "expert_gating_func": (1, 0),
+    "expert_group_count": (1, 0),
     "expert_weights_scale": (1, 0),
     "rope.scaling.attn_factor": (1,),
     "rope.scaling.yarn_ext_factor": (1, -1),
@@ -94,6 +95,8 @@ def open_gguf(path: Path, name: str, random_weights: bool) -> Checkpoint:
     config = model_config(_as_config_json(stated, architecture, tensors))
     for key, neutral in _NEUTRAL.items():
         stated.choice(f"{architecture}.{key}", *neutral)
+    if stated.get("prism.hadamard.version"):
+        raise stated.refuse("prism.hadamard.version", "cudarun cannot run weights that are stored rotated")
     if architecture != "granitemoe":
         for key in FAMILIES["granitemoe"].reads:
             stated.choice(f"{architecture}.{KEYS[key]}", 0)
@@ -110,6 +113,7 @@ def _as_config_json(stated: Settings, architecture: str, tensors: dict[str, Stor
     values = {key: stated.get(labels[key]) for key in KEYS}
     rope = {key: stated.get(labels[key]) or None for key in _ROPE_KEYS}
     rope["factor"] = rope["factor"] or stated.get(f"{architecture}.rope.scale_linear") or 1.0
+    rope["truncate"] = stated.flag(f"{architecture}.rope.scaling.yarn_truncate", True)
     scaling = stated.choice(f"{architecture}.rope.scaling.type", "linear", "yarn", "none")
     family = ARCHITECTURES[architecture]
     window = values["sliding_window"] or None
@@ -122,6 +126,7 @@ def _as_config_json(stated: Settings, architecture: str, tensors: dict[str, Stor
     values |= {
         "model_type": family,
         "vocab_size": tensors[embedding].shape[0],
+        "rope_theta": stated.get(labels["rope_theta"], DEFAULT_ROPE_THETA),
         "rope_scaling": None if scaling == "none" else {"rope_type": scaling, **rope},
         "sliding_window": window,
         "use_sliding_window": True,

@@ -1,6 +1,7 @@
 """RoPE frequencies, in float32 and in transformers' order of operations."""
 
 import math
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,7 +37,7 @@ def read_rope(settings: Settings, head_size: int) -> Rope:
     rope.choice("mrope_section", None)
     kind = rope.choice("rope_type", "default", "linear", "llama3", "yarn")
     context = rope.integer("max_position_embeddings")
-    theta = rope.number("rope_theta", 10_000.0)
+    theta = rope.number("rope_theta")
     if theta <= 1:
         raise rope.refuse("rope_theta", "cudarun needs a number above 1")
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
@@ -78,5 +79,9 @@ def _yarn(rope: Settings, periods: Floats, theta: float, context: int) -> Rope:
     magnitude = gain(1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         magnitude = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
+    if rope.number("attn_factor", 1) != 1:  # some programs multiply the gain by it, and some replace the gain
+        warnings.warn(
+            f"{rope.file}: YaRN's attn_factor is not applied, as in transformers and llama.cpp", stacklevel=2
+        )
     frequencies = 1 / (factor * periods) * (1 - kept) + 1 / periods * kept
     return Rope(frequencies, max(context, int(original * factor)), rope.number("attention_factor", magnitude))

@@ -108,6 +108,12 @@ def test_sliding_window_in_use_caps_the_context(tmp_path, family, settings):
         assert_matches(tmp_path, model)
 
 
+def test_dual_chunk_attention_caps_the_context_at_one_chunk(tmp_path, llama):
+    edit_config(tmp_path, dual_chunk_attention_config={"chunk_size": 256, "local_size": 32})
+    with pytest.warns(UserWarning, match="dual chunk attention.*224 tokens"):
+        assert open_checkpoint(tmp_path).config.max_context == 224
+
+
 @pytest.mark.parametrize(("file", "as_list"), [("config.json", False), ("generation_config.json", True)])
 def test_eos_from_either_file_stops_generation(tmp_path, llama, file, as_list):
     free = cudarun.load(tmp_path, device="cpu").generate(IDS, max_tokens=3)[0].token_ids
@@ -134,6 +140,8 @@ def test_eos_ids_are_joined_and_may_be_zero(tmp_path, llama):
         ({"model_type": ["llama"]}, "model_type"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"mlp_bias": True}, "mlp_bias"),
+        ({"is_causal": False}, "is_causal"),
+        ({"rope_theta": None, "rope_parameters": None}, "rope_theta is missing"),
         ({"attention_bias": True}, "attention_bias"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),

@@ -73,6 +73,17 @@ def test_rope_scaling_in_both_pairings(tmp_path, family, rope):
     assert_matches(save_gguf(tmp_path, model, settings=settings), model)
 
 
+def test_yarn_may_be_untruncated_and_its_attn_factor_only_gets_a_notice(tmp_path):
+    rope = YARN | {"rope_theta": 5000.0, "truncate": False, "attn_factor": 0.878}
+    model = save_tiny(tmp_path, "qwen3", rope_parameters=rope)
+    keys = {"type": "yarn", "factor": 4.0, "original_context_length": 128}
+    keys |= {"yarn_truncate": False, "yarn_attn_factor": 0.878}
+    settings = {f"qwen3.rope.scaling.{key}": value for key, value in keys.items()}
+    for path in tmp_path, save_gguf(tmp_path, model, settings=settings):
+        with pytest.warns(UserWarning, match="attn_factor is not applied"):
+            assert_matches(path, model)
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
 def test_q8_0_loads_without_rounding_or_copying(tmp_path, family):
     path = save_gguf(tmp_path, save_tiny(tmp_path, family), types=lambda name: F32 if "inp" in name else Q8_0)
@@ -146,6 +157,8 @@ def test_split_gguf_loads_from_any_part_and_needs_them_all(tmp_path, llama):
         ({"settings": {"llama.rope.dimension_count": 16}}, "llama.rope.dimension_count is 16"),
         ({"settings": {"llama.rope.scaling.type": "longrope"}}, "llama.rope.scaling.type is 'longrope'"),
         ({"settings": {"llama.attention.causal": False}}, "llama.attention.causal"),
+        ({"settings": {"llama.expert_group_count": 4}}, "llama.expert_group_count"),
+        ({"settings": {"prism.hadamard.version": 1}}, "prism.hadamard.version"),
         ({"settings": {"llama.attention.scale": 0.5}}, "llama.attention.scale"),
         ({"settings": {"llama.block_count": 2**30}}, "llama.block_count"),
         ({"tensors": {"blk.0.ffn_up.bias": np.ones(96, np.float32)}}, "blk.0.ffn_up.bias has no place"),
