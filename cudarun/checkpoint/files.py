@@ -8,6 +8,7 @@ from typing import Any
 from cudarun.errors import CheckpointError
 
 MAX_JSON_BYTES = 256 << 20
+OTHER_TOKENIZER_FILES = ("tokenizer.model", "tekken.json", "vocab.json")  # not read, but worth a notice
 _LFS_POINTER = b"version https://git-lfs"
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from huggingface_hub import errors, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
+from cudarun.checkpoint.files import OTHER_TOKENIZER_FILES
 from cudarun.checkpoint.folder import read_config
 from cudarun.checkpoint.gguf_file import part_names
 from cudarun.checkpoint.safetensors_file import INDEX, weight_files
@@ -45,7 +46,8 @@ def fetch_folder(repo: str, revision: str | None, *, weights: bool) -> Path:
         return folder
     with warnings.catch_warnings(action="ignore"):
         read_config(folder, repo)  # refuses an unsupported model before its weights are downloaded
-    return _fetch(repo, folder.name, weight_files(folder))  # the folder is named after its commit
+    others = () if (folder / "tokenizer.json").exists() else OTHER_TOKENIZER_FILES
+    return _fetch(repo, folder.name, [*weight_files(folder), *others])  # the folder is named after its commit
 
 
 def fetch_gguf(repo: str, file: str, revision: str | None) -> Path:

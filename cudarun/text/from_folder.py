@@ -7,18 +7,17 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, pre_tokenizers
 
-from cudarun.checkpoint.files import read_json
+from cudarun.checkpoint.files import OTHER_TOKENIZER_FILES, read_json
 from cudarun.text.tokenizer import Tokenizer, reading_tokenizer
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-_OTHER_FORMATS = ("tokenizer.model", "tekken.json", "vocab.json")
 
 
 def tokenizer_from_folder(folder: Path) -> Tokenizer | None:
     """None if the folder has no tokenizer.json."""
     path = folder / "tokenizer.json"
     if not path.exists():
-        if others := [name for name in _OTHER_FORMATS if (folder / name).exists()]:
+        if others := [name for name in OTHER_TOKENIZER_FILES if (folder / name).exists()]:
             warnings.warn(
                 f"{folder} has {others[0]} but no tokenizer.json, so this model takes only token ids; "
                 "to write that file, load the folder with transformers' AutoTokenizer and call "

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from cudarun.checkpoint import open_checkpoint
+from cudarun.text import load_tokenizer
 from tests.checkpoint.helpers import edit_config, save_gguf
 
 COMMIT = "c" * 40
@@ -117,6 +118,19 @@ def test_only_needed_files_are_fetched_and_then_load_offline(hub, tmp_path, llam
     (*families, uncached), progress = hub.open(*names, "owner/other")
     assert (families, progress) == (["llama", "llama"], "")
     assert "owner/other is not a local path, is not cached, and could not be downloaded" in uncached
+
+
+def test_a_tokenizer_in_another_format_is_fetched_for_its_notice_only_if_there_is_no_other(hub, tmp_path):
+    (tmp_path / "tokenizer.model").write_text("pieces")
+    (tmp_path / "tokenizer.json").write_text("{}")
+    hub.open("owner/model")
+    assert "tokenizer.model" not in hub.fetched
+    (tmp_path / "tokenizer.json").unlink()
+    hub.cache /= "fresh"
+    hub.open("owner/model")
+    (folder,) = hub.cache.glob(f"hub/*/snapshots/{COMMIT}")
+    with pytest.warns(UserWarning, match="has tokenizer.model but no tokenizer.json"):
+        assert load_tokenizer(open_checkpoint(folder)) is None
 
 
 def test_hub_errors_name_the_model_and_the_cause(hub, tmp_path):
