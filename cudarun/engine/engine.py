@@ -9,7 +9,7 @@ import numpy as np
 from cudarun.engine.batch import Batch, Scored
 from cudarun.engine.counters import Counters
 from cudarun.engine.pages import PagePool
-from cudarun.engine.protocol import MAX_STEPS_IN_FLIGHT, Runner, StepResult
+from cudarun.engine.protocol import MAX_STEPS_IN_FLIGHT, NoRoomError, Runner, StepResult
 from cudarun.engine.request import Event, Request, Sequence
 from cudarun.engine.scheduler import Scheduler
 from cudarun.errors import CheckpointError, CudarunError, DeviceError, RequestError
@@ -182,15 +182,18 @@ class Engine:
             self._fail(request, error)
 
     def _recover(self, error: BaseException) -> None:
-        if isinstance(error, DeviceError):
-            self.failure = DeviceError(f"the device has failed; restart the process ({error})")
-        self._fail_all(error)
+        """A device that still answers has had no fault: a kernel did not compile, or memory ran out."""
         try:
             self._runner.reset()
         except Exception as cause:
-            self.failure = self.failure or DeviceError(
-                f"the device has failed; restart the process ({cause})"
-            )
+            self.failure = DeviceError(f"the device has failed; restart the process ({cause})")
+        else:
+            if isinstance(error, DeviceError) and not isinstance(error, NoRoomError):
+                self.failure = DeviceError(
+                    f"this model has stopped; load it again, with no need to restart the process ({error})"
+                )
+        finally:
+            self._fail_all(error)
 
     def _new_scheduler(self, capacity: int) -> Scheduler:
         pool = PagePool(self._runner, capacity)

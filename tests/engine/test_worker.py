@@ -7,6 +7,7 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
+from unittest.mock import Mock
 
 import pytest
 
@@ -141,6 +142,17 @@ def test_a_device_error_fails_every_request_and_every_later_call():
         llm.generate([1])
     llm.close()
     assert runner.closed
+
+
+@pytest.mark.parametrize(("faulted", "cure"), [(False, "; load it again"), (True, "; restart the process")])
+def test_only_a_device_that_no_longer_answers_calls_for_a_restart(faulted, cure):
+    runner = failing_runner(DeviceError("first cause"), at_step=0)
+    if faulted:
+        runner.reset = Mock(side_effect=DeviceError("illegal address"))
+    llm = fake_llm(runner)
+    for message in "^first cause$", cure:
+        with pytest.raises(DeviceError, match=message):
+            llm.generate([1])
 
 
 @pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
