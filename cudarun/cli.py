@@ -9,7 +9,7 @@ import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from cudarun.checkpoint import open_checkpoint
 from cudarun.errors import CudarunError, RequestError
@@ -43,6 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 class _Parser(ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings, allow_abbrev=False)  # a new flag would break the scripts that use one
+
     def error(self, message: str) -> NoReturn:
         raise RequestError(f"{message}; see '{self.prog} --help'")
 
@@ -105,6 +108,7 @@ def _chat(arguments: Namespace) -> int:
             try:
                 line = input("> " if interactive else "")
             except EOFError:
+                print(end="\n" if interactive else "")
                 return 0
             if line.strip() == "/clear":
                 history = opening

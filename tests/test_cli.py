@@ -95,6 +95,7 @@ def test_chat_in_a_terminal_survives_a_message_that_is_too_long(fake, monkeypatc
         ("a --top-k many", 2, "invalid int value"),
         ("a --logit-bias {", 2, "invalid JSON value"),
         ("a --colour", 2, "unrecognized arguments"),
+        ("a --max-tok 1", 2, "unrecognized arguments"),
         ("aaaa --max-context 3", 2, "max_context=3"),
         ("a --model ./absent", 1, "does not exist"),
         ("a --device cuda:99", 1, ""),
