@@ -2,13 +2,17 @@
 
 import sys
 import time
+import warnings
 from collections.abc import Iterable
 from itertools import takewhile
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from cudarun.engine.request import Request
+
+with warnings.catch_warnings(action="ignore"):  # a notebook without ipywidgets just gets a plain bar
+    from tqdm.auto import tqdm
+
+__all__ = ["REFRESH_SECONDS", "Progress", "tqdm"]
 
 DELAY_SECONDS = 2.0
 REFRESH_SECONDS = 0.25

@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
 
 from cudarun.checkpoint.tensors import Weights
 from cudarun.config import ModelConfig
@@ -15,6 +14,7 @@ from cudarun.cuda.device import Buffer
 from cudarun.cuda.kernels import Kernels, round_up
 from cudarun.cuda.layout import Format, Heads, padded
 from cudarun.cuda.packing import MatrixShape, PackedMatrix, Packer
+from cudarun.progress import tqdm
 
 Allocate = Callable[[int], Buffer]
 
