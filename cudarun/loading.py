@@ -1,6 +1,7 @@
 """Puts a checkpoint on a device."""
 
 import functools
+import inspect
 import os
 import re
 import threading
@@ -11,12 +12,14 @@ from cudarun.checkpoint import Checkpoint, open_checkpoint
 from cudarun.checks import brief, check_choice, check_flag, check_integer, check_number
 from cudarun.cpu.runner import CpuRunner
 from cudarun.cuda.device import Device
+from cudarun.cuda.libraries import keeping_current_gpu
 from cudarun.engine.protocol import RunnerOptions
 from cudarun.errors import DeviceError, RequestError
 from cudarun.explore.model import release_shown
 from cudarun.llm import LLM
 from cudarun.prompts import Prompts
 from cudarun.results import Completion
+from cudarun.sampling import Sampling, with_keywords
 from cudarun.text import load_tokenizer
 
 if TYPE_CHECKING:
@@ -33,6 +36,7 @@ _last_model: dict[Path, LLM] = {}  # what `generate` keeps loaded
 _last_model_lock = threading.Lock()
 
 
+@keeping_current_gpu()
 def load(
     model: Path | None = None,
     *,
@@ -88,22 +92,27 @@ def load(
         warnings.warn(
             f"{checkpoint.name} has quantised tensors other than Q8_0. Converted, its weights take "
             f"{runner.weight_bytes / 1e9:.2f} GB of {'GPU' if gpu else 'host'} memory",
-            stacklevel=2,
+            stacklevel=3,
         )
     if max_context and llm._reader.context < max_context:
         warnings.warn(
             f"the KV cache has room for {llm._reader.context:,} tokens, so max_context is that and not "
             f"{max_context:,}; on a GPU, a higher gpu_memory_fraction or kv_cache='int8' gives more",
-            stacklevel=2,
+            stacklevel=3,
         )
     return llm
 
 
 def generate(prompt: Prompts, B: int = 1, *, model: Path | None = None, **keywords: Any) -> list[Completion]:
     """`LLM.generate` on the default model, or on `model`. The last model used stays loaded."""
+    if misplaced := keywords.keys() & inspect.signature(load).parameters.keys():
+        key = min(misplaced)
+        raise RequestError(f"{key} is a keyword of load; use cudarun.load(model, {key}=...).generate(...)")
+    # A mistyped keyword should not cost a download first.
+    with_keywords(Sampling(), {key: value for key, value in keywords.items() if key != "sampling"})
     with _last_model_lock:
         name = _model_name(model)
-        if name not in _last_model:
+        if name not in _last_model or _last_model[name]._engine.failure:
             _last_model.clear()  # first, so that the two need not fit together
             _last_model[name] = load(name)
         llm = _last_model[name]

@@ -8,9 +8,11 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from gguf import GGMLQuantizationType as TensorType
 
 import cudarun
 from cudarun import CheckpointError, DeviceError, RequestError, Sampling, loading
+from tests.checkpoint.helpers import save_gguf
 from tests.engine.fake_runner import TEMPLATE, FakeRunner, byte_backend
 from tests.tiny import save_tiny
 
@@ -97,6 +99,28 @@ def test_generate_loads_its_model_once(tiny, no_gpu, monkeypatch):
     assert len(cudarun.generate("a", 3, max_tokens=1)) == 3
     cudarun.generate("a", model=str(tiny[0]), max_tokens=1)
     assert [llm._engine.counters().requests for llm in loading._last_model.values()] == [2]
+    loading._last_model[str(tiny[0])]._engine.failure = DeviceError("out of memory")
+    assert cudarun.generate("a", max_tokens=1)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [({"device": "cpu"}, r"load\(model, device="), ({"max_token": 1}, "did you mean 'max_tokens'")],
+)
+def test_generate_checks_its_keywords_before_it_loads(tmp_path, keywords, message):
+    with pytest.raises(RequestError, match=message):
+        cudarun.generate("a", model=tmp_path / "absent", **keywords)
+
+
+@pytest.mark.parametrize(("kind", "notices"), [("Q8_0", 0), ("Q4_0", 1)])
+def test_converted_weights_get_one_notice_with_their_size(tmp_path, monkeypatch, kind, notices):
+    path = save_gguf(tmp_path, save_tiny(tmp_path, "llama"), types=lambda name: TensorType[kind])
+    runner = FakeRunner()
+    runner.weight_bytes = 32_500_000_000
+    monkeypatch.setattr(loading, "CpuRunner", lambda *arguments: runner)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        cudarun.load(path, device="cpu")
+    assert ["32.50 GB of host memory" in str(warning.message) for warning in caught] == [True] * notices
 
 
 @pytest.mark.parametrize(
@@ -141,3 +165,16 @@ def test_a_script_imports_no_cupy_or_torch_and_exits_with_a_stream_still_running
     )
     done = subprocess.run([sys.executable, "-c", script, tiny[0]], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stdout, done.stderr) == (0, "set()\n", "")
+
+
+def test_importing_in_a_notebook_without_ipywidgets_is_silent():
+    script = (
+        "import sys, types\n"
+        "shell = types.SimpleNamespace(get_ipython=object)\n"
+        "sys.modules['ipykernel.zmqshell'] = sys.modules['IPython'] = shell\n"
+        "sys.modules['ipywidgets'] = None\n"
+        "import cudarun, cudarun.cuda.weights, cudarun.checkpoint.hub\n"
+        "print('tqdm.notebook' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("True\n", "")
