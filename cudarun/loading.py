@@ -29,6 +29,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEIGHT_FORMATS = ("q8_0", "bf16")
 CACHE_FORMATS = ("f16", "int8")
 MAX_BATCH = 1024
+_CALLER = 3  # the stack level of whoever called `load`, through its decorator
 
 Path = str | os.PathLike[str]
 
@@ -92,13 +93,13 @@ def load(
         warnings.warn(
             f"{checkpoint.name} has quantised tensors other than Q8_0. Converted, its weights take "
             f"{runner.weight_bytes / 1e9:.2f} GB of {'GPU' if gpu else 'host'} memory",
-            stacklevel=3,
+            stacklevel=_CALLER + 1,
         )
     if max_context and llm._reader.context < max_context:
         warnings.warn(
             f"the KV cache has room for {llm._reader.context:,} tokens, so max_context is that and not "
             f"{max_context:,}; on a GPU, a higher gpu_memory_fraction or kv_cache='int8' gives more",
-            stacklevel=3,
+            stacklevel=_CALLER + 1,
         )
     return llm
 
@@ -121,7 +122,7 @@ def generate(prompt: Prompts, B: int = 1, *, model: Path | None = None, **keywor
 
 @functools.cache
 def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=3)
+    warnings.warn(message, stacklevel=_CALLER + 1)
 
 
 def _model_name(model: Path | None) -> Path:

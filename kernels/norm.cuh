@@ -11,8 +11,9 @@ __device__ __forceinline__ float normalize(int4* inputs, Octet octet, const Octe
   float squares = 0.f;
 #pragma unroll
   for (int i = 0; i < 8; ++i) squares = fmaf(octet.value[i], octet.value[i], squares);
-  const float inverse_rms =
-      fast_rsqrt(fmaf(reduce_block<kSlices>(squares, Add()), 1.f / kHidden, epsilon));
+  const float total = reduce_block<kSlices>(squares, Add());
+  // Adding 0 * total turns an overflow into NaN, where it would give a row of zeros.
+  const float inverse_rms = fmaf(0.f, total, fast_rsqrt(fmaf(total, 1.f / kHidden, epsilon)));
 #pragma unroll
   for (int i = 0; i < 8; ++i) octet.value[i] = octet.value[i] * inverse_rms * weights.value[i];
   store_input(inputs + blockIdx.x * kInputRowWords<kSlices>, kSlices, threadIdx.x * 8, octet);

@@ -18,7 +18,7 @@ __device__ __forceinline__ T* as_global(T* pointer) {
 }
 
 // Programmatic dependent launch. A kernel may start while earlier ones still run. Until it has
-// waited it may write nothing, and read only what they do not write.
+// waited it may write nothing, and read only what they do not write (but see kWaitsForRouting).
 __device__ __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -125,12 +125,6 @@ __device__ __forceinline__ float2 unpack_f16(unsigned pair) {
 __device__ __forceinline__ unsigned subtract_f16(unsigned a, unsigned b) {
   unsigned pair;
   asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
-  return pair;
-}
-
-__device__ __forceinline__ unsigned multiply_f16(unsigned a, unsigned b) {
-  unsigned pair;
-  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
   return pair;
 }
 

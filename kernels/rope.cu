@@ -13,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(kRopeWarps * 32)
   let_next_kernel_start();
   const int index = blockIdx.x * kRopeWarps + warp_index();
   if (index >= count) return;
-  const int row = rows[index];
+  const size_t row = rows[index];
   const int kv_head = blockIdx.y;
   const int position = positions[row];
   const Cache cache = {page_table, pages_per_slot, layer};

@@ -65,7 +65,17 @@ struct Rotation {
   }
 };
 
-// A key that is not finite stays so, and shows in the logits. A value is clamped: see kv_cache.cuh.
+// Cached values must stay finite (see kv_cache.cuh), so it is the key that carries an overflow or a
+// NaN of either to the logits.
+__device__ __forceinline__ void spoil_if_out_of_range(Head& key, const Head& value) {
+#pragma unroll
+  for (int i = 0; i < kLaneValues; ++i) {
+    const bool in_range =
+        fabsf(key.value[i]) <= kLargestF16 && fabsf(value.value[i]) <= kLargestF16;
+    if (!in_range) key.value[i] = not_a_number();
+  }
+}
+
 __device__ __forceinline__ void store_in_cache(CacheTile* tile, int position, Head head,
                                                bool is_key) {
   const int half = position % kPageTokens / 32;
@@ -106,24 +116,28 @@ __device__ __forceinline__ void prepare_heads(Bits16* queries, CacheTile* tile,
   constexpr int kKey = kGroup;
   constexpr int kValue = kGroup + 1;
   constexpr int kRounds = (kGroup + 2 + kSharers - 1) / kSharers;
+  const auto load_job = [&](int job) {
+    const int index =
+        job < kKey ? kv_head * kGroup + job : kHeads + (job - kKey) * kKvHeads + kv_head;
+    Head head = load_head(qkv_row + index * kHeadSize);
+    if (kQkvBias) {
+      const Head bias = load_head(parameters + (2 + index) * kHeadSize);
+#pragma unroll
+      for (int i = 0; i < kLaneValues; ++i) head.value[i] += bias.value[i];
+    }
+    return head;
+  };
+  const Head value = load_job(kValue);
   Head heads[kRounds];
 #pragma unroll
-  for (int round = 0; round < kRounds; ++round) {
-    const int job = min(round * kSharers + sharer, kValue);
-    const int head =
-        job < kKey ? kv_head * kGroup + job : kHeads + (job - kKey) * kKvHeads + kv_head;
-    heads[round] = load_head(qkv_row + head * kHeadSize);
-    if (kQkvBias) {
-      const Head bias = load_head(parameters + (2 + head) * kHeadSize);
-#pragma unroll
-      for (int i = 0; i < kLaneValues; ++i) heads[round].value[i] += bias.value[i];
-    }
-  }
+  for (int round = 0; round < kRounds; ++round)
+    heads[round] = load_job(min(round * kSharers + sharer, kValue));
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     const int job = round * kSharers + sharer;
     if (job > kValue || (job >= kKey && !tile)) break;
     if (job != kValue) rotation.apply(heads[round], job == kKey, epsilon);
+    if (job == kKey) spoil_if_out_of_range(heads[round], value);
     if (job >= kKey) {
       store_in_cache(tile, position, heads[round], job == kKey);
       continue;

@@ -86,6 +86,7 @@ class Model:
 
     def _norm(self, x: Floats, weight: Floats) -> Floats:
         root: Floats = np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + self.config.norm_epsilon)
+        root[np.isinf(root)] = np.nan  # an overflow must not give zeros
         return x / root * weight
 
     def _attention(self, layer: int, x: Floats, cos: Floats, sin: Floats, spans: Sequence[Span]) -> Floats:

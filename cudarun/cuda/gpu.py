@@ -67,7 +67,10 @@ class Gpu:
         self._copiers = ThreadPoolExecutor(8)
 
     def _pinned_bytes(self, nbytes: int) -> NDArray[np.uint8]:
-        return np.frombuffer(self._pinned.malloc(max(nbytes, 1)), np.uint8, nbytes)
+        if nbytes <= _STAGE_BYTES:
+            return np.frombuffer(self._pinned.malloc(max(nbytes, 1)), np.uint8, nbytes)
+        cuda = self.cupy.cuda  # the pool never shrinks, so it gets no large blocks
+        return np.frombuffer(cuda.PinnedMemoryPointer(cuda.PinnedMemory(nbytes), 0), np.uint8, nbytes)
 
     def _event(self) -> Any:
         return self.cupy.cuda.Event(disable_timing=True)
@@ -146,7 +149,10 @@ class Gpu:
     def compile(self, source: str, entry: str, shared_bytes: int) -> Kernel:
         driver = self._driver
         with cubin_file(source, entry, self.capability) as path:
-            kernel = self.cupy.RawModule(path=str(path)).get_function(entry)
+            try:
+                kernel = self.cupy.RawModule(path=str(path)).get_function(entry)
+            except RuntimeError as error:
+                raise DeviceError(f"{path} cannot be loaded ({error}); if it is damaged, delete it") from None
         kernel.max_dynamic_shared_size_bytes = shared_bytes
         # RawKernel.__call__ takes no launch attributes, so launches go through the driver.
         attribute = driver.CUlaunchAttribute()
@@ -165,7 +171,7 @@ class Gpu:
             values = tuple([a.address if type(a) is Buffer else 0 if a is None else a for a in arguments])
             types = tuple([kinds.get(type(a), ctypes.c_void_p) for a in arguments])
             (status,) = driver.cuLaunchKernelEx(config, function, (values, types), 0)
-            if status != driver.CUresult.CUDA_SUCCESS:
+            if status != driver.CUresult.CUDA_SUCCESS:  # naming `kernel` here also keeps it loaded
                 raise DeviceError(f"the GPU reported {status.name} on launching {kernel.name}")
 
         return launch

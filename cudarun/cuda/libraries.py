@@ -1,23 +1,44 @@
 """Finds NVIDIA's driver and the optional CUDA packages, or says what to install."""
 
+import contextlib
 import ctypes
+import functools
 import importlib
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from cudarun.errors import DeviceError
 
 
+@functools.cache
+def _driver() -> ctypes.CDLL | None:
+    for library in ("libcuda.so.1", "nvcuda.dll"):
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL(library)
+    return None
+
+
 def driver_version() -> int | None:
     """The newest CUDA that the driver supports, such as 13000, or None without a driver."""
-    for library in ("libcuda.so.1", "nvcuda.dll"):
-        try:
-            version = ctypes.c_int()
-            ctypes.CDLL(library).cuDriverGetVersion(ctypes.byref(version))
-        except OSError:
-            continue
-        return version.value
-    return None
+    if (driver := _driver()) is None:
+        return None
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    return version.value
+
+
+@contextlib.contextmanager
+def keeping_current_gpu() -> Iterator[None]:
+    """Leaves the calling thread on the GPU that it was using, if any, for its own CuPy or PyTorch."""
+    driver, context = _driver(), ctypes.c_void_p()
+    if driver:
+        driver.cuCtxGetCurrent(ctypes.byref(context))
+    try:
+        yield
+    finally:
+        if driver and context:
+            driver.cuCtxSetCurrent(context)
 
 
 def install_hint() -> str:
@@ -25,6 +46,7 @@ def install_hint() -> str:
     return f"install cudarun with its {extra} extra (pip install '.[{extra}]' in a clone)"
 
 
+@functools.cache
 def import_cuda(name: str) -> Any:
     try:
         with warnings.catch_warnings():

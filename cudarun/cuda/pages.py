@@ -1,10 +1,13 @@
 """The memory of the KV cache, and the table through which kernels find it."""
 
+import contextlib
+
 import numpy as np
 
 from cudarun.cuda.device import Buffer
 from cudarun.cuda.kernels import Kernels, ceil_div
 
+SPARE_BYTES = 512 << 20  # left free for staging, kernel code and graphs
 _SMALLEST_SLAB = 32 << 20
 _SCATTER_THREADS = 128
 
@@ -22,14 +25,13 @@ class Pages:
     def grow(self, wanted: int, limit: int) -> int:
         missing = wanted - len(self.pages)
         if missing > 0:
+            device = self._kernels.device
             ample = max(missing, len(self.pages) // 8, _SMALLEST_SLAB // self._page_bytes)
-            for count in (min(ample, limit - len(self.pages)), missing):
-                try:
-                    slab = self._kernels.device.allocate(count * self._page_bytes)
-                except MemoryError:
-                    continue
+            room = (device.memory()[0] - SPARE_BYTES) // self._page_bytes  # others may have taken some
+            count = min(ample, room, limit - len(self.pages))
+            with contextlib.suppress(MemoryError):
+                slab = device.allocate(max(count, 0) * self._page_bytes)
                 self.pages += [slab.part(i * self._page_bytes, self._page_bytes) for i in range(count)]
-                break
         return len(self.pages)
 
     def copy(self, source: int, destination: int) -> None:

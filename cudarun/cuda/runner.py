@@ -1,5 +1,6 @@
 """The engine's runner on a GPU: memory, steps in flight, and a CUDA graph per decode batch size."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,15 +14,13 @@ from cudarun.cuda.device import Device
 from cudarun.cuda.forward import Activations, Model, Observer
 from cudarun.cuda.kernels import Kernels, ceil_div
 from cudarun.cuda.layout import FORMATS, Heads, padded
-from cudarun.cuda.pages import Pages
+from cudarun.cuda.pages import SPARE_BYTES, Pages
 from cudarun.cuda.sampler import Sampler
 from cudarun.cuda.stream import MAX_HIDDEN, Stream
 from cudarun.cuda.tables import Capacity, Tables, table_bytes, upload_tables
 from cudarun.cuda.weights import Arena, DeviceWeights
-from cudarun.engine.protocol import PAGE_TOKENS, RunnerOptions, Step, StepResult
+from cudarun.engine.protocol import PAGE_TOKENS, NoRoomError, RunnerOptions, Step, StepResult
 from cudarun.errors import CheckpointError, DeviceError
-
-_SPARE_BYTES = 512 << 20  # for staging, kernel code, graphs and penalty counts
 
 
 def _bucket(count: int) -> int:
@@ -59,6 +58,9 @@ class CudaRunner:
         parts = self.max_rows + 4 * options.max_batch
         floats = self.max_outputs * padded(config.vocab_size) + parts * heads.columns
         work_bytes = activation_sizes.used + 4 * (floats + options.max_context * heads.size)
+        work_bytes += options.max_batch * (
+            8 * config.vocab_size + options.max_context // 2
+        )  # penalties, page table
         self.max_pages = self._count_pages(work_bytes, options.gpu_memory_fraction)
 
         kernels = Kernels(device, options.kernel_dir)
@@ -96,7 +98,7 @@ class CudaRunner:
 
     def _count_pages(self, work_bytes: int, fraction: float) -> int:
         free, total = self.device.memory()
-        usable = min(free - _SPARE_BYTES, int(fraction * total))
+        usable = min(free - SPARE_BYTES, int(fraction * total))
         needed = self.weight_bytes + work_bytes
         if needed + self.page_bytes > usable:
             raise DeviceError(
@@ -111,13 +113,14 @@ class CudaRunner:
         """Attention has a part for each chunk of each decode row, so long batches may need more."""
         self.device.synchronize()
         self._graphs: dict[tuple[Capacity, bool], Callable[[], None]] = {}
-        allocate, attention = self.device.allocate, self.model.attention
-        self._tables = allocate(table_bytes(self.max_rows, self.max_outputs, parts))
-        self.model.attention = replace(
-            attention,
-            part_outputs=allocate(parts * attention.heads.columns * 4),
-            part_softmaxes=allocate(parts * attention.heads.heads * 8),
-        )
+        self._parts = 0
+        allocate, heads = self.device.allocate, self.model.attention.heads
+        for count in (0, parts):  # the old buffers go first
+            self._tables = allocate(table_bytes(self.max_rows, self.max_outputs, count))
+            outputs, softmaxes = allocate(count * heads.columns * 4), allocate(count * heads.heads * 8)
+            self.model.attention = replace(
+                self.model.attention, part_outputs=outputs, part_softmaxes=softmaxes
+            )
         self._parts = parts
 
     def grow(self, pages: int) -> int:
@@ -132,9 +135,11 @@ class CudaRunner:
             for start in step.starts:
                 model.sampler.start(start)
             if plan.parts > self._parts:
-                self._make_room_for_parts(plan.parts * 3 // 2)
+                self._make_room_for_parts(plan.parts * 9 // 8)
         except MemoryError as error:
-            raise DeviceError(f"{self.device.name} is out of memory; lower gpu_memory_fraction") from error
+            raise NoRoomError(
+                f"{self.device.name} is out of memory ({error}); free some, or lower max_batch"
+            ) from None
         for source, destination in step.page_copies:
             self._pages.copy(source, destination)
         if step.page_table:
@@ -146,16 +151,21 @@ class CudaRunner:
         graphed = decodes and self.use_graphs and not self.observer
         capacity = self._capacity(step, plan, graphed)
         tables = self.last_tables = upload_tables(self.device, self._tables, step, plan, requests, capacity)
-        if not graphed:
-            model.forward(tables, self.observer)
+        if graphed and (graph := self._graph(capacity, tables)):
+            graph()
         else:
-            key = capacity, plan.needs_merge
-            if key not in self._graphs:
-                with model.kernels.recording() as launches:
-                    model.forward(tables)
-                self._graphs[key] = model.kernels.graph(launches)
-            self._graphs[key]()
+            model.forward(tables, self.observer)
         self._in_flight.append(model.sampler.download(requests, step.keep_logits))
+
+    def _graph(self, capacity: Capacity, tables: Tables) -> Callable[[], None] | None:
+        key, kernels = (capacity, tables.attention.needs_merge), self.model.kernels
+        if key not in self._graphs:
+            with kernels.recording() as launches:
+                self.model.forward(tables)
+            # Another thread that synchronises the whole GPU spoils a capture. The next step tries again.
+            with contextlib.suppress(DeviceError):
+                self._graphs[key] = kernels.graph(launches)
+        return self._graphs.get(key)
 
     def _capacity(self, step: Step, plan: AttentionPlan, graphed: bool) -> Capacity:
         resident = self.device.multiprocessors * resident_decode_blocks(self.model.attention.heads)
@@ -180,4 +190,6 @@ class CudaRunner:
     def close(self) -> None:
         """Buffers and graphs are freed with their last reference."""
         if hasattr(self, "model"):
+            with contextlib.suppress(DeviceError):
+                self.reset()
             del self.model, self._pages, self._graphs, self._tables, self._in_flight, self.last_tables

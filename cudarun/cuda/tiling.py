@@ -84,7 +84,8 @@ class Tiled:
 
 Tiling = SplitK | Tiled
 
-_SMALLEST = Tiled(4, 1, 1, 2)  # fits every GPU
+# Where the best needs more shared memory than there is. The last fits every GPU.
+_SMALLER = (Tiled(4, 1, 2, 4), Tiled(4, 1, 1, 4))
 
 
 @cache
@@ -93,7 +94,7 @@ def choose_tiling(shape: MatrixShape, tokens: int, swiglu: bool, shared_limit: i
     best = _for_experts(shape, tokens, swiglu) if shape.experts else _for_dense(shape, tokens, swiglu)
     while isinstance(best, Tiled) and best.stages > 2 and best.shared_bytes(shape) > shared_limit:
         best = replace(best, stages=best.stages - 1)
-    return best if best.shared_bytes(shape) <= shared_limit else _SMALLEST
+    return next(tiling for tiling in (best, *_SMALLER) if tiling.shared_bytes(shape) <= shared_limit)
 
 
 def _split_k(shape: MatrixShape, group_size: int, tiles: int, most_warps: int, depth: int = 2) -> SplitK:

@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from cudarun.errors import DeviceError
 from cudarun.sampling import MAX_TOP_LOGPROBS as MAX_TOP_LOGPROBS
 from cudarun.sampling import Sampling
 
@@ -16,6 +17,10 @@ LAST_SAMPLE = -1  # as a row's token: the token that its slot sampled last
 SAMPLE = -1  # as an output's target: draw a token
 
 Ints = NDArray[np.int32]
+
+
+class NoRoomError(DeviceError):
+    """A step needed memory that is not free. Nothing of it ran, and the runner is still usable."""
 
 
 @dataclass(frozen=True)

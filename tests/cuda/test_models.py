@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from cudarun import Sampling
+from cudarun import Sampling, load
 from cudarun.cuda.device import Buffer
 from cudarun.cuda.kernels import SHIPPED
 from cudarun.engine.protocol import LAST_SAMPLE, SAMPLE, SlotStart, Step
@@ -185,3 +185,37 @@ def test_a_short_batch_in_the_graph_of_a_long_one_changes_only_its_own_slots(dev
         changed = [slot for slot in range(full) if results[-1][2][slot] != before[slot]]
         assert changed == list(range(full - short, full))
     assert results[0] == results[1]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("on_cpu", [False, True])
+@pytest.mark.parametrize(("matrix", "value"), [("self_attn.v_proj", float("nan")), ("mlp.down_proj", 1e30)])
+def test_a_nan_value_or_an_overflowing_norm_is_an_error(device, tmp_path, on_cpu, matrix, value):
+    model = save_tiny(tmp_path, "llama")
+    model.get_parameter(f"model.layers.0.{matrix}.weight")[3, 5] = value
+    model.save_pretrained(tmp_path)
+    llm = (
+        load(tmp_path, device="cpu", weights="bf16") if on_cpu else load_on(device, tmp_path, weights="bf16")
+    )
+    with llm:
+        for prompt in (TOKENS[:1], TOKENS[:9]):
+            with pytest.raises(CheckpointError, match="not finite"):
+                llm.generate(prompt, max_tokens=2)
+
+
+def test_running_out_of_memory_fails_only_that_call(device, moe):
+    with load_on(device, moe) as llm:
+        expected = run(llm, [job(0, 5, 3)])
+        full = mock.patch.object(device, "allocate", side_effect=MemoryError)
+        with full, pytest.raises(DeviceError, match="out of memory"):
+            llm.generate(TOKENS[:5], repetition_penalty=1.1)
+        assert run(llm, [job(0, 5, 3)]) == expected
+
+
+def test_a_step_runs_without_its_graph_if_the_capture_is_spoilt(device, moe):
+    with load_on(device, moe) as llm:
+        with mock.patch.object(device, "capture", side_effect=DeviceError("spoilt")):
+            eager = run(llm, [job(0, 5, 3)])
+        assert not llm._runner._graphs
+        assert run(llm, [job(0, 5, 3)]) == eager
+        assert llm._runner._graphs

@@ -44,10 +44,6 @@ unsigned subtract_f16(unsigned a, unsigned b) {
   return pack_f16(from_f16(a) - from_f16(b), from_f16(a >> 16) - from_f16(b >> 16));
 }
 
-unsigned multiply_f16(unsigned a, unsigned b) {
-  return pack_f16(from_f16(a) * from_f16(b), from_f16(a >> 16) * from_f16(b >> 16));
-}
-
 float fast_exp2(float x) { return x < -126.f ? 0.f : std::exp2(x); }
 
 int dp4a(int a, int b, int start) {

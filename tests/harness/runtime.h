@@ -79,7 +79,6 @@ unsigned pack_f16(float first, float second);
 unsigned pack_bf16(float first, float second);
 float2 unpack_f16(unsigned pair);
 unsigned subtract_f16(unsigned a, unsigned b);
-unsigned multiply_f16(unsigned a, unsigned b);
 float fast_exp2(float x);
 unsigned warp_max_unsigned(unsigned value, int line = __builtin_LINE());
 

@@ -37,7 +37,7 @@ def load_nvrtc(version):
 
 
 def static_shared_bytes(version, target, source):
-    """Compiles to machine code, as CuPy does, and fails with the compiler's log."""
+    """Compiles to machine code, and fails with the compiler's log."""
     nvrtc, program, size = load_nvrtc(version), ctypes.c_void_p(), ctypes.c_size_t()
     flags = [*COMPILE_OPTIONS, f"-arch={target}", "--ptxas-options=-v"]
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None) == 0
