@@ -4,6 +4,7 @@ import difflib
 import reprlib
 from collections.abc import Collection, Iterable
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
@@ -54,3 +55,8 @@ def check_keywords(given: Iterable[str], known: Collection[str]) -> None:
             close = difflib.get_close_matches(name[:64], known, n=1)
             cure = f"did you mean {close[0]!r}?" if close else f"the keywords are {', '.join(known)}"
             raise RequestError(f"unknown keyword {brief(name)}; {cure}")
+
+
+def unwrap(value: Any) -> Any:
+    """An array or a tensor as plain lists or a number, and anything else as it is."""
+    return value.tolist() if callable(getattr(value, "tolist", None)) else value

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Number
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cudarun.checks import brief, check_integer
+from cudarun.checks import brief, check_integer, unwrap
 from cudarun.engine.request import Request
 from cudarun.errors import RequestError
 from cudarun.sampling import Sampling, with_keywords
@@ -26,7 +26,7 @@ MAX_CHARACTERS_PER_TOKEN = 64  # a text longer than the context times this is re
 def split_prompts(prompt: object) -> Sequence[Any]:
     """A prompt or a list of prompts, as a list of prompts."""
     items = _as_list(prompt)
-    return [prompt] if items is None or (items and isinstance(items[0], Integral)) else items
+    return [prompt] if items is None or (items and isinstance(items[0], Number)) else items
 
 
 def split_conversations(messages: object) -> Sequence[Any]:
@@ -36,8 +36,7 @@ def split_conversations(messages: object) -> Sequence[Any]:
 
 
 def _as_list(value: object) -> Sequence[Any] | None:
-    if isinstance(value, np.ndarray):
-        return list(value) if value.ndim else None
+    value = unwrap(value)
     return value if isinstance(value, list | tuple | range) else None
 
 

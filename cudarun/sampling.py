@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from cudarun.checks import brief, check_flag, check_integer, check_keywords, check_number
+from cudarun.checks import brief, check_flag, check_integer, check_keywords, check_number, unwrap
 from cudarun.errors import RequestError
 
 MAX_TOP_LOGPROBS = 64
@@ -84,6 +84,7 @@ def sequence_seed(seed: int | None, index: int) -> int:
 def _check_list(name: str, value: object, wanted: str, limit: int) -> Collection[Any]:
     if value is None:
         return ()
+    value = unwrap(value)
     if not isinstance(value, Collection) or isinstance(value, str | bytes | Mapping):
         raise RequestError(f"{name} must be {wanted}, not {brief(value)}")
     if len(value) > limit:

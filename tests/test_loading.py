@@ -65,6 +65,18 @@ def test_a_tiny_temperature_or_top_p_gives_the_greedy_token(llm, keywords):
     assert llm.generate("a", max_tokens=6, **keywords)[0].text == llm.generate("a", max_tokens=6)[0].text
 
 
+@pytest.mark.parametrize("array", [np.array, torch.tensor])
+def test_token_ids_may_come_in_arrays_and_tensors(llm, array):
+    for prompt in array([97, 98]), array([[97, 98]]), [array([97, 98])]:
+        (out,) = llm.generate(prompt, max_tokens=1, stop_token_ids=array([5]))
+        assert out.prompt_token_ids == [97, 98]
+    assert llm.tokenizer.decode(array([97, 98])) == "ab"
+    for call in llm.generate, llm.tokenizer.decode, lambda ids: Sampling(stop_token_ids=ids):
+        for ids in array(97), array([97.0]):
+            with pytest.raises(RequestError, match="must be"):
+                call(ids)
+
+
 def test_top_k_above_the_vocabulary_filters_nothing(llm):
     settings = Sampling(max_tokens=6, temperature=1, seed=0)
     assert llm.generate("a", sampling=settings, top_k=10**6) == llm.generate("a", sampling=settings)
@@ -88,6 +100,7 @@ def test_auto_falls_back_to_the_cpu_with_one_warning_and_cuda_never_does(tiny, n
         assert cudarun.load(tiny[0]).generate("a", max_tokens=1)
         cudarun.load(tiny[0])
     assert ["no GPU 0; buy one" in str(warning.message) for warning in caught] == [True]
+    assert caught[0].filename == __file__
     with pytest.raises(DeviceError, match="no GPU 3"):
         cudarun.load(tiny[0], device="cuda:3")
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import tokenizers
 
-from cudarun.checks import brief, check_integer
+from cudarun.checks import brief, check_integer, unwrap
 from cudarun.errors import CheckpointError, CudarunError, RequestError
 from cudarun.text.markers import Markers
 from cudarun.text.template import ChatTemplate
@@ -56,6 +56,7 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of the ids. Special tokens, and ids beyond the tokenizer, have none."""
+        ids = unwrap(ids)
         if not isinstance(ids, Iterable) or isinstance(ids, str | bytes):
             raise RequestError(f"the ids to decode must be a list of integers, not {brief(ids)}")
         pieces = (self._piece(check_integer("each token id", token, 0, 2**31 - 1)) for token in ids)
