@@ -182,7 +182,7 @@ class Engine:
             self._fail(request, error)
 
     def _recover(self, error: BaseException) -> None:
-        """A device that still answers has had no fault: a kernel did not compile, or memory ran out."""
+        """A device that still answers has had no fault: a kernel did not compile, for instance."""
         try:
             self._runner.reset()
         except Exception as cause:
