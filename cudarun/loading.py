@@ -93,13 +93,13 @@ def load(
         warnings.warn(
             f"{checkpoint.name} has quantised tensors other than Q8_0. Converted, its weights take "
             f"{runner.weight_bytes / 1e9:.2f} GB of {'GPU' if gpu else 'host'} memory",
-            stacklevel=_CALLER + 1,
+            stacklevel=_CALLER,
         )
     if max_context and llm._reader.context < max_context:
         warnings.warn(
             f"the KV cache has room for {llm._reader.context:,} tokens, so max_context is that and not "
             f"{max_context:,}; on a GPU, a higher gpu_memory_fraction or kv_cache='int8' gives more",
-            stacklevel=_CALLER + 1,
+            stacklevel=_CALLER,
         )
     return llm
 

@@ -134,6 +134,7 @@ def test_converted_weights_get_one_notice_with_their_size(tmp_path, monkeypatch,
     with warnings.catch_warnings(record=True, action="always") as caught:
         cudarun.load(path, device="cpu")
     assert ["32.50 GB of host memory" in str(warning.message) for warning in caught] == [True] * notices
+    assert all(warning.filename == __file__ for warning in caught)
 
 
 @pytest.mark.parametrize(
