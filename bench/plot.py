@@ -14,16 +14,17 @@ def draw(results, path):
     same_work = [row for row in results if all(row[key] == first[key] for key in ("pp", "tg", "sequences"))]
     rows = sorted(same_work, key=lambda row: row["pl"])
     sizes = [row["pl"] for row in rows]
+    labelled = [size for size, below in zip(sizes, [0, *sizes], strict=False) if size > 1.2 * below]
     figure = Figure(figsize=(7.5, 4.2), layout="constrained")
     axes = figure.subplots()
     for key, label, style in LINES:
         if key in first:
             axes.loglog(sizes, [row[key] for row in rows], label=label, markersize=5, **style)
     for row in rows:
-        if "ratio_tg" in row:
+        if "ratio_tg" in row and row["pl"] in labelled:
             point, place = (row["pl"], row["speed_tg"]), {"xytext": (3, -14), "textcoords": "offset points"}
             axes.annotate(f"{row['ratio_tg']:.1f}x", point, color="#1a7f37", fontsize=9, **place)
-    axes.set_xticks(sizes, map(str, sizes))
+    axes.set_xticks(labelled, map(str, labelled))
     axes.xaxis.minorticks_off()
     axes.yaxis.set_major_formatter("{x:,.0f}")
     axes.yaxis.set_minor_formatter(lambda value, _: f"{value:,.0f}" if str(int(value))[0] == "3" else "")

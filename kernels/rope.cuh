@@ -65,14 +65,12 @@ struct Rotation {
   }
 };
 
-// Cached values must stay finite (see kv_cache.cuh), so it is the key that carries an overflow or a
-// NaN of either to the logits.
-__device__ __forceinline__ void spoil_if_out_of_range(Head& key, const Head& value) {
+// Cached values must stay finite (see kv_cache.cuh), so the other heads carry a value's overflow or
+// NaN to the logits. The key alone would do, but a branch here would delay the value's load.
+__device__ __forceinline__ void spoil_if_out_of_range(Head& head, const Head& value) {
 #pragma unroll
   for (int i = 0; i < kLaneValues; ++i) {
-    const bool in_range =
-        fabsf(key.value[i]) <= kLargestF16 && fabsf(value.value[i]) <= kLargestF16;
-    if (!in_range) key.value[i] = not_a_number();
+    head.value[i] = fabsf(value.value[i]) <= kLargestF16 ? head.value[i] : not_a_number();
   }
 }
 
@@ -130,14 +128,15 @@ __device__ __forceinline__ void prepare_heads(Bits16* queries, CacheTile* tile,
   const Head value = load_job(kValue);
   Head heads[kRounds];
 #pragma unroll
-  for (int round = 0; round < kRounds; ++round)
+  for (int round = 0; round < kRounds; ++round) {
     heads[round] = load_job(min(round * kSharers + sharer, kValue));
+    spoil_if_out_of_range(heads[round], value);
+  }
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     const int job = round * kSharers + sharer;
     if (job > kValue || (job >= kKey && !tile)) break;
     if (job != kValue) rotation.apply(heads[round], job == kKey, epsilon);
-    if (job == kKey) spoil_if_out_of_range(heads[round], value);
     if (job >= kKey) {
       store_in_cache(tile, position, heads[round], job == kKey);
       continue;

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:running on the CPU")
 @pytest.mark.parametrize("page", ["README.md", "docs/interface.md", "docs/exploring.md"])
 def test_python_examples_run(page, device, monkeypatch, capsys):
     monkeypatch.setenv("MPLBACKEND", "Agg")
+    monkeypatch.setenv("NO_COLOR", "1")
     monkeypatch.setattr(loading, "_last_model", {})
     names = {}
     for block in examples(page):

@@ -113,7 +113,11 @@ def _for_dense(shape: MatrixShape, tokens: int, swiglu: bool) -> Tiling:
     outputs = tokens * shape.rows
     if tokens <= 8 or (not tall and outputs <= 1 << 17):
         group_size = 1 if tokens == 1 else 8 if tokens <= 8 else 32
-        return _split_k(shape, group_size, 4, 8) if tall else _split_k(shape, group_size, 1, 16)
+        if tall:
+            return _split_k(shape, group_size, 4, 8)
+        # Every block reads all the tokens, so a few tokens want at most one block a multiprocessor.
+        shares_inputs = group_size == 8 and slices(shape.columns) <= 16 and shape.rows > 2048
+        return _split_k(shape, group_size, (2 if shape.rows <= 4096 else 4) if shares_inputs else 1, 16)
     # While there are fewer blocks than multiprocessors, deep pipelines keep each on its own.
     if outputs <= 1 << 18:
         return Tiled(4, 1, 1, 4, 5, 1)

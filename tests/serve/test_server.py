@@ -324,7 +324,7 @@ def test_a_device_fault_fails_every_request_and_the_health_check(start):
         assert waiting.exception().status_code == 503
     with pytest.raises(openai.APIError, match="illegal address"):
         list(stream)
-    with pytest.raises(openai.InternalServerError, match="restart the process"):
+    with pytest.raises(openai.InternalServerError, match="load it again"):
         complete(server, stream=True)
     assert fetch(server.port, None, "/health")[0] == 503
 
