@@ -11,7 +11,6 @@ from cudarun.engine.protocol import PAGE_TOKENS
 from tests.devices import FORMAT_PAIRS, load_on
 from tests.harness import HarnessDevice
 
-
 SETTINGS = (
     {"top_logprobs": 3},
     {"temperature": 1.0},
