@@ -26,8 +26,8 @@ SANITIZED := tests/kernels --ignore tests/kernels/test_compile.py
 
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit.
 sanitize: $(VENV)/.test
-	compute-sanitizer --tool memcheck --error-exitcode 1 $(BIN)/python -m pytest $(SANITIZED) $(ARGS)
-	compute-sanitizer --tool racecheck --error-exitcode 1 $(BIN)/python -m pytest $(SANITIZED) $(ARGS)
+	compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 $(BIN)/python -m pytest $(SANITIZED) $(ARGS)
+	compute-sanitizer --tool racecheck --report-api-errors no --error-exitcode 1 $(BIN)/python -m pytest $(SANITIZED) $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

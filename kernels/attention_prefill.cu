@@ -81,7 +81,13 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32)
     const int row = item.first_row + min(row_of(query), item.rows - 1);
     return queries + (row * kHeads + head_of(query)) * kPaddedHead;
   };
-  const Queries own(source(0), source(1));
+  // Each tile reads the queries anew. Kept in registers across the loop, they are overwritten by
+  // NVRTC 13.0's code for wgmma at head size 64.
+  __shared__ int4 kept_queries[2 * kKeyGroups][kWarps * 32];
+  Queries own(source(0), source(1));
+#pragma unroll
+  for (int i = 0; i < 2 * kKeyGroups; ++i)
+    kept_queries[i][threadIdx.x] = own.fragment[i / 2][i % 2];
   const int2 positions = {item.first_position + row_of(0), item.first_position + row_of(1)};
   constexpr int kTogether = StagedTile::kWarpsTogether;
   const bool warp_has_rows = warp_index() / kTogether * kTogether * 16 / kGroup < item.rows;
@@ -101,6 +107,9 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32)
       if (!warp_has_rows) continue;
       // A tile that lies wholly in a query's future folds in as nothing, exactly.
       const int2 last = {positions.x - page * kPageTokens, positions.y - page * kPageTokens};
+#pragma unroll
+      for (int i = 0; i < 2 * kKeyGroups; ++i)
+        own.fragment[i / 2][i % 2] = kept_queries[i][threadIdx.x];
       float4 scores[8];
       StagedTile::score(scores, own, tile);
       finish_scores(scores, tile, last);
