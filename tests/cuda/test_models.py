@@ -13,6 +13,7 @@ import torch
 from cudarun import Sampling, load
 from cudarun.cuda.device import Buffer
 from cudarun.cuda.kernels import SHIPPED
+from cudarun.cuda.layout import Heads
 from cudarun.engine.protocol import LAST_SAMPLE, SAMPLE, SlotStart, Step
 from cudarun.errors import CheckpointError, DeviceError
 from tests.cuda.test_same_bits import job, run
@@ -219,3 +220,9 @@ def test_a_step_runs_without_its_graph_if_the_capture_is_spoilt(device, moe):
         assert not llm._runner._graphs
         assert run(llm, [job(0, 5, 3)]) == eager
         assert llm._runner._graphs
+
+
+@pytest.mark.parametrize("head_size", [32, 64, 80, 96, 128])
+def test_an_int8_cache_takes_at_most_55_percent_of_the_f16_one(head_size):
+    int8, f16 = (Heads(8, 2, head_size, int8_cache).tile_bytes for int8_cache in (True, False))
+    assert int8 <= 0.55 * f16
