@@ -31,7 +31,7 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}
 
 
 def make_app(llm: LLM, api_key: str | None = None) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(openapi_url=None, redirect_slashes=False)  # a redirect puts the request's text in a header
     dispatcher = Dispatcher(llm._worker)
     card = {"id": llm._name, "object": "model", "created": int(time.time()), "owned_by": "cudarun"}
     card["max_model_len"] = llm._reader.context
@@ -67,7 +67,7 @@ def make_app(llm: LLM, api_key: str | None = None) -> FastAPI:
         check_model(llm, name)
         return card
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Json:
         if llm._engine.failure:
             raise Refusal(str(llm._engine.failure), 503)

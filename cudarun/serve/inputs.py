@@ -1,5 +1,6 @@
 """What the server and batch files share: JSON objects, and conversations as OpenAI's clients write them."""
 
+import contextlib
 import json
 import math
 from typing import Any
@@ -28,7 +29,13 @@ def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
 def chat_prompt(reader: PromptReader, messages: object, tools: object, template_kwargs: object) -> list[int]:
     if isinstance(messages, list):
         messages = [_for_template(index, message) for index, message in enumerate(messages)]
-    return reader.chat_ids(messages, tools, template_kwargs)
+    ids, without_tools = reader.chat_ids(messages, tools, template_kwargs), None
+    if tools:
+        with contextlib.suppress(RequestError):  # a template may need them
+            without_tools = reader.chat_ids(messages, None, template_kwargs)
+    if ids == without_tools:
+        raise RequestError("this model's chat template ignores 'tools'; leave them out, or use another model")
+    return ids
 
 
 def _finite(text: str) -> float:

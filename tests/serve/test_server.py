@@ -187,6 +187,23 @@ def test_the_template_gets_tools_and_parsed_arguments(start):
         prompt("{")
 
 
+def test_tools_that_the_template_ignores_get_a_400(start):
+    server = start(llm=with_template("{{ messages[0].content }}"))
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    with pytest.raises(openai.BadRequestError, match="ignores 'tools'"):
+        chat(server, tools=tools)
+    assert chat(server, tools=tools, tool_choice="none", max_tokens=1).usage.prompt_tokens
+
+
+def test_no_route_redirects_and_health_answers_head(start):
+    server = start()
+    assert fetch(server.port, None, "/health/?text")[0] == 404
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=30)
+    connection.request("HEAD", "/health")
+    assert connection.getresponse().status == 200
+    connection.close()
+
+
 def test_a_model_without_a_tokenizer_gives_token_ids(start):
     server = start(text=False)
     (choice,) = complete(
