@@ -42,7 +42,9 @@ def run_file(source: Path, target: Path, job: str, run: Runner) -> None:
         tally = _Tally()
         if target.is_file():
             _lock(output, target)
-            output.truncate(_check_rows(target, lines, tally))
+            length, unended = _check_rows(target, lines, tally)
+            output.truncate(length)
+            _write(output, target, b"\n" * unended)
         if first := next(lines, None):  # otherwise no model need load
             rows = stack.enter_context(contextlib.closing(run(itertools.chain([first], lines))))
             pause = 0.25 if sys.stderr.isatty() else 30  # a log gets a line now and then
@@ -98,8 +100,8 @@ def _lock(output: BinaryIO, target: Path) -> None:
         pass
 
 
-def _check_rows(target: Path, lines: Iterator[Line], tally: _Tally) -> int:
-    """Takes a line for each whole row of the output, and returns the length of those rows in bytes."""
+def _check_rows(target: Path, lines: Iterator[Line], tally: _Tally) -> tuple[int, bool]:
+    """Takes a line for each whole row. Returns the rows' bytes, and whether the last lacks its line end."""
 
     def refuse(reason: str) -> RequestError:
         return RequestError(
@@ -107,26 +109,29 @@ def _check_rows(target: Path, lines: Iterator[Line], tally: _Tally) -> int:
             "It is untouched; choose another output, or delete it to start over"
         )
 
-    length = 0
+    length, unended = 0, False
     with target.open("rb") as file:
         for data in file:
-            if not data.endswith(b"\n"):
-                start = data.rstrip(b"\0")  # a power cut can leave zeros
-                if not (b'{"line": '.startswith(start) or re.match(rb'\{"line": \d+(,|$)', start)):
-                    raise refuse("was not written by cudarun")
-                break
+            data = data.rstrip(b"\0")  # a power cut can leave zeros
             try:
                 row = read_object("the row", data)
                 made_from = row["line"], row["fingerprint"]
-            except (RequestError, KeyError):
+            except (RequestError, KeyError) as error:
+                if isinstance(error, RequestError) and _is_half_a_row(data):
+                    break
                 raise refuse("was not written by cudarun") from None
             if not (line := next(lines, None)):
                 raise refuse("is past the end of the input")
             if made_from != (line.number, line.fingerprint):
                 raise refuse(f"was not made from the input's line {line.number:,} with this model and flags")
             tally.add(row)
-            length += len(data)
-    return length
+            length, unended = length + len(data), not data.endswith(b"\n")
+    return length, unended
+
+
+def _is_half_a_row(data: bytes) -> bool:
+    begins_as_one = b'{"line": '.startswith(data) or re.match(rb'\{"line": \d+(,|$)', data)
+    return bool(begins_as_one) and not data.endswith(b"\n")
 
 
 def _write(output: BinaryIO, target: Path, data: bytes) -> None:

@@ -18,7 +18,7 @@ from cudarun.serve.jobs import Record, run_records
 
 # These change no result, so a run may resume with others.
 _NOT_FINGERPRINTED = ("model", "device", "max_batch", "gpu_memory_fraction", "prefix_cache", "kernel_dir")
-_MODEL_FILES = (".gguf", ".jinja", ".safetensors", "config.json", "tokenizer.json")
+_MODEL_FILES = (".gguf", ".jinja", ".safetensors", "config.json", "tokenizer.json", "tokens_map.json")
 _SAMPLES, _SAMPLE_BYTES = 64, 4096  # of each of them
 
 
@@ -35,9 +35,13 @@ def job_digest(model: str, settings: Mapping[str, Any]) -> str:
     path = Path(model).expanduser()
     identity: object = model
     if path.is_dir():
-        identity = [_file_digest(file) for file in sorted(path.iterdir()) if file.name.endswith(_MODEL_FILES)]
+        files = [*sorted(path.iterdir()), *sorted(path.glob("additional_chat_templates/*"))]
+        identity = [_file_digest(file) for file in files if file.name.endswith(_MODEL_FILES)]
     elif path.is_file():
-        identity = [_file_digest(path)]
+        from cudarun.checkpoint.gguf_file import part_names  # a slow import
+
+        parts = map(path.with_name, part_names(path.name))
+        identity = [_file_digest(part) for part in parts if part.is_file()]  # loading reports a missing one
     kept = {name: value for name, value in settings.items() if name not in _NOT_FINGERPRINTED}
     return _digest([identity, kept])
 

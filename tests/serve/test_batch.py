@@ -125,9 +125,11 @@ def test_an_output_cut_anywhere_resumes_to_the_same_bytes(run, runners, target):
     row = whole.index(b"\n")
     for cut in [*range(13), *range(row - 1, row + 13), len(whole) - 1]:
         target.write_bytes(whole[:cut] + b"\0" * (cut % 2) * 9)
+        runners.clear()
         assert run("--max-batch", "3") == 0
         assert target.read_bytes() == whole
-        assert sum(len(step.starts) for step in runners[-1].steps) == 3 - whole[:cut].count(b"\n")
+        started = sum(len(step.starts) for runner in runners for step in runner.steps)
+        assert started == 3 - whole[: cut + 1].count(b"\n")
 
 
 def test_a_finished_output_loads_no_model_and_new_lines_extend_it(run, runners, source, target):
@@ -155,6 +157,8 @@ def test_the_output_of_another_input_model_or_settings_is_refused_untouched(
     check(source=write_lines(tmp_path / "other", RECORDS[:1]))
     for content in b"my notes", b"my notes\n", source.read_bytes(), whole.splitlines(True)[0] * 2:
         check(content=content)
+    check(content=b'{"line": 1, "note": "mine"}')
+    check("-m", "a/other", content=whole.splitlines()[0])
     assert run(target=source) == 2
     assert read_rows(source) == RECORDS
 
@@ -166,6 +170,24 @@ def test_a_local_model_counts_by_content_not_by_path(model, tmp_path):
     for fill in b"ab":
         (copy / "model.safetensors").write_bytes(bytes(10**5) + bytes([fill]) * 10**6 + bytes(10**5))
         digests.add(job_digest(str(copy), {}))
+    assert len(digests) == 2
+
+
+@pytest.mark.parametrize(
+    ("named", "changed"),
+    [
+        ("m-00001-of-00002.gguf", "m-00002-of-00002.gguf"),
+        ("", "special_tokens_map.json"),
+        ("", "additional_chat_templates/tool_use.jinja"),
+    ],
+)
+def test_every_file_that_loading_reads_counts(tmp_path, named, changed):
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "m-00001-of-00002.gguf").write_text("header")
+    digests = set()
+    for content in "ab":
+        (tmp_path / changed).write_text(content)
+        digests.add(job_digest(str(tmp_path / named), {}))
     assert len(digests) == 2
 
 
