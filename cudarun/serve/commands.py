@@ -11,7 +11,7 @@ from pathlib import Path
 from cudarun.checks import check_integer
 from cudarun.errors import CudarunError, RequestError
 from cudarun.flags import load_keywords, sampling_keywords
-from cudarun.loading import _model_name, load
+from cudarun.loading import _check_kernel_dir, _model_name, load
 from cudarun.sampling import Sampling
 from cudarun.serve.batch import run_file
 from cudarun.serve.rows import Line, job_digest, make_rows
@@ -65,7 +65,8 @@ def batch(arguments: Namespace) -> int:
             from cudarun.serve.ray_batch import rows_from_workers
 
             path = os.path.abspath(model) if os.path.exists(model) else model  # a worker starts elsewhere
-            keywords = options | settings | {"model": path}
+            kernels = _check_kernel_dir(options.get("kernel_dir"))  # an absolute path too
+            keywords = options | settings | {"model": path, "kernel_dir": kernels}
             yield from rows_from_workers(lines, arguments.workers, arguments.ray_address, keywords)
         else:
             with load(**options) as llm:

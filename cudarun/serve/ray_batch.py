@@ -17,6 +17,7 @@ from cudarun.serve.rows import Line, make_rows
 
 _CHUNK_BATCHES = 8  # times max_batch: the lines that a worker takes at a time
 _CHUNK_BYTES = 32 << 20
+_RETRIES = 8  # of a chunk whose worker died; Ray's own default is for ever
 _LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps every service on loopback
@@ -63,7 +64,15 @@ def rows_from_workers(
     """As `make_rows`. Only this machine needs the input: its chunks reach the workers through Ray."""
     with connected(address, workers) as ray, tempfile.NamedTemporaryFile(prefix="cudarun-") as spool:
         device = _choose_device(keywords.get("device", "auto"), workers, ray.cluster_resources())
-        spans = _spool(spool, lines, workers, _CHUNK_BATCHES * keywords.get("max_batch", 256))
+        try:
+            spans = _spool(spool, lines, workers, _CHUNK_BATCHES * keywords.get("max_batch", 256))
+        except OSError as error:
+            with contextlib.suppress(OSError):  # closing tries the write again
+                spool.close()
+            raise CudarunError(
+                f"the input cannot be copied to {tempfile.gettempdir()} ({error.strerror}); "
+                "free space there, or set TMPDIR"
+            ) from None
         context = ray.data.DataContext.get_current()
         context.execution_options.preserve_order = True
         context.enable_progress_bars = context.print_on_execution_start = False
@@ -83,6 +92,7 @@ def rows_from_workers(
                 fn_constructor_kwargs=keywords | {"device": device},
                 batch_size=1,
                 compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=1),
+                max_task_retries=_RETRIES,
                 **{"num_cpus" if device == "cpu" else "num_gpus": 1},
             )
         )

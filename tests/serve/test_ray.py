@@ -10,7 +10,7 @@ import pytest
 
 import cudarun
 from cudarun import RequestError, cli
-from cudarun.serve import RayWorker
+from cudarun.serve import RayWorker, ray_batch
 from cudarun.serve.ray_batch import connected
 from tests.serve.conftest import read_rows, wait_until, write_lines
 
@@ -95,12 +95,34 @@ def test_workers_write_the_single_process_output_even_if_one_is_killed(ray, mode
     assert read_rows(spread) == read_rows(single)
 
 
+def test_a_worker_that_always_dies_fails_the_job(ray, model, tmp_path, capsys, monkeypatch):
+    class Dying(RayWorker):
+        def __call__(self, batch):
+            os._exit(1)
+
+    monkeypatch.setattr(ray_batch, "_ChunkWorker", Dying)
+    monkeypatch.setattr(ray_batch, "_RETRIES", 1)
+    source = write_lines(tmp_path / "in", [{"prompt": "a"}])
+    assert batch(model, source, tmp_path / "out", "--workers", 1) == 1
+    assert "run the same command to resume" in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_temporary_folder_is_named(ray, model, tmp_path, capsys, monkeypatch):
+    source = write_lines(tmp_path / "in", [{"prompt": "a"}])
+    with open("/dev/full", "w+b") as full:
+        monkeypatch.setattr(ray_batch.tempfile, "NamedTemporaryFile", lambda **_: full)
+        assert batch(model, source, tmp_path / "out", "--workers", 1) == 1
+    assert "set TMPDIR" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--workers 3", "each worker needs a CPU and Ray has 2"),
         ("--workers 4096 --device cuda", "each worker needs a GPU"),
         ("--workers 1 --device cuda:1", "CUDA_VISIBLE_DEVICES"),
+        ("--workers 1 --kernel-dir absent", "error: kernel_dir must be a folder"),
         ("--workers 0", "--workers must be"),
         ("--ray-address auto", "needs --workers"),
         ("--workers 1 --max-context 9999", "a worker failed: max_context=9999"),
