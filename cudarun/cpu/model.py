@@ -1,5 +1,6 @@
 """The forward pass of every family, in float32, over a flat list of rows."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -7,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudarun.checkpoint.quantize import quantize_q8_0, to_float32
-from cudarun.checkpoint.tensors import Q8_0, Q8_BLOCK, Matrix, RandomMatrix, Weights
+from cudarun.checkpoint.tensors import Q8_0, Matrix, RandomMatrix, Weights
+from cudarun.checkpoint.weights import tensor_shapes
 from cudarun.config import ModelConfig, rope_angles
 from cudarun.engine.protocol import PAGE_TOKENS, Ints, RunnerOptions
 
@@ -169,9 +171,7 @@ def round_to_q8_0(matrix: Matrix) -> Floats:
     values = to_float32(matrix)
     if not isinstance(matrix, RandomMatrix) and matrix.dtype == Q8_0:
         return values
-    columns = values.shape[1]
-    padded = np.pad(values, ((0, 0), (0, -columns % Q8_BLOCK)))
-    return np.ascontiguousarray(to_float32(quantize_q8_0(padded))[:, :columns])
+    return np.ascontiguousarray(to_float32(quantize_q8_0(values))[:, : values.shape[1]])
 
 
 def round_to_int8(x: Floats) -> Floats:
@@ -182,14 +182,4 @@ def round_to_int8(x: Floats) -> Floats:
 
 def parameter_count(config: ModelConfig) -> int:
     """How many numbers a Model holds."""
-    hidden, sparse_layers = config.hidden_size, len(config.sparse_layers)
-    q_size, kv_size = config.heads * config.head_size, config.kv_heads * config.head_size
-    attention = 2 * (q_size + kv_size) * hidden
-    vectors = 2 * hidden + config.qkv_bias * (q_size + 2 * kv_size) + config.qk_norm * 2 * config.head_size
-    return (
-        (1 if config.tied_head else 2) * config.vocab_size * hidden
-        + hidden
-        + config.layers * (attention + vectors)
-        + (config.layers - sparse_layers) * 3 * config.mlp_size * hidden
-        + sparse_layers * config.experts * (3 * config.expert_size + 1) * hidden
-    )
+    return sum(math.prod(shape) for _, shape in tensor_shapes(config))
