@@ -4,9 +4,12 @@
 // depend on nothing else. Tiles fold in order into chunks of kChunkTiles, and chunks fold in order
 // into the result. Scores are in base 2. A lane holds two queries: quad g has g and g + 8.
 #pragma once
+#include "format.cuh"
 #include "kv_cache.cuh"
 
 constexpr int kChunkTiles = 4;
+constexpr int kColumns = kHeads * kHeadSize;  // of the result, a matmul input row
+constexpr int kInputSlices = (kColumns + kSliceColumns - 1) / kSliceColumns;
 constexpr int kKeyWords = kKeyGroups * 8;
 constexpr int kOutputWords = kHeadSize / 8;  // a lane holds two of every eight dimensions
 
@@ -36,16 +39,20 @@ struct Fold {
   }
 };
 
+__device__ __forceinline__ int4 load_query_word(const Bits16* query, int group) {
+  return reinterpret_cast<const int4*>(query)[group * 4 + quad_lane()];
+}
+
 struct Queries {
   int4 fragment[kKeyGroups][2];
 
-  // Each pointer is to kPaddedHead f16 values.
-  __device__ __forceinline__ Queries(const Bits16* first, const Bits16* second) {
+  // word(query, group) gives the quad lane's eight f16 values, of a group of 32 dimensions.
+  template <class Word>
+  __device__ __forceinline__ explicit Queries(Word word) {
 #pragma unroll
     for (int group = 0; group < kKeyGroups; ++group) {
-      const int word = group * 4 + quad_lane();
-      const int4 low = reinterpret_cast<const int4*>(first)[word];
-      const int4 high = reinterpret_cast<const int4*>(second)[word];
+      const int4 low = word(0, group);
+      const int4 high = word(1, group);
       fragment[group][0] = {low.x, high.x, low.y, high.y};
       fragment[group][1] = {low.z, high.z, low.w, high.w};
     }

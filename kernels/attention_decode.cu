@@ -6,7 +6,6 @@
 // blockIdx.y is the KV head, and blocks take the items in turn. A warp takes one tile, from global
 // memory straight into registers; the KV head's query heads are the rows of its mma.
 #include "attention.cuh"
-#include "format.cuh"
 #include "rope.cuh"
 
 struct __align__(16) Item {
@@ -31,7 +30,7 @@ __device__ __forceinline__ void attend_tile(TileResult& result,
     if (word % 8 * 8 + quad_index() == last) keys[word] = load_word(tile.keys, word);
   }
   const int heads[2] = {quad_index(), quad_index() + 8};
-  const Queries own(queries[min(heads[0], kGroup - 1)], queries[min(heads[1], kGroup - 1)]);
+  const Queries own([&](int query, int group) { return load_query_word(queries[min(heads[query], kGroup - 1)], group); });
   float4 scores[8];
   multiply_keys(scores, own, [&](int word) { return keys[word]; });
   finish_scores(scores, tile, {last, last});
@@ -76,7 +75,6 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, kResidentBlocks)
                      const float2* angles, const Item* items, const int* item_count,
                      int pages_per_slot, int layer, float epsilon, float scale) {
   static_assert(kGroup <= 16, "the query heads fit one mma");
-  constexpr int kInputSlices = (kHeads * kHeadSize + kSliceColumns - 1) / kSliceColumns;
   __shared__ __align__(16) Bits16 queries[kGroup][kPaddedHead];
   __shared__ TileResult results[kChunkTiles];
   const Cache cache = {page_table, pages_per_slot, layer};

@@ -3,11 +3,8 @@
 // blockIdx.y is the row. A thread owns kThreadColumns columns: 8 for throughput, or 1 to spread a
 // few long rows over the GPU.
 #include "attention.cuh"
-#include "format.cuh"
 
 constexpr int kMergeThreads = 256;
-constexpr int kColumns = kHeads * kHeadSize;
-constexpr int kInputSlices = (kColumns + kSliceColumns - 1) / kSliceColumns;
 constexpr int kLongBatch = kThreadColumns == 1 ? 32 : 8;
 
 struct __align__(kThreadColumns == 1 ? 4 : 16) Columns {

@@ -5,6 +5,10 @@
 // head's query heads. It walks the cache tiles in order, through kStages stages of shared memory.
 #include "attention_staged.cuh"
 
+constexpr bool kSkews = kStages > 3;
+constexpr int kAhead = kStages - 1 - kSkews;
+constexpr bool kEarly = kAhead > 1;
+
 struct Item {
   int first_row;
   int rows;  // at most kWarps * 16 / kGroup
@@ -37,7 +41,7 @@ struct Attention {
   }
 };
 
-__device__ __forceinline__ CacheTile* stage_of(int page) {
+__device__ __forceinline__ CacheTile* stage_of(unsigned page) {
   return reinterpret_cast<CacheTile*>(dynamic_shared()) + page % kStages;
 }
 
@@ -47,9 +51,7 @@ __device__ __forceinline__ void fetch_tile(int page, const CacheTile* tile) {
   const int4* source = reinterpret_cast<const int4*>(tile) + threadIdx.x;
 #pragma unroll
   for (int word = 0; word < kWords; word += kWarps * 32) {
-    if (word + kWarps * 32 <= kWords || word + threadIdx.x < kWords) {
-      copy_async(destination + word, source + word);
-    }
+    copy_async(destination + word, source + word, word + kWarps * 32 <= kWords || word + threadIdx.x < kWords);
   }
 }
 
@@ -66,11 +68,11 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32)
     return cache.tile(item.slot, min(page, pages - 1), kv_head);
   };
   wait_for_previous_kernel();
-  for (int page = 0; page < kStages - 1; ++page) {
+  for (int page = 0; page < kAhead; ++page) {
     if (page < pages) fetch_tile(page, tile_of(page));
     commit_copies();
   }
-  const CacheTile* upcoming = tile_of(kStages - 1);
+  const CacheTile* upcoming = tile_of(kAhead);
 
   const int first_query = warp_index() * 16 + quad_index();
   const auto row_of = [&](int query) { return (first_query + query * 8) / kGroup; };
@@ -81,42 +83,46 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32)
     const int row = item.first_row + min(row_of(query), item.rows - 1);
     return queries + (row * kHeads + head_of(query)) * kPaddedHead;
   };
-  // Each tile reads the queries anew. Kept in registers across the loop, they are overwritten by
-  // NVRTC 13.0's code for wgmma at head size 64.
-  __shared__ int4 kept_queries[2 * kKeyGroups][kWarps * 32];
-  Queries own(source(0), source(1));
+  // The shuffle tells the compiler that the whole warp has one address.
+  const int team = __shfl_sync(kAllLanes, warp_index() / 4, 0);
+  const bool lags = kSkews && team > 0;
+  QueryTile& own = reinterpret_cast<QueryTile*>(stage_of(0) + kStages)[team];
+  int4 words[2 * kKeyGroups];
 #pragma unroll
-  for (int i = 0; i < 2 * kKeyGroups; ++i)
-    kept_queries[i][threadIdx.x] = own.fragment[i / 2][i % 2];
+  for (int i = 0; i < 2 * kKeyGroups; ++i) words[i] = load_query_word(source(i % 2), i / 2);
+#pragma unroll
+  for (int i = 0; i < 2 * kKeyGroups; ++i) {
+    Staged::store(own.runs[i / 2][warp_index() % 4 * 2 + i % 2], words[i]);
+  }
   const int2 positions = {item.first_position + row_of(0), item.first_position + row_of(1)};
-  constexpr int kTogether = StagedTile::kWarpsTogether;
-  const bool warp_has_rows = warp_index() / kTogether * kTogether * 16 / kGroup < item.rows;
+  const auto receive_tile = [](int page) {
+    wait_for_copies<kAhead - 1>();
+    Staged::arrange<kWarps * 32>(*stage_of(page));
+  };
+  receive_tile(0);
 
   Attention total;
   for (int first_page = 0; first_page < pages; first_page += kChunkTiles) {
     Attention chunk;
 #pragma unroll 1
     for (int page = first_page; page < min(first_page + kChunkTiles, pages); ++page) {
-      CacheTile& tile = *stage_of(page);
-      wait_for_copies<kStages - 2>();
-      StagedTile::arrange<kWarps * 32>(tile);
-      __syncthreads();
-      if (page + kStages - 1 < pages) fetch_tile(page + kStages - 1, upcoming);
+      if (!lags || page == 0) Staged::publish();
+      if (page + kAhead < pages) fetch_tile(page + kAhead, upcoming);
       commit_copies();
-      upcoming = tile_of(page + kStages);
-      if (!warp_has_rows) continue;
+      upcoming = tile_of(page + kAhead + 1);
+      const CacheTile& tile = *stage_of(page);
+      float4 scores[8];
+      Staged::score(scores, own, tile);
       // A tile that lies wholly in a query's future folds in as nothing, exactly.
       const int2 last = {positions.x - page * kPageTokens, positions.y - page * kPageTokens};
-#pragma unroll
-      for (int i = 0; i < 2 * kKeyGroups; ++i)
-        own.fragment[i / 2][i % 2] = kept_queries[i][threadIdx.x];
-      float4 scores[8];
-      StagedTile::score(scores, own, tile);
       finish_scores(scores, tile, last);
+      if (kEarly) receive_tile(page + 1);
       const TileWeights weights = weigh_positions(scores, tile, scale);
-      chunk.fold_in<StagedTile::kWordsAtOnce>(weights.softmax, [&](auto& words, int first) {
-        StagedTile::weigh_values(words, weights, tile, first);
+      if (lags && page + 1 < pages) Staged::publish();
+      chunk.fold_in<Staged::kWordsAtOnce>(weights.softmax, [&](auto& words, int first) {
+        Staged::weigh_values(words, weights, tile, first);
       });
+      if (!kEarly) receive_tile(page + 1);
     }
     total.fold_in<1>(chunk.softmax,
                      [&](auto& words, int first) { words[0] = chunk.output[first]; });

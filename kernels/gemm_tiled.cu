@@ -1,7 +1,7 @@
 // Multiplies many tokens by a dense matrix or by their experts, on tensor cores. See matmul.cuh.
 // A block is kRowWarps x kTokenWarps warps, each owning kWarpTiles tiles x kWarpColumns columns of
 // 8 tokens. It walks the slices in order through kStages stages of shared memory, and then goes on
-// to the next rows, `passes` times, without draining the pipeline.
+// to the next rows, kPasses times, without draining the pipeline.
 #include "matmul.cuh"
 
 constexpr int kThreads = kRowWarps * kTokenWarps * 32;
@@ -11,9 +11,7 @@ constexpr int kGroupSize = kTokenWarps * kWarpColumns * 8;
 constexpr int kTokenWords = kValueWords + kScaleWords + 1;
 constexpr int kStageWeightWords = kBlockTiles * kUnitWords;
 constexpr int kStageWords = kStageWeightWords + kGroupSize * kTokenWords;
-// Eight threads copy a token.
-constexpr int kTokensAtOnce = kThreads / 8;
-constexpr int kThreadTokens = (kGroupSize + kTokensAtOnce - 1) / kTokensAtOnce;
+constexpr int kSteps = kPasses * kSlices;
 
 using Sums = float4[kWarpTiles][kWarpColumns];
 
@@ -21,44 +19,66 @@ struct LoadShared {
   __device__ int4 operator()(const int4* address) const { return *address; }
 };
 
-__device__ __forceinline__ int4* stage_of(int step) {
+__device__ __forceinline__ int4* stage_of(unsigned step) {
   return dynamic_shared() + step % kStages * kStageWords;
 }
 
-__device__ __forceinline__ void fetch_weights(int step, const int4* first_tile) {
-  constexpr int kTileThreads = kThreads / kBlockTiles;
-  const int tile = threadIdx.x / kTileThreads;
-  const int first = threadIdx.x % kTileThreads;
-  const int unit = (step / kSlices * kBlockTiles + tile) * kSlices + step % kSlices;
-  const int4* source = first_tile + unit * kUnitWords + first;
-  int4* destination = stage_of(step) + tile * kUnitWords + first;
-#pragma unroll
-  for (int word = 0; word < kUnitWords; word += kTileThreads) {
-    if (word + kTileThreads <= kUnitWords || word + first < kUnitWords) {
-      copy_async(destination + word, source + word);
-    }
-  }
-}
+// A thread's share in copying the block's weights.
+struct WeightCopier {
+  static constexpr int kTileThreads = kThreads / kBlockTiles;
+  const int4* source;
 
-__device__ __forceinline__ void fetch_inputs(int step, const int4* inputs,
-                                             const int (&offsets)[kThreadTokens], int tokens) {
-  const int slice = step % kSlices;
-  const int first = threadIdx.x % 8;
+  __device__ __forceinline__ explicit WeightCopier(const int4* first_tile)
+      : source(first_tile + tile() * kSlices * kUnitWords + first()) {}
+  static __device__ __forceinline__ unsigned tile() { return threadIdx.x / kTileThreads; }
+  static __device__ __forceinline__ unsigned first() { return threadIdx.x % kTileThreads; }
+
+  // Takes the steps in order.
+  __device__ __forceinline__ void fetch(unsigned step) {
+    int4* destination = stage_of(step) + tile() * kUnitWords + first();
 #pragma unroll
-  for (int i = 0; i < kThreadTokens; ++i) {
-    const int token = i * kTokensAtOnce + threadIdx.x / 8;
-    if (token >= tokens) continue;
-    const int4* source = inputs + offsets[i] + first;
-    int4* destination = stage_of(step) + kStageWeightWords + token * kTokenWords + first;
-#pragma unroll
-    for (int word = 0; word < kValueWords; word += 8) {
-      copy_async(destination + word, source + slice * kValueWords + word);
+    for (int word = 0; word < kUnitWords; word += kTileThreads) {
+      copy_async(destination + word, source + word, word + kTileThreads <= kUnitWords || word + first() < kUnitWords);
     }
-    if (first < kScaleWords) {
-      copy_async(destination + kValueWords, source + kSlices * kValueWords + slice * kScaleWords);
+    const bool ends_pass = kPasses > 1 && step % kSlices == kSlices - 1;
+    source += (ends_pass ? (kBlockTiles - 1) * kSlices + 1 : 1) * kUnitWords;
+  }
+};
+
+// A thread's share in copying one part of the tokens' slices: kWords words, which start at word
+// kInRow of an input row and kInStage of a token's place in a stage.
+template <int kWords, int kInRow, int kInStage>
+struct InputCopier {
+  static constexpr int kTokenThreads = kWords >= 8 ? 8 : 2;
+  static constexpr int kTokensAtOnce = kThreads / kTokenThreads;
+  static constexpr int kRounds = (kGroupSize + kTokensAtOnce - 1) / kTokensAtOnce;
+  unsigned offsets[kRounds];  // in bytes
+
+  static __device__ __forceinline__ int token() { return threadIdx.x / kTokenThreads; }
+  static __device__ __forceinline__ int first() { return threadIdx.x % kTokenThreads; }
+
+  __device__ __forceinline__ InputCopier(const Operands& operands, const Group& group) {
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const int row = member(operands, group, round * kTokensAtOnce + token());
+      offsets[round] = (input_offset(row) + first()) * 16;
     }
   }
-}
+
+  __device__ __forceinline__ void fetch(unsigned step, const int4* inputs, int tokens) const {
+    const char* slice = reinterpret_cast<const char*>(inputs + (kPasses > 1 ? step % kSlices : step) * kWords);
+    int4* own = stage_of(step) + (kStageWeightWords + kInStage + token() * kTokenWords + first());
+    const int left = tokens - token();
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const int4* source = reinterpret_cast<const int4*>(slice + offsets[round]) + kInRow;
+#pragma unroll
+      for (int word = 0; word < kWords; word += kTokenThreads) {
+        copy_async(own + round * kTokensAtOnce * kTokenWords + word, source + word, round * kTokensAtOnce < left);
+      }
+    }
+  }
+};
 
 // Adds a slice to the warp's first `columns` columns. Each count has its own straight-line code.
 template <int kColumns>
@@ -92,54 +112,56 @@ __device__ __forceinline__ void multiply_stage(Sums& total, const int4* units, c
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     gemm_tiled(void* output, const int4* weights, const int4* inputs, const int* counts,
-               const int* members, int capacity, float scale, int passes) {
+               const int* members, int capacity, float scale) {
   const Operands operands = {output, weights, inputs, counts, members, capacity, scale};
   if (kWaitsForRouting) wait_for_previous_kernel();
   let_next_kernel_start();
   const Group group = find_group<kGroupSize>(counts);
   if (group.size <= 0) return;
-  const int first_tile = blockIdx.x * passes * kBlockTiles;
-  const int4* own_weights = tile_weights(operands, group, first_tile);
-  const int steps = passes * kSlices;
-  for (int step = 0; step < min(kStages - 1, steps); ++step) fetch_weights(step, own_weights);
-  int offsets[kThreadTokens];
-#pragma unroll
-  for (int i = 0; i < kThreadTokens; ++i) {
-    offsets[i] = input_offset(member(operands, group, i * kTokensAtOnce + threadIdx.x / 8));
-  }
+  const int first_tile = blockIdx.x * kPasses * kBlockTiles;
+  constexpr int kAhead = kStages - 1;
+  WeightCopier units(tile_weights(operands, group, first_tile));
+  for (int step = 0; step < min(kAhead, kSteps); ++step) units.fetch(step);
+  const InputCopier<kValueWords, 0, 0> values(operands, group);
+  const InputCopier<kScaleWords, kSlices * kValueWords, kValueWords> scales(operands, group);
+  const auto fetch_inputs = [&](int step) {
+    values.fetch(step, inputs, group.size);
+    scales.fetch(step, inputs, group.size);
+  };
+  using BlockWriter = Writer<kBlockTiles, kGroupSize, kThreads>;
+  const BlockWriter writer(operands, group);
   wait_for_previous_kernel();
-  for (int step = 0; step < kStages - 1; ++step) {
-    if (step < steps) fetch_inputs(step, inputs, offsets, group.size);
+  for (int step = 0; step < kAhead; ++step) {
+    if (step < kSteps) fetch_inputs(step);
     commit_copies();
   }
 
   const int warp_tile = warp_index() % kRowWarps * kWarpTiles;
-  const int warp_token = warp_index() / kRowWarps * kWarpColumns * 8;
+  const int warp_token = kTokenWarps > 1 ? warp_index() / kRowWarps * kWarpColumns * 8 : 0;
   const int columns = (group.size - warp_token + 7) / 8;
-  for (int pass = 0; pass < passes; ++pass) {
-    Sums total = {};
-    int4* stage;
 #pragma unroll 1
-    for (int step = pass * kSlices; step < (pass + 1) * kSlices; ++step) {
+  for (int pass = 0; pass < kPasses; ++pass) {
+    Sums total = {};
+    const int end = (pass + 1) * kSlices;
+#pragma unroll 1
+    for (int step = end - kSlices; step < end; ++step) {
       wait_for_copies<kStages - 2>();
       __syncthreads();
-      if (const int ahead = step + kStages - 1; ahead < steps) {
-        fetch_weights(ahead, own_weights);
-        fetch_inputs(ahead, inputs, offsets, group.size);
+      if (step + kAhead < kSteps) {
+        units.fetch(step + kAhead);
+        fetch_inputs(step + kAhead);
       }
       commit_copies();
-      stage = stage_of(step);
-      if (columns <= 0) continue;
+      if (kTokenWarps > 1 && columns <= 0) continue;
+      const int4* stage = stage_of(step);
       multiply_stage<kWarpColumns>(total, stage + warp_tile * kUnitWords,
                                    stage + kStageWeightWords + warp_token * kTokenWords, columns);
     }
 
-    using BlockWriter = Writer<kBlockTiles>;
     static_assert(kGroupSize * BlockWriter::kStagedStride <= kStageWords * 4, "reuses a stage");
     if (kEpilogue == kSwiGlu) __syncthreads();
-    const BlockWriter writer = {operands, group, first_tile + pass * kBlockTiles,
-                                reinterpret_cast<float*>(stage)};
-    writer.put(warp_tile, warp_token, total);
-    writer.finish();
+    float* staged = reinterpret_cast<float*>(stage_of(end - 1));
+    writer.put(staged, first_tile + pass * kBlockTiles, warp_tile, warp_token, total);
+    writer.finish(staged, first_tile + pass * kBlockTiles);
   }
 }

@@ -87,70 +87,90 @@ __device__ __forceinline__ float swiglu(float gate, float up) {
   return gate * fast_reciprocal(1.f + fast_exp2(-gate * kLog2E)) * up;
 }
 
-// Writes the results of kBlockTiles adjacent tiles. SwiGLU's pass through shared memory, because a
-// block of 32 quantised outputs spans four tiles.
-template <int kBlockTiles>
+// Writes the results of kBlockTiles adjacent tiles for a group of up to kTokens tokens. SwiGLU's
+// pass through shared memory, because a block of 32 quantised outputs spans four tiles.
+template <int kBlockTiles, int kTokens, int kBlockThreads>
 struct Writer {
   static_assert(kEpilogue != kSwiGlu || kBlockTiles % 4 == 0, "whole blocks of outputs");
   static constexpr int kStagedStride = kBlockTiles * 8 + 4;
+  static constexpr int kPaddedTokens = (kTokens + 7) / 8 * 8;
 
   const Operands& operands;
   const Group& group;
-  int first_tile;
-  float* staged;  // [tokens, kStagedStride]
+  int* members;  // in shared memory
 
-  // Takes a lane's sums for adjacent tiles, and columns of 8 tokens. Every load comes before the
+  // A barrier must come between this and the first put.
+  __device__ __forceinline__ Writer(const Operands& operands, const Group& group)
+      : operands(operands), group(group) {
+    static_assert(kPaddedTokens <= kBlockThreads, "a thread for each token");
+    __shared__ __align__(8) int rows[kPaddedTokens];
+    members = rows;
+    if (kExperts > 0 && threadIdx.x < kPaddedTokens) {
+      rows[threadIdx.x] = member(operands, group, threadIdx.x);
+    }
+  }
+
+  // The output row of token `token + more`. A constant `more` becomes part of the instruction.
+  template <class T>
+  __device__ __forceinline__ T* output_row(T* first, int stride, int token, int more = 0) const {
+    if (kExperts > 0) return first + static_cast<long long>((members + token)[more]) * stride;
+    return first + static_cast<long long>(group.first + token) * stride + more * stride;
+  }
+
+  // Takes a lane's sums for adjacent tiles, and columns of 8 tokens. `tile` counts from the block's
+  // `first_tile`, and `staged` is [kPaddedTokens, kStagedStride]. Every load comes before the
   // first store, or each would have to wait for the store before it.
   template <int kPutTiles, int kColumns>
-  __device__ __forceinline__ void put(int tile, int first_token,
+  __device__ __forceinline__ void put(float* staged, int first_tile, int tile, int first_token,
                                       const float4 (&sums)[kPutTiles][kColumns]) const {
-    const auto token_of = [&](int i) { return first_token + i / 2 * 8 + quad_lane() * 2 + i % 2; };
+    const int token = first_token + quad_lane() * 2;
+    const auto more = [](int i) { return i / 2 * 8 + i % 2; };
+    const int left = group.size - token;
+    staged += token * kStagedStride + tile * 8 + quad_index();
+    float2* own = static_cast<float2*>(operands.output) + (first_tile + tile) * 8 + quad_index();
     float2* outputs[2 * kColumns];
     float2 results[2 * kColumns][kPutTiles];
 #pragma unroll
     for (int i = 0; i < 2 * kColumns; ++i) {
-      const size_t row = member(operands, group, token_of(i));
-      outputs[i] = static_cast<float2*>(operands.output) + row * (kOutputWidth / 2) +
-                   (first_tile + tile) * 8 + quad_index();
+      outputs[i] = output_row(own, kOutputWidth / 2, token, more(i));
 #pragma unroll
       for (int t = 0; t < kPutTiles; ++t) {
         const float4 sum = sums[t][i / 2];
         float2& result = results[i][t];
         result = i % 2 ? float2{sum.y, sum.w} : float2{sum.x, sum.z};
         if (kEpilogue == kSwiGlu) continue;
-        const bool adds = kEpilogue == kAccumulate && token_of(i) < group.size;
+        const bool adds = kEpilogue == kAccumulate && more(i) < left;
         const float2 old = adds ? outputs[i][t * 8] : float2{0.f, 0.f};
         result = {fmaf(result.x, operands.scale, old.x), fmaf(result.y, operands.scale, old.y)};
       }
     }
 #pragma unroll
     for (int i = 0; i < 2 * kColumns; ++i) {
-      if (token_of(i) >= group.size) continue;
 #pragma unroll
       for (int t = 0; t < kPutTiles; ++t) {
         if (kEpilogue == kSwiGlu) {
-          staged[token_of(i) * kStagedStride + (tile + t) * 8 + quad_index()] =
+          staged[more(i) * kStagedStride + t * 8] =
               swiglu(results[i][t].x, results[i][t].y);
         } else {
-          outputs[i][t * 8] = results[i][t];
+          store_if(more(i) < left, outputs[i] + t * 8, results[i][t]);
         }
       }
     }
   }
 
   // The whole block calls this after its last put.
-  __device__ __forceinline__ void finish() const {
+  __device__ __forceinline__ void finish(const float* staged, int first_tile) const {
     if (kEpilogue != kSwiGlu) return;
     constexpr int kOutputSlices = kOutputWidth / kSliceColumns;
     __syncthreads();
-    for (int first = warp_index() * 32; first < group.size * kBlockTiles; first += blockDim.x) {
-      const int token = (first + lane_index()) / kBlockTiles;
-      const int tile = (first + lane_index()) % kBlockTiles;
-      const bool live = token < group.size;
-      const Octet octet = live ? load_octet(staged + token * kStagedStride + tile * 8) : Octet{};
-      int4* row = static_cast<int4*>(operands.output) +
-                  member(operands, group, token) * kInputRowWords<kOutputSlices>;
-      store_input(row, kOutputSlices, (first_tile + tile) * 8, octet, live);
+#pragma unroll
+    for (int first = 0; first < kPaddedTokens * kBlockTiles; first += kBlockThreads) {
+      if (first + warp_index() * 32 >= group.size * kBlockTiles) break;
+      const int token = (first + threadIdx.x) / kBlockTiles;
+      const int tile = (first + threadIdx.x) % kBlockTiles;
+      int4* row = output_row(static_cast<int4*>(operands.output), kInputRowWords<kOutputSlices>, token);
+      store_input(row, kOutputSlices, (first_tile + tile) * 8,
+                  load_octet(staged + token * kStagedStride + tile * 8), token < group.size);
     }
   }
 };

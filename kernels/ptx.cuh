@@ -50,10 +50,17 @@ __device__ __forceinline__ void prefetch_to_l2(const void* start, int bytes) {
 #endif
 }
 
+// The next two take their condition along. Under an `if`, the compiler branches around each call.
+__device__ __forceinline__ void store_if(bool wanted, float2* global, float2 pair) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2,%3};}" ::"r"(+wanted),
+               "l"(global), "f"(pair.x), "f"(pair.y)
+               : "memory");
+}
+
 // Starts a 16-byte copy from global to shared memory.
-__device__ __forceinline__ void copy_async(int4* shared, const int4* global) {
+__device__ __forceinline__ void copy_async(int4* shared, const int4* global, bool wanted = true) {
   const unsigned destination = static_cast<unsigned>(__cvta_generic_to_shared(shared));
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(global)
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16;}" ::"r"(+wanted), "r"(destination), "l"(global)
                : "memory");
 }
 
@@ -163,21 +170,47 @@ __device__ __forceinline__ void publish_to_wgmma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Starts sum (+)= a 64 x 16 by 16 x 64 product of f16 values, by four warps. `a` and `sum` are as
-// in mma_f16, each warp with 16 rows. The second operand is in shared memory, in blocks of 8
-// columns x 16 bytes: the next 8 values are 128 bytes on, and the next 8 columns 512.
-__device__ __forceinline__ void wgmma_f16(float4 (&sum)[8], int4 a, const void* b, bool adds) {
-  constexpr unsigned long long kStrides = 128ull / 16 << 16 | 512ull / 16 << 32;
-  const unsigned long long descriptor = kStrides | __cvta_generic_to_shared(b) / 16 % (1 << 14);
+// Stores the warp's words, which hold 8 rows of 32 values as mma_f16 takes them, as wgmma reads
+// them: four blocks of 8 rows x 16 bytes.
+__device__ __forceinline__ void store_for_wgmma(int4* run, int4 word) {
+  const unsigned row = static_cast<unsigned>(__cvta_generic_to_shared(run + threadIdx.x % 32));
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row),
+               "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w)
+               : "memory");
+}
+
+// Describes to wgmma an operand in shared memory: eight of store_for_wgmma's runs, end to end.
+struct Operand {
+  unsigned start;
+
+  __device__ __forceinline__ explicit Operand(const void* address)
+      : start(static_cast<unsigned>(__cvta_generic_to_shared(address)) / 16 % (1 << 14)) {}
+
+  // The next 8 values are 128 bytes on, and the next 8 rows 512.
+  __device__ __forceinline__ unsigned long long at(int bytes) const {
+    return 512ull / 16 << 32 | (start + (128 / 16 << 16) + bytes / 16);
+  }
+};
+
 #define WORD(i) "+f"(sum[i].x), "+f"(sum[i].y), "+f"(sum[i].z), "+f"(sum[i].w)
-  asm volatile(
-      "{.reg .pred adds; setp.ne.b32 adds, %37, 0; "
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
-      "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,"
-      "%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, "
-      "{%32,%33,%34,%35}, %36, adds, 1, 1, 0;}"
-      : WORD(0), WORD(1), WORD(2), WORD(3), WORD(4), WORD(5), WORD(6), WORD(7)
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor), "r"(static_cast<int>(adds)));
+#define SUM WORD(0), WORD(1), WORD(2), WORD(3), WORD(4), WORD(5), WORD(6), WORD(7)
+#define WGMMA(operands)                                             \
+  "{.reg .pred adds; setp.ne.b32 adds, %32, 0; "                    \
+  "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "             \
+  "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,"     \
+  "%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, " operands ";}"
+
+// Starts sum (+)= a 64 x 16 by 16 x 64 product of f16 values, by four warps. `sum`, and `a` if it
+// is in registers, are as in mma_f16, each warp with 16 rows. Keep no such `a` from one pass of a
+// loop to the next: NVRTC 13.0 overwrites it.
+__device__ __forceinline__ void wgmma_f16(float4 (&sum)[8], int4 a, unsigned long long b, int adds) {
+  asm volatile(WGMMA("{%33,%34,%35,%36}, %37, adds, 1, 1, 0")
+               : SUM
+               : "r"(adds), "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
+}
+
+__device__ __forceinline__ void wgmma_f16(float4 (&sum)[8], unsigned long long a, unsigned long long b, int adds) {
+  asm volatile(WGMMA("%33, %34, adds, 1, 1, 0, 0") : SUM : "r"(adds), "l"(a), "l"(b));
 }
 
 // These two enclose a run of wgmma_f16 calls. Only after the second may `sum` be read.
@@ -187,7 +220,10 @@ __device__ __forceinline__ void begin_wgmma() {
 
 __device__ __forceinline__ void end_wgmma(float4 (&sum)[8]) {
   asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
-               : WORD(0), WORD(1), WORD(2), WORD(3), WORD(4), WORD(5), WORD(6), WORD(7)::"memory");
-#undef WORD
+               : SUM::"memory");
 }
+
+#undef WORD
+#undef SUM
+#undef WGMMA
 #endif

@@ -9,6 +9,18 @@ struct LoadStreaming {
   __device__ int4 operator()(const int4* address) const { return load_streaming(address); }
 };
 
+constexpr int kRowWords = kSlices * (kValueWords + kScaleWords);
+constexpr int kSharedRowWords = kRowWords + 1;  // an odd stride spreads the tokens over the banks
+
+// By one warp.
+__device__ __forceinline__ void copy_row(int4* shared, const int4* global) {
+#pragma unroll
+  for (int first = 0; first < kRowWords; first += 32) {
+    const int word = first + lane_index();
+    copy_async(shared + word, global + word, word < kRowWords);
+  }
+}
+
 // multiply(sum, weights, inputs) adds half a slice, as multiply_half does.
 template <class Multiply>
 __device__ __forceinline__ void split_k_matmul(const Operands& operands, Multiply multiply) {
@@ -36,13 +48,26 @@ __device__ __forceinline__ void split_k_matmul(const Operands& operands, Multipl
 #pragma unroll
   for (int round = 0; round < kDepth; ++round) fetch(round);
   const int own_input = input_offset(member(operands, group, lane_index()));
-  const auto input_row = [&](int token) {
+  const auto global_row = [&](int token) {
     return operands.inputs +
            (kGroupSize == 1 ? own_input : __shfl_sync(kAllLanes, own_input, token));
   };
+  const Writer<kTiles, kGroupSize, kWarps * 32> writer(operands, group);
+  float4* sums = reinterpret_cast<float4*>(dynamic_shared());  // [kColumns, kUnits, 32]
+  int4* shared_rows = dynamic_shared() + kColumns * kUnits * 32;
+  const auto input_row = [&](int token) -> const int4* {
+    return kSharesInputs ? shared_rows + token * kSharedRowWords : global_row(token);
+  };
   wait_for_previous_kernel();
 
-  float4* sums = reinterpret_cast<float4*>(dynamic_shared());  // [kColumns, kUnits, 32]
+  if (kSharesInputs) {
+    for (int token = warp_index(); token < group.size; token += kWarps) {
+      copy_row(shared_rows + token * kSharedRowWords, global_row(token));
+    }
+    commit_copies();
+    wait_for_copies<0>();
+    __syncthreads();
+  }
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     if (!has_unit(round)) break;
@@ -51,7 +76,7 @@ __device__ __forceinline__ void split_k_matmul(const Operands& operands, Multipl
     const int scales = kSlices * kValueWords + slice * kScaleWords;
 #pragma unroll
     for (int column = 0; column < kColumns; ++column) {
-      if (column > 0 && column * 8 >= group.size) break;
+      if (!kSharesInputs && column > 0 && column * 8 >= group.size) break;
       const int4* values = input_row(column * 8 + quad_index()) + slice * kValueWords;
       const int4* even = input_row(column * 8 + quad_lane() * 2) + scales;
       const int4* odd = input_row(column * 8 + quad_lane() * 2 + 1) + scales;
@@ -65,14 +90,13 @@ __device__ __forceinline__ void split_k_matmul(const Operands& operands, Multipl
   __syncthreads();
 
   float* staged = reinterpret_cast<float*>(sums + kColumns * kUnits * 32);
-  const Writer<kTiles> writer = {operands, group, first_tile, staged};
   for (int job = warp_index(); job < (group.size + 7) / 8 * kTiles; job += kWarps) {
     float4 total[1][1] = {};
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       add_slice(total[0][0], sums[(job * kSlices + slice) * 32 + lane_index()]);
     }
-    writer.put(job % kTiles, job / kTiles * 8, total);
+    writer.put(staged, first_tile, job % kTiles, job / kTiles * 8, total);
   }
-  writer.finish();
+  writer.finish(staged, first_tile);
 }

@@ -11,8 +11,8 @@ from cudarun.cuda.matmul import Rows
 from cudarun.engine.protocol import PAGE_TOKENS, Ints
 
 CHUNK_TOKENS = 4 * PAGE_TOKENS
-_PREFILL_WARPS = 4
-_PREFILL_STAGES = 2
+_PREFILL_WARPS = 8
+_PREFILL_STAGES = 4
 _ROPE_WARPS = 4
 _MERGE_THREADS = 256
 
@@ -123,12 +123,12 @@ class Attention:
     def prefill(self, layer: int, work: AttentionWork) -> None:
         self.kernels.launch(
             "attention_prefill",
-            {**self.heads.constants, "kWarps": _PREFILL_WARPS, "kStages": _PREFILL_STAGES},
+            {**self.heads.constants, **self.format.constants, "kWarps": _PREFILL_WARPS, "kStages": _PREFILL_STAGES},
             (work.prefill_items.nbytes // 20 * self.heads.kv_heads, 1),
             _PREFILL_WARPS * 32,
             *(self.part_outputs, self.part_softmaxes, self.page_table, self.queries, work.prefill_items),
             *(self.pages_per_slot, layer, float(self.scale)),
-            shared_bytes=_PREFILL_STAGES * self.heads.tile_bytes,
+            shared_bytes=_PREFILL_STAGES * self.heads.tile_bytes + _PREFILL_WARPS * 32 * self.heads.padded_size,
         )
 
     def decode(

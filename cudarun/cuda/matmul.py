@@ -7,7 +7,7 @@ from cudarun.cuda.device import Buffer
 from cudarun.cuda.kernels import Kernels, ceil_div
 from cudarun.cuda.layout import TILE_ROWS, padded, slices
 from cudarun.cuda.packing import PackedMatrix
-from cudarun.cuda.tiling import Tiled, Tiling, choose_tiling
+from cudarun.cuda.tiling import Tiling, choose_tiling
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,6 @@ def matmul(
         *(output, matrix.buffer, inputs),
         *((routing.counts, routing.members, routing.capacity) if routing else (rows.count, None, 0)),
         float(scale),
-        *([tiling.passes] if isinstance(tiling, Tiled) else []),
         shared_bytes=tiling.shared_bytes(shape),
         stage=matrix.name,
     )

@@ -20,6 +20,7 @@ class SplitK:
     warps: int
     depth: int
     resident_blocks: int = 1
+    shares_inputs: bool = False
 
     @property
     def kernel(self) -> str:
@@ -32,13 +33,15 @@ class SplitK:
             "kTiles": self.tiles,
             "kWarps": self.warps,
             "kDepth": self.depth,
+            "kSharesInputs": self.shares_inputs,
             "kResidentBlocks": self.resident_blocks,
         }
 
     def shared_bytes(self, shape: MatrixShape) -> int:
         sums = self.tiles * slices(shape.columns) * 512
         staged = 8 * (self.tiles * 8 + 4) * 4
-        return ceil_div(self.group_size, 8) * (sums + staged)
+        inputs = 8 * (slices(shape.columns) * shape.format.input_bytes + 16) * self.shares_inputs
+        return ceil_div(self.group_size, 8) * (sums + max(staged, inputs))
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,7 @@ class Tiled:
             "kWarpTiles": self.warp_tiles,
             "kWarpColumns": self.warp_columns,
             "kStages": self.stages,
+            "kPasses": self.passes,
             "kResidentBlocks": self.resident_blocks,
         }
 

@@ -297,7 +297,8 @@ int4 load_streaming(const int4* address) {
 }
 
 // A copy may land at any time before its wait, so until then the destination is poison.
-void copy_async(int4* shared, const int4* global) {
+void copy_async(int4* shared, const int4* global, bool wanted) {
+  if (!wanted) return;
   check_aligned(shared, "copy_async");
   check_aligned(global, "copy_async");
   if (!is_shared(shared) || is_shared(global)) fail("copy_async goes from global to shared memory");

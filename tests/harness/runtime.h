@@ -64,7 +64,10 @@ void wait_for_previous_kernel();
 inline void let_next_kernel_start() {}
 int4 load_streaming(const int4* address);
 inline void prefetch_to_l2(const void*, int) {}
-void copy_async(int4* shared, const int4* global);
+inline void store_if(bool wanted, float2* global, float2 pair) {
+  if (wanted) *global = pair;
+}
+void copy_async(int4* shared, const int4* global, bool wanted = true);
 void commit_copies();
 void wait_for_copies(int pending);
 template <int kPending>

@@ -25,7 +25,7 @@ from tests.kernels.buffers import (
     uneven,
 )
 
-DP4A, SPLIT_K, TILED = SplitK(1, 4, 5, 2), SplitK(16, 4, 5, 2), Tiled(2, 2, 2, 2, passes=2)
+DP4A, SPLIT_K, TILED = SplitK(1, 4, 5, 2), SplitK(16, 4, 5, 2, 1, True), Tiled(2, 2, 2, 2, passes=2)
 EXPERTS, TOP_K = 37, 3
 SCALE = 0.375
 # Rows, columns, experts and epilogue: Qwen3-30B-A3B's matrices, and the widest of a dense 8B model.
