@@ -8,7 +8,7 @@ import numpy as np
 from cudarun.llm import LLM
 
 # So hot that every sequence draws a random token at each step, as the peer feeds one.
-RANDOM_TOKENS = {"temperature": 100.0, "seed": 0}
+RANDOM_TOKENS = {"temperature": 100.0}
 
 
 @dataclass(frozen=True)

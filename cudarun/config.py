@@ -35,7 +35,6 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # multiplies both branches before they join the residual stream
     logit_scale: float = 1.0  # multiplies the head's output
-    bos_token_id: int | None = None
     eos_token_ids: frozenset[int] = frozenset()
 
 

@@ -164,16 +164,3 @@ __device__ __forceinline__ TileWeights weigh_positions(float4 (&scores)[8], cons
   }
   return weights;
 }
-
-// Writes one of the lane's two queries to its kHeadSize outputs and its softmax.
-__device__ __forceinline__ void store_query(float* outputs, Softmax* softmax,
-                                            const float4 (&output)[kOutputWords],
-                                            const Softmax& state, int query) {
-#pragma unroll
-  for (int word = 0; word < kOutputWords; ++word) {
-    const float4 pairs = output[word];
-    reinterpret_cast<float2*>(outputs)[word * 4 + quad_lane()] =
-        query ? float2{pairs.z, pairs.w} : float2{pairs.x, pairs.y};
-  }
-  if (quad_lane() == 0) *softmax = state;
-}

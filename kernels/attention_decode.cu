@@ -1,11 +1,9 @@
 // Split-K attention for rows that are their sequence's only one in the step, with RoPE and the
 // cache write of rope.cuh. Each item of the work list is one chunk of one row, and gives one part.
-//   part_outputs    [parts, kHeads, kHeadSize] f32, not yet divided by the sum
-//   part_softmaxes  [parts, kHeads]
-//   inputs          null, or if no row has a second part: where attention_merge.cu would write
+// `inputs` may be given only if no row has a second part; see Destination.
 // blockIdx.y is the KV head, and blocks take the items in turn. A warp takes one tile, from global
 // memory straight into registers; the KV head's query heads are the rows of its mma.
-#include "attention.cuh"
+#include "attention_results.cuh"
 #include "rope.cuh"
 
 struct __align__(16) Item {
@@ -15,10 +13,7 @@ struct __align__(16) Item {
   int chunk;
 };
 
-struct __align__(16) TileResult {
-  float outputs[kGroup][kHeadSize + 8];  // the padding spreads heads over the banks
-  Softmax softmaxes[kGroup];
-};
+using TileResult = Results<kGroup>;
 
 // `keys` were loaded before the key at position `last`, if that is in this tile, was written.
 __device__ __forceinline__ void attend_tile(TileResult& result,
@@ -30,7 +25,9 @@ __device__ __forceinline__ void attend_tile(TileResult& result,
     if (word % 8 * 8 + quad_index() == last) keys[word] = load_word(tile.keys, word);
   }
   const int heads[2] = {quad_index(), quad_index() + 8};
-  const Queries own([&](int query, int group) { return load_query_word(queries[min(heads[query], kGroup - 1)], group); });
+  const Queries own([&](int query, int group) {
+    return load_query_word(queries[min(heads[query], kGroup - 1)], group);
+  });
   float4 scores[8];
   multiply_keys(scores, own, [&](int word) { return keys[word]; });
   finish_scores(scores, tile, {last, last});
@@ -50,8 +47,7 @@ __device__ __forceinline__ void attend_tile(TileResult& result,
 #pragma unroll
   for (int query = 0; query < 2; ++query) {
     if (heads[query] >= kGroup) continue;
-    store_query(result.outputs[heads[query]], &result.softmaxes[heads[query]], output,
-                weights.softmax[query], query);
+    result.store(heads[query], output, weights.softmax[query], query);
   }
 }
 
@@ -77,6 +73,7 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, kResidentBlocks)
   static_assert(kGroup <= 16, "the query heads fit one mma");
   __shared__ __align__(16) Bits16 queries[kGroup][kPaddedHead];
   __shared__ TileResult results[kChunkTiles];
+  const Destination destination = {part_outputs, part_softmaxes, inputs};
   const Cache cache = {page_table, pages_per_slot, layer};
   const int kv_head = blockIdx.y;
   const int parts = *item_count;
@@ -112,17 +109,8 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, kResidentBlocks)
       const int head = live ? (first + lane_index()) / kOutputWords : 0;
       const int column = (first + lane_index()) % kOutputWords * 8;
       Softmax softmax = {kNoMaximum, 0.f};
-      Octet output = fold_tiles(softmax, results, last_page - first_page + 1, head, column);
-      if (inputs) {
-#pragma unroll
-        for (int i = 0; i < 8; ++i) output.value[i] *= fast_reciprocal(softmax.sum);
-        store_input(inputs + item.row * kInputRowWords<kInputSlices>, kInputSlices,
-                    (kv_head * kGroup + head) * kHeadSize + column, output, live);
-      } else if (live) {
-        const size_t query = static_cast<size_t>(part) * kHeads + kv_head * kGroup + head;
-        store_octet(part_outputs + query * kHeadSize + column, output);
-        if (column == 0) part_softmaxes[query] = softmax;
-      }
+      const Octet output = fold_tiles(softmax, results, last_page - first_page + 1, head, column);
+      destination.write(item.row, part, kv_head * kGroup + head, column, output, softmax, live);
     }
   }
 }

@@ -1,5 +1,5 @@
 // Folds each row's attention parts in order, and writes the result as a matmul input row.
-//   spans  [rows]: the row's first part and how many it has
+//   spans  [rows]: the row's first part and how many it has; none if it is finished already
 // blockIdx.y is the row. A thread owns kThreadColumns columns: 8 for throughput, or 1 to spread a
 // few long rows over the GPU.
 #include "attention.cuh"
@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(kMergeThreads, 2)
                     const int2* spans, const int* row_count) {
   let_next_kernel_start();
   const int row = blockIdx.y;
-  if (row >= *row_count) return;
+  if (row >= *row_count || spans[row].y == 0) return;
   const int first_column = blockIdx.x * kMergeThreads * kThreadColumns;
   const int column = first_column + threadIdx.x * kThreadColumns;
   const int parts = column < kColumns ? spans[row].y : 0;

@@ -1,13 +1,16 @@
-// Tiled causal attention for runs of rows at consecutive positions. Each row gives one part, in the
-// layout of attention_decode.cu, with all its chunks already folded.
+// Tiled causal attention for runs of rows at consecutive positions. Each row is finished, or if
+// `inputs` is null gives one part, with all its chunks already folded; see Destination.
 //   queries  [rows, kHeads, kPaddedHead] f16
 // A block takes one item and one KV head. Its kWarps x 16 queries are the item's rows times that
 // head's query heads. It walks the cache tiles in order, through kStages stages of shared memory.
+#include "attention_results.cuh"
 #include "attention_staged.cuh"
 
-constexpr bool kSkews = kStages > 3;
-constexpr int kAhead = kStages - 1 - kSkews;
-constexpr bool kEarly = kAhead > 1;
+constexpr int kWarps = 8;  // two teams of four
+// Given a stage to spare, the second team runs half a tile behind the first, so that one's softmax
+// overlaps the other's matrix products.
+constexpr bool kStaggered = kStages > 2;
+constexpr int kAhead = kStages - 1 - kStaggered;
 
 struct Item {
   int first_row;
@@ -51,89 +54,117 @@ __device__ __forceinline__ void fetch_tile(int page, const CacheTile* tile) {
   const int4* source = reinterpret_cast<const int4*>(tile) + threadIdx.x;
 #pragma unroll
   for (int word = 0; word < kWords; word += kWarps * 32) {
-    copy_async(destination + word, source + word, word + kWarps * 32 <= kWords || word + threadIdx.x < kWords);
+    copy_async(destination + word, source + word,
+               word + kWarps * 32 <= kWords || word + threadIdx.x < kWords);
+  }
+}
+
+// Which row of the item, and which of the KV head's query heads, one of the warp's 16 queries is.
+__device__ __forceinline__ int row_of(int query) { return (warp_index() * 16 + query) / kGroup; }
+__device__ __forceinline__ int head_of(int query) {
+  return blockIdx.x % kKvHeads * kGroup + (warp_index() * 16 + query) % kGroup;
+}
+
+__device__ __forceinline__ void stage_queries(QueryTile& tile, const Bits16* queries,
+                                              const Item& item) {
+  int4 words[2][kKeyGroups];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int query = half * 8 + quad_index();
+    const int row = item.first_row + min(row_of(query), item.rows - 1);
+#pragma unroll
+    for (int group = 0; group < kKeyGroups; ++group) {
+      words[half][group] =
+          load_query_word(queries + (row * kHeads + head_of(query)) * kPaddedHead, group);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 2 * kKeyGroups; ++i) {
+    Staged::store(tile.runs[i / 2][warp_index() % 4 * 2 + i % 2], words[i % 2][i / 2]);
+  }
+}
+
+// Reuses the block's shared memory, for eight of each warp's queries at a time.
+__device__ __forceinline__ void write_results(const Destination& destination,
+                                              const Attention& total, const Item& item) {
+  static_assert(kWarps * sizeof(Results<8>) <= kStages * sizeof(CacheTile) + 2 * sizeof(QueryTile),
+                "they fit");
+  Results<8>& results = reinterpret_cast<Results<8>*>(dynamic_shared())[warp_index()];
+  __syncthreads();
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    results.store(quad_index(), total.output, total.softmax[half], half);
+    __syncwarp();
+#pragma unroll
+    for (int first = 0; first < 8 * kOutputWords; first += 32) {
+      const int index = (first + lane_index()) / kOutputWords;
+      const int column = (first + lane_index()) % kOutputWords * 8;
+      const int row = row_of(half * 8 + index);
+      destination.write(item.first_row + row, item.first_part + row, head_of(half * 8 + index),
+                        column, load_octet(&results.outputs[index % 8][column]),
+                        results.softmaxes[index % 8], index < 8 && row < item.rows);
+    }
+    __syncwarp();
   }
 }
 
 extern "C" __global__ void __launch_bounds__(kWarps * 32)
-    attention_prefill(float* part_outputs, Softmax* part_softmaxes, CacheTile* const* page_table,
-                      const Bits16* queries, const Item* items, int pages_per_slot, int layer,
-                      float scale) {
+    attention_prefill(float* part_outputs, Softmax* part_softmaxes, int4* inputs,
+                      CacheTile* const* page_table, const Bits16* queries, const Item* items,
+                      int pages_per_slot, int layer, float scale) {
   let_next_kernel_start();
   const Cache cache = {page_table, pages_per_slot, layer};
   const Item item = items[blockIdx.x / kKvHeads];
-  const int kv_head = blockIdx.x % kKvHeads;
   const int pages = (item.first_position + item.rows - 1) / kPageTokens + 1;
   const auto tile_of = [&](int page) {
-    return cache.tile(item.slot, min(page, pages - 1), kv_head);
+    return cache.tile(item.slot, min(page, pages - 1), blockIdx.x % kKvHeads);
   };
-  wait_for_previous_kernel();
-  for (int page = 0; page < kAhead; ++page) {
-    if (page < pages) fetch_tile(page, tile_of(page));
-    commit_copies();
-  }
-  const CacheTile* upcoming = tile_of(kAhead);
-
-  const int first_query = warp_index() * 16 + quad_index();
-  const auto row_of = [&](int query) { return (first_query + query * 8) / kGroup; };
-  const auto head_of = [&](int query) {
-    return kv_head * kGroup + (first_query + query * 8) % kGroup;
-  };
-  const auto source = [&](int query) {
-    const int row = item.first_row + min(row_of(query), item.rows - 1);
-    return queries + (row * kHeads + head_of(query)) * kPaddedHead;
-  };
-  // The shuffle tells the compiler that the whole warp has one address.
-  const int team = __shfl_sync(kAllLanes, warp_index() / 4, 0);
-  const bool lags = kSkews && team > 0;
-  QueryTile& own = reinterpret_cast<QueryTile*>(stage_of(0) + kStages)[team];
-  int4 words[2 * kKeyGroups];
-#pragma unroll
-  for (int i = 0; i < 2 * kKeyGroups; ++i) words[i] = load_query_word(source(i % 2), i / 2);
-#pragma unroll
-  for (int i = 0; i < 2 * kKeyGroups; ++i) {
-    Staged::store(own.runs[i / 2][warp_index() % 4 * 2 + i % 2], words[i]);
-  }
-  const int2 positions = {item.first_position + row_of(0), item.first_position + row_of(1)};
   const auto receive_tile = [](int page) {
     wait_for_copies<kAhead - 1>();
     Staged::arrange<kWarps * 32>(*stage_of(page));
   };
-  receive_tile(0);
+  // The shuffle tells the compiler that the whole warp has one value.
+  const int team = __shfl_sync(kAllLanes, warp_index() / 4, 0);
+  const bool lags = kStaggered && team > 0;
+  QueryTile& own = reinterpret_cast<QueryTile*>(stage_of(0) + kStages)[team];
+  const int2 positions = {item.first_position + row_of(quad_index()),
+                          item.first_position + row_of(quad_index() + 8)};
+  const CacheTile* upcoming[kAhead + 1];
+#pragma unroll
+  for (int page = 0; page <= kAhead; ++page) upcoming[page] = tile_of(page);
+  wait_for_previous_kernel();
 
+#pragma unroll
+  for (int page = 0; page < kAhead; ++page) {
+    if (page < pages) fetch_tile(page, upcoming[page]);
+    commit_copies();
+  }
+  stage_queries(own, queries, item);
+  receive_tile(0);
   Attention total;
   for (int first_page = 0; first_page < pages; first_page += kChunkTiles) {
     Attention chunk;
 #pragma unroll 1
     for (int page = first_page; page < min(first_page + kChunkTiles, pages); ++page) {
       if (!lags || page == 0) Staged::publish();
-      if (page + kAhead < pages) fetch_tile(page + kAhead, upcoming);
+      if (page + kAhead < pages) fetch_tile(page + kAhead, upcoming[kAhead]);
       commit_copies();
-      upcoming = tile_of(page + kAhead + 1);
+      upcoming[kAhead] = tile_of(page + kAhead + 1);
       const CacheTile& tile = *stage_of(page);
       float4 scores[8];
       Staged::score(scores, own, tile);
       // A tile that lies wholly in a query's future folds in as nothing, exactly.
       const int2 last = {positions.x - page * kPageTokens, positions.y - page * kPageTokens};
       finish_scores(scores, tile, last);
-      if (kEarly) receive_tile(page + 1);
       const TileWeights weights = weigh_positions(scores, tile, scale);
+      receive_tile(page + 1);
       if (lags && page + 1 < pages) Staged::publish();
       chunk.fold_in<Staged::kWordsAtOnce>(weights.softmax, [&](auto& words, int first) {
         Staged::weigh_values(words, weights, tile, first);
       });
-      if (!kEarly) receive_tile(page + 1);
     }
     total.fold_in<1>(chunk.softmax,
                      [&](auto& words, int first) { words[0] = chunk.output[first]; });
   }
-
-#pragma unroll
-  for (int query = 0; query < 2; ++query) {
-    if (row_of(query) >= item.rows) continue;
-    const size_t index =
-        static_cast<size_t>(item.first_part + row_of(query)) * kHeads + head_of(query);
-    store_query(part_outputs + index * kHeadSize, part_softmaxes + index, total.output,
-                total.softmax[query], query);
-  }
+  write_results({part_outputs, part_softmaxes, inputs}, total, item);
 }

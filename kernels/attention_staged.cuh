@@ -23,7 +23,8 @@ struct Staged {
     int4* runs = reinterpret_cast<int4*>(&tile) + warp_index() * 32;
     int4 own[kRounds];
 #pragma unroll
-    for (int round = 0; round < kRounds; ++round) own[round] = runs[round * kThreads + lane_index()];
+    for (int round = 0; round < kRounds; ++round)
+      own[round] = runs[round * kThreads + lane_index()];
     __syncwarp();
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) store(runs + round * kThreads, own[round]);

@@ -38,7 +38,8 @@ struct WeightCopier {
     int4* destination = stage_of(step) + tile() * kUnitWords + first();
 #pragma unroll
     for (int word = 0; word < kUnitWords; word += kTileThreads) {
-      copy_async(destination + word, source + word, word + kTileThreads <= kUnitWords || word + first() < kUnitWords);
+      copy_async(destination + word, source + word,
+                 word + kTileThreads <= kUnitWords || word + first() < kUnitWords);
     }
     const bool ends_pass = kPasses > 1 && step % kSlices == kSlices - 1;
     source += (ends_pass ? (kBlockTiles - 1) * kSlices + 1 : 1) * kUnitWords;
@@ -66,7 +67,8 @@ struct InputCopier {
   }
 
   __device__ __forceinline__ void fetch(unsigned step, const int4* inputs, int tokens) const {
-    const char* slice = reinterpret_cast<const char*>(inputs + (kPasses > 1 ? step % kSlices : step) * kWords);
+    const char* slice =
+        reinterpret_cast<const char*>(inputs + (kPasses > 1 ? step % kSlices : step) * kWords);
     int4* own = stage_of(step) + (kStageWeightWords + kInStage + token() * kTokenWords + first());
     const int left = tokens - token();
 #pragma unroll
@@ -74,7 +76,8 @@ struct InputCopier {
       const int4* source = reinterpret_cast<const int4*>(slice + offsets[round]) + kInRow;
 #pragma unroll
       for (int word = 0; word < kWords; word += kTokenThreads) {
-        copy_async(own + round * kTokensAtOnce * kTokenWords + word, source + word, round * kTokensAtOnce < left);
+        copy_async(own + round * kTokensAtOnce * kTokenWords + word, source + word,
+                   round * kTokensAtOnce < left);
       }
     }
   }

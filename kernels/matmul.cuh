@@ -149,8 +149,7 @@ struct Writer {
 #pragma unroll
       for (int t = 0; t < kPutTiles; ++t) {
         if (kEpilogue == kSwiGlu) {
-          staged[more(i) * kStagedStride + t * 8] =
-              swiglu(results[i][t].x, results[i][t].y);
+          staged[more(i) * kStagedStride + t * 8] = swiglu(results[i][t].x, results[i][t].y);
         } else {
           store_if(more(i) < left, outputs[i] + t * 8, results[i][t]);
         }
@@ -168,7 +167,8 @@ struct Writer {
       if (first + warp_index() * 32 >= group.size * kBlockTiles) break;
       const int token = (first + threadIdx.x) / kBlockTiles;
       const int tile = (first + threadIdx.x) % kBlockTiles;
-      int4* row = output_row(static_cast<int4*>(operands.output), kInputRowWords<kOutputSlices>, token);
+      int4* row =
+          output_row(static_cast<int4*>(operands.output), kInputRowWords<kOutputSlices>, token);
       store_input(row, kOutputSlices, (first_tile + tile) * 8,
                   load_octet(staged + token * kStagedStride + tile * 8), token < group.size);
     }

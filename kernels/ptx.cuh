@@ -52,16 +52,20 @@ __device__ __forceinline__ void prefetch_to_l2(const void* start, int bytes) {
 
 // The next two take their condition along. Under an `if`, the compiler branches around each call.
 __device__ __forceinline__ void store_if(bool wanted, float2* global, float2 pair) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2,%3};}" ::"r"(+wanted),
-               "l"(global), "f"(pair.x), "f"(pair.y)
-               : "memory");
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2,%3};}" ::"r"(+wanted),
+      "l"(global), "f"(pair.x), "f"(pair.y)
+      : "memory");
 }
 
 // Starts a 16-byte copy from global to shared memory.
 __device__ __forceinline__ void copy_async(int4* shared, const int4* global, bool wanted = true) {
   const unsigned destination = static_cast<unsigned>(__cvta_generic_to_shared(shared));
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16;}" ::"r"(+wanted), "r"(destination), "l"(global)
-               : "memory");
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16;}" ::"r"(
+          +wanted),
+      "r"(destination), "l"(global)
+      : "memory");
 }
 
 // Closes a group of this thread's copies. A group may be empty.
@@ -194,22 +198,24 @@ struct Operand {
 
 #define WORD(i) "+f"(sum[i].x), "+f"(sum[i].y), "+f"(sum[i].z), "+f"(sum[i].w)
 #define SUM WORD(0), WORD(1), WORD(2), WORD(3), WORD(4), WORD(5), WORD(6), WORD(7)
-#define WGMMA(operands)                                             \
-  "{.reg .pred adds; setp.ne.b32 adds, %32, 0; "                    \
-  "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "             \
-  "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,"     \
+#define WGMMA(operands)                                         \
+  "{.reg .pred adds; setp.ne.b32 adds, %32, 0; "                \
+  "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "         \
+  "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16," \
   "%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, " operands ";}"
 
 // Starts sum (+)= a 64 x 16 by 16 x 64 product of f16 values, by four warps. `sum`, and `a` if it
 // is in registers, are as in mma_f16, each warp with 16 rows. Keep no such `a` from one pass of a
 // loop to the next: NVRTC 13.0 overwrites it.
-__device__ __forceinline__ void wgmma_f16(float4 (&sum)[8], int4 a, unsigned long long b, int adds) {
+__device__ __forceinline__ void wgmma_f16(float4 (&sum)[8], int4 a, unsigned long long b,
+                                          int adds) {
   asm volatile(WGMMA("{%33,%34,%35,%36}, %37, adds, 1, 1, 0")
                : SUM
                : "r"(adds), "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
 }
 
-__device__ __forceinline__ void wgmma_f16(float4 (&sum)[8], unsigned long long a, unsigned long long b, int adds) {
+__device__ __forceinline__ void wgmma_f16(float4 (&sum)[8], unsigned long long a,
+                                          unsigned long long b, int adds) {
   asm volatile(WGMMA("%33, %34, adds, 1, 1, 0, 0") : SUM : "r"(adds), "l"(a), "l"(b));
 }
 
@@ -219,8 +225,7 @@ __device__ __forceinline__ void begin_wgmma() {
 }
 
 __device__ __forceinline__ void end_wgmma(float4 (&sum)[8]) {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
-               : SUM::"memory");
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" : SUM::"memory");
 }
 
 #undef WORD

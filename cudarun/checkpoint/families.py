@@ -101,7 +101,6 @@ def model_config(settings: Settings) -> ModelConfig:
         embedding_scale=settings.number("embedding_multiplier", 1.0),
         residual_scale=settings.number("residual_multiplier", 1.0),
         logit_scale=1 / settings.number("logits_scaling", 1.0),
-        bos_token_id=next((bos for bos in settings.integers("bos_token_id") if 0 <= bos < vocab), None),
         eos_token_ids=frozenset(eos for eos in settings.integers("eos_token_id") if 0 <= eos < vocab),
     )
     return _with_experts(config, settings) if family.sparse else config

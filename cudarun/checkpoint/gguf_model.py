@@ -132,7 +132,6 @@ def _as_config_json(stated: Settings, architecture: str, tensors: dict[str, Stor
         "use_sliding_window": True,
         "max_window_layers": 0,
         "tie_word_embeddings": NAMES["head"][0] not in tensors,
-        "bos_token_id": stated.integers("tokenizer.ggml.bos_token_id"),
         "eos_token_id": [token for tokens in ends for token in tokens],
     }
     return Settings(stated.file, values, labels)

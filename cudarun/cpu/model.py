@@ -1,22 +1,16 @@
 """The forward pass of every family, in float32, over a flat list of rows."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cudarun.checkpoint.quantize import quantize_q8_0, to_float32
 from cudarun.checkpoint.tensors import Q8_0, Matrix, RandomMatrix, Weights
 from cudarun.checkpoint.weights import tensor_shapes
 from cudarun.config import ModelConfig, rope_angles
-from cudarun.engine.protocol import PAGE_TOKENS, Ints, RunnerOptions
-
-Floats = NDArray[np.float32]
-# Takes the layer, the residual stream after it [rows, hidden], and for a sparse layer the experts
-# and their gates [rows, top_k], best first.
-Observer = Callable[[int, Floats, Ints | None, Floats | None], None]
+from cudarun.engine.protocol import PAGE_TOKENS, Floats, Ints, Observer, RunnerOptions
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,14 @@ import numpy as np
 
 from cudarun.checkpoint.tensors import Weights
 from cudarun.cpu.memory import free_host_bytes
-from cudarun.cpu.model import Floats, Model, Observer, Span, parameter_count
+from cudarun.cpu.model import Model, Span, parameter_count
 from cudarun.cpu.sampler import best_ids, log_softmax, sample
 from cudarun.engine.protocol import (
     LAST_SAMPLE,
     PAGE_TOKENS,
     SAMPLE,
+    Floats,
+    Observer,
     RunnerOptions,
     SlotStart,
     Step,

@@ -6,13 +6,12 @@ import numpy as np
 
 from cudarun.cuda.device import Buffer
 from cudarun.cuda.kernels import Kernels, ceil_div
-from cudarun.cuda.layout import SLICE_COLUMNS, Format, Heads
+from cudarun.cuda.layout import Format, Heads
 from cudarun.cuda.matmul import Rows
 from cudarun.engine.protocol import PAGE_TOKENS, Ints
 
 CHUNK_TOKENS = 4 * PAGE_TOKENS
 _PREFILL_WARPS = 8
-_PREFILL_STAGES = 4
 _ROPE_WARPS = 4
 _MERGE_THREADS = 256
 
@@ -24,8 +23,8 @@ class AttentionPlan:
     decode_items: Ints  # [chunks, 4]: attention_decode.cu's Item; item i gives part i
     prefill_items: Ints  # [items, 5]: attention_prefill.cu's Item
     prefill_rows: Ints
-    spans: Ints  # [rows, 2]: each row's first part, and how many it has
-    needs_merge: bool  # otherwise the decode kernel finishes every row
+    spans: Ints  # [rows, 2]: each row's first part, and how many it has to merge
+    needs_merge: bool  # otherwise the other kernels finish every row
 
     @property
     def parts(self) -> int:
@@ -41,7 +40,7 @@ def _runs(counts: Ints) -> tuple[Ints, Ints]:
 def plan_attention(heads: Heads, slots: Ints, positions: Ints) -> AttentionPlan:
     edges = np.flatnonzero(np.concatenate(([True], slots[1:] != slots[:-1], [True]))).astype(np.int32)
     starts, lengths = edges[:-1], np.diff(edges)
-    spans = np.ones((len(slots), 2), np.int32)
+    spans = np.full((len(slots), 2), not heads.fills_blocks, np.int32)
 
     rows = starts[lengths == 1]
     chunks = positions[rows] // CHUNK_TOKENS + 1
@@ -57,9 +56,7 @@ def plan_attention(heads: Heads, slots: Ints, positions: Ints) -> AttentionPlan:
     count = np.minimum(lengths[run] - index * item_rows, item_rows)
     items = np.stack([first, count, slots[first], positions[first], spans[first, 0]], 1)
     longest_first = np.argsort(-positions[first], kind="stable")
-    # The decode kernel writes neither a block of 32 outputs that spans two heads, nor padding.
-    whole_blocks = heads.size % 32 == 0 and heads.columns % SLICE_COLUMNS == 0
-    needs_merge = len(rows) < len(slots) or len(decode_items) > len(rows) or not whole_blocks
+    needs_merge = len(decode_items) > len(rows) or not heads.fills_blocks
     return AttentionPlan(decode_items, items[longest_first], prefill_rows, spans, needs_merge)
 
 
@@ -80,7 +77,7 @@ class AttentionWork:
     prefill_items: Buffer
     decode_items: Buffer
     decode_count: Rows
-    needs_merge: bool = True
+    needs_merge: bool
 
 
 @dataclass(frozen=True)
@@ -103,7 +100,7 @@ class Attention:
         """From the QKV matmul's rows to the output matmul's. `parameters` is as in rope.cuh."""
         if work.prefill_rows.nbytes:
             self.rope(qkv, parameters, layer, work)
-            self.prefill(layer, work)
+            self.prefill(layer, work, output if self.heads.fills_blocks else None)
         if work.decode_count.capacity:
             self.decode(qkv, parameters, layer, work, None if work.needs_merge else output)
         if work.needs_merge:
@@ -120,19 +117,21 @@ class Attention:
             *(work.slots, work.positions, count, self.pages_per_slot, layer, float(self.epsilon)),
         )
 
-    def prefill(self, layer: int, work: AttentionWork) -> None:
+    def prefill(self, layer: int, work: AttentionWork, output: Buffer | None) -> None:
+        tile_bytes, query_bytes = self.heads.tile_bytes, _PREFILL_WARPS * 16 * self.heads.padded_size * 2
+        stages = 4 if 4 * tile_bytes + query_bytes <= self.kernels.device.shared_limit else 2
         self.kernels.launch(
             "attention_prefill",
-            {**self.heads.constants, **self.format.constants, "kWarps": _PREFILL_WARPS, "kStages": _PREFILL_STAGES},
+            {**self.heads.constants, **self.format.constants, "kStages": stages},
             (work.prefill_items.nbytes // 20 * self.heads.kv_heads, 1),
             _PREFILL_WARPS * 32,
-            *(self.part_outputs, self.part_softmaxes, self.page_table, self.queries, work.prefill_items),
-            *(self.pages_per_slot, layer, float(self.scale)),
-            shared_bytes=_PREFILL_STAGES * self.heads.tile_bytes + _PREFILL_WARPS * 32 * self.heads.padded_size,
+            *(self.part_outputs, self.part_softmaxes, output, self.page_table, self.queries),
+            *(work.prefill_items, self.pages_per_slot, layer, float(self.scale)),
+            shared_bytes=stages * tile_bytes + query_bytes,
         )
 
     def decode(
-        self, qkv: Buffer, parameters: Buffer, layer: int, work: AttentionWork, output: Buffer | None = None
+        self, qkv: Buffer, parameters: Buffer, layer: int, work: AttentionWork, output: Buffer | None
     ) -> None:
         self.kernels.launch(
             "attention_decode",

@@ -1,10 +1,8 @@
 """The forward pass: prefill, decode or both, over a flat list of rows."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cudarun.config import ModelConfig
 from cudarun.cuda.attention import Attention
@@ -16,9 +14,7 @@ from cudarun.cuda.sampler import Sampler
 from cudarun.cuda.stream import Stream
 from cudarun.cuda.tables import Tables
 from cudarun.cuda.weights import Allocate, DeviceWeights, Layer
-
-# After each layer: its index, the residual stream [rows, hidden], and experts and gates [rows, top k].
-Observer = Callable[[int, NDArray[np.float32], NDArray[np.int32] | None, NDArray[np.float32] | None], None]
+from cudarun.engine.protocol import Floats, Observer
 
 
 class Activations:
@@ -94,7 +90,7 @@ class Model:
     def _observe(self, observer: Observer, index: int, rows: int) -> None:
         x, hidden = self.activations, self.config.hidden_size
 
-        def read(buffer: Buffer, columns: int) -> NDArray[np.float32]:
+        def read(buffer: Buffer, columns: int) -> Floats:
             data = self.kernels.device.download(buffer.part(0, rows * columns * 4))()
             return data.view(np.float32).reshape(rows, columns)
 

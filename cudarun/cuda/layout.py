@@ -59,6 +59,11 @@ class Heads:
         return self.heads * self.size
 
     @property
+    def fills_blocks(self) -> bool:
+        """Whether each head can be quantised alone: no block of 32 outputs spans two, or is padding."""
+        return self.size % 32 == 0 and self.columns % SLICE_COLUMNS == 0
+
+    @property
     def qkv_columns(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.size
 

@@ -11,7 +11,7 @@ from cudarun.checkpoint.tensors import Weights
 from cudarun.config import rope_angles
 from cudarun.cuda.attention import Attention, AttentionPlan, plan_attention, resident_decode_blocks
 from cudarun.cuda.device import Device
-from cudarun.cuda.forward import Activations, Model, Observer
+from cudarun.cuda.forward import Activations, Model
 from cudarun.cuda.kernels import Kernels, ceil_div
 from cudarun.cuda.layout import FORMATS, Heads, padded
 from cudarun.cuda.pages import SPARE_BYTES, Pages
@@ -19,7 +19,7 @@ from cudarun.cuda.sampler import Sampler
 from cudarun.cuda.stream import MAX_HIDDEN, Stream
 from cudarun.cuda.tables import Capacity, Tables, table_bytes, upload_tables
 from cudarun.cuda.weights import Arena, DeviceWeights
-from cudarun.engine.protocol import PAGE_TOKENS, NoRoomError, RunnerOptions, Step, StepResult
+from cudarun.engine.protocol import PAGE_TOKENS, NoRoomError, Observer, RunnerOptions, Step, StepResult
 from cudarun.errors import CheckpointError, DeviceError
 
 

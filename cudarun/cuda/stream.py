@@ -74,20 +74,15 @@ class Stream:
         self, routing: Routing, router: Buffer, weights: Buffer, rows: Rows, renormalize: bool
     ) -> None:
         """`router` is float32 [experts, padded(hidden)], already multiplied by the norm's `weights`."""
-        warps, warp_experts, warp_rows = _router_shape(rows.capacity)
-        self.kernels.launch(
-            "router",
-            {
-                "kWidth": padded(self.hidden),
-                "kExperts": routing.experts,
-                "kWarps": warps,
-                "kWarpExperts": warp_experts,
-                "kWarpRows": warp_rows,
-            },
-            (ceil_div(routing.experts, warps * warp_experts), ceil_div(rows.capacity, warp_rows)),
-            warps * 32,
-            *(routing.scores, routing.counts, router, self.residual, rows.count),
-            stage="route",
+        score_experts(
+            self.kernels,
+            routing.scores,
+            routing.counts,
+            router,
+            self.residual,
+            rows,
+            routing.experts,
+            self.hidden,
         )
         constants = {"kExperts": routing.experts, "kTopK": routing.top_k, "kRenormalize": renormalize}
         self.kernels.launch(
@@ -98,6 +93,29 @@ class Stream:
             *(self.normalized, routing.choices, routing.gates, routing.counts, routing.members),
             *(self.residual, weights, routing.scores, rows.count, routing.capacity, float(self.epsilon)),
         )
+
+
+def score_experts(
+    kernels: Kernels,
+    scores: Buffer,
+    counts: Buffer,
+    router: Buffer,
+    residual: Buffer,
+    rows: Rows,
+    experts: int,
+    hidden: int,
+) -> None:
+    """A float32 matmul. See kernels/router.cu."""
+    warps, warp_experts, warp_rows = _router_shape(rows.capacity)
+    block = {"kWarps": warps, "kWarpExperts": warp_experts, "kWarpRows": warp_rows}
+    kernels.launch(
+        "router",
+        {"kWidth": padded(hidden), "kExperts": experts, **block},
+        (ceil_div(experts, warps * warp_experts), ceil_div(rows.capacity, warp_rows)),
+        warps * 32,
+        *(scores, counts, router, residual, rows.count),
+        stage="route",
+    )
 
 
 def _router_shape(rows: int) -> tuple[int, int, int]:

@@ -1,5 +1,6 @@
 """All that the engine knows of a runner."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -17,6 +18,10 @@ LAST_SAMPLE = -1  # as a row's token: the token that its slot sampled last
 SAMPLE = -1  # as an output's target: draw a token
 
 Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+# Takes a layer's index, the residual stream after it [rows, hidden], and for a sparse layer the experts
+# and their gates [rows, top_k], best first.
+Observer = Callable[[int, Floats, Ints | None, Floats | None], None]
 
 
 class NoRoomError(DeviceError):

@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cudarun.cpu.model import Floats
 from cudarun.cuda.runner import CudaRunner
 from cudarun.cuda.timing import read_ceiling, stage_bytes, time_stages
-from cudarun.engine.protocol import Ints, Runner
+from cudarun.engine.protocol import Floats, Ints, Runner
 from cudarun.engine.worker import Worker
 from cudarun.errors import DeviceError
 from cudarun.explore.render import Cells, html_table, new_axes, text_table

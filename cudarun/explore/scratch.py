@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
 
-from cudarun.cpu.model import Observer
 from cudarun.engine.engine import Engine
 from cudarun.engine.pages import pages_for
-from cudarun.engine.protocol import SAMPLE, Ints, SlotStart, Step
+from cudarun.engine.protocol import SAMPLE, Ints, Observer, SlotStart, Step
 from cudarun.engine.worker import Worker
 from cudarun.errors import RequestError
 from cudarun.sampling import Sampling

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from cudarun.checks import check_integer
 from cudarun.config import ModelConfig
-from cudarun.cpu.model import Floats
-from cudarun.engine.protocol import Ints
+from cudarun.engine.protocol import Floats, Ints
 from cudarun.engine.worker import Worker
 from cudarun.errors import RequestError
 from cudarun.explore.render import new_axes, text_table, visible

@@ -40,7 +40,7 @@ class _Cache:
         rows, nothing = np.arange(len(k), dtype=np.int32), self._nothing
         slots, positions, every_row = map(self._call.put, (rows // self._length, rows % self._length, rows))
         count = self._call.rows(len(k))
-        work = AttentionWork(count, slots, positions, nothing, every_row, nothing, nothing, count)
+        work = AttentionWork(count, slots, positions, nothing, every_row, nothing, nothing, count, False)
         launcher = replace(self._launcher, heads=heads, queries=queries)
         launcher.rope(self._call.put_rows(k, k, v), nothing, 0, work)
         return queries
@@ -55,6 +55,7 @@ class _Cache:
         work = AttentionWork(
             *(call.rows(rows), put(slots), put(positions), put(plan.spans), put(plan.prefill_rows)),
             *(put(plan.prefill_items), put(plan.decode_items), call.rows(len(plan.decode_items))),
+            plan.needs_merge,
         )
         launcher = replace(
             self._launcher,

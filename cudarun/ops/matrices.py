@@ -3,11 +3,12 @@
 import numpy as np
 
 from cudarun.checks import check_choice
-from cudarun.cuda.kernels import Kernels, ceil_div
+from cudarun.cuda.kernels import Kernels
 from cudarun.cuda.layout import Format, padded
 from cudarun.cuda.matmul import Epilogue
 from cudarun.cuda.matmul import matmul as launch_matmul
 from cudarun.cuda.packing import MatrixShape, PackedMatrix, Packer
+from cudarun.cuda.stream import score_experts
 from cudarun.cuda.tiling import Tiling, choose_tiling
 from cudarun.errors import RequestError
 from cudarun.ops.call import Array, Call, calling, check_format, to_host
@@ -15,7 +16,6 @@ from cudarun.ops.call import Array, Call, calling, check_format, to_host
 _STAGING_BYTES = 16 << 20
 # Each choice's kernel, and a token count at which the model picks it.
 _KERNELS = {"dp4a": ("gemv_dp4a", 1), "mma": ("gemm_split_k", 8), "mma_tiled": ("gemm_tiled", 4096)}
-_ROUTER_BLOCK = {"kWarps": 4, "kWarpExperts": 4, "kWarpRows": 4}
 
 
 class Quantized:
@@ -109,14 +109,9 @@ def _tiling(call: Call, matrix: Quantized, kernel: str) -> Tiling | None:
 
 def _float32_matmul(call: Call, x: Array, matrix: Array) -> Array:
     tokens, (rows, columns) = len(x), matrix.shape
-    output, block = call.allocate(tokens * rows * 4), _ROUTER_BLOCK
-    call.kernels.launch(
-        "router",
-        {"kWidth": padded(columns), "kExperts": rows, **block},
-        (ceil_div(rows, block["kWarps"] * block["kWarpExperts"]), ceil_div(tokens, block["kWarpRows"])),
-        block["kWarps"] * 32,
-        *(output, call.allocate(rows * 4), call.put_rows(matrix), call.put_rows(x), call.rows(tokens).count),
-    )
+    output, counts = call.allocate(tokens * rows * 4), call.allocate(rows * 4)
+    operands = call.put_rows(matrix), call.put_rows(x)
+    score_experts(call.kernels, output, counts, *operands, call.rows(tokens), rows, columns)
     return call.result(call.get(output, np.float32, tokens, rows))
 
 

@@ -127,10 +127,9 @@ def test_eos_from_either_file_stops_generation(tmp_path, llama, file, as_list):
 
 
 def test_eos_ids_are_joined_and_may_be_zero(tmp_path, llama):
-    edit_config(tmp_path, eos_token_id=0, bos_token_id=0)
+    edit_config(tmp_path, eos_token_id=0)
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
-    config = open_checkpoint(tmp_path).config
-    assert (config.bos_token_id, config.eos_token_ids) == (0, {0, 5, 6})
+    assert open_checkpoint(tmp_path).config.eos_token_ids == {0, 5, 6}
 
 
 @pytest.mark.parametrize(

@@ -35,11 +35,13 @@ SHAPES = [
     Heads(3, 1, 80, True),
     Heads(2, 2, 96, False, qkv_bias=True),
     Heads(12, 1, 96, True, qk_norm=True),
+    Heads(12, 4, 64, False),
     Heads(16, 1, 128, False),
     Heads(8, 1, 128, True),
 ]
 SMALL, WIDE = SHAPES[:2], SHAPES[-2:]
 WGMMA = SHAPES[2]  # on Hopper its prefill takes instructions that the harness lacks, and its decode does not
+FINISHED = Heads(8, 2, 32, False)  # prefill finishes its rows, and leaves the merge to long decode rows
 
 
 def describe(heads):
@@ -154,7 +156,7 @@ def test_the_output_may_be_bf16(kernels, heads):
     layer.check(layer.in_pieces(qkv, [67, 68]), qkv)
 
 
-@pytest.mark.parametrize("heads", [*SMALL, WGMMA], ids=describe)
+@pytest.mark.parametrize("heads", [*SMALL, WGMMA, FINISHED], ids=describe)
 def test_sequences_that_share_a_step_keep_their_bits(kernels, heads):
     spans = {3: (300, 301), 0: (0, 70), 4: (0, 1), 2: (511, 512), 1: (250, 262), 5: (512, 513)}
     layer = Layer(kernels, heads, 513, slots=6)
@@ -168,6 +170,16 @@ def test_sequences_that_share_a_step_keep_their_bits(kernels, heads):
         layer.check(alone[-1], qkv)
     for blocks in (1, 4, 20):
         np.testing.assert_array_equal(layer.step(runs, spare=3, blocks=blocks), np.concatenate(alone))
+    np.testing.assert_array_equal(layer.step(runs[1:3]), np.concatenate(alone[1:3]))  # one chunk each
+
+
+@pytest.mark.parametrize("heads", WIDE, ids=describe)
+def test_prefill_keeps_its_bits_where_shared_memory_is_small(kernels, heads, monkeypatch):
+    layer = Layer(kernels, heads, 200)
+    run = 0, 0, layer.random_qkv(200)
+    roomy = layer.step([run])
+    monkeypatch.setattr(kernels.device, "shared_limit", 97 * 1024)
+    np.testing.assert_array_equal(layer.step([run]), roomy)
 
 
 @pytest.mark.parametrize("heads", SMALL, ids=describe)

@@ -1,0 +1,43 @@
+// How attention's results leave a block: from a warp's fragments through shared memory, and then an
+// octet a thread, either as a part for attention_merge.cu or finished.
+#pragma once
+#include "attention.cuh"
+
+template <int kQueries>
+struct __align__(16) Results {
+  float outputs[kQueries][kHeadSize + 8];  // the padding spreads queries over the banks
+  Softmax softmaxes[kQueries];
+
+  // Puts the quad's first or second query at `index`.
+  __device__ __forceinline__ void store(int index, const float4 (&output)[kOutputWords],
+                                        const Softmax& softmax, int query) {
+#pragma unroll
+    for (int word = 0; word < kOutputWords; ++word) {
+      const float4 pairs = output[word];
+      reinterpret_cast<float2*>(outputs[index])[word * 4 + quad_lane()] =
+          query ? float2{pairs.z, pairs.w} : float2{pairs.x, pairs.y};
+    }
+    if (quad_lane() == 0) softmaxes[index] = softmax;
+  }
+};
+
+struct Destination {
+  float* part_outputs;      // [parts, kHeads, kHeadSize], not yet divided by the sum
+  Softmax* part_softmaxes;  // [parts, kHeads]
+  int4* inputs;             // [rows] matmul input rows, or null to write parts
+
+  // The whole warp calls this. For `inputs`, a quad holds one block of 32 columns.
+  __device__ __forceinline__ void write(int row, int part, int head, int column, Octet output,
+                                        const Softmax& softmax, bool live) const {
+    if (inputs) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) output.value[i] *= fast_reciprocal(softmax.sum);
+      store_input(inputs + row * kInputRowWords<kInputSlices>, kInputSlices,
+                  head * kHeadSize + column, output, live);
+    } else if (live) {
+      const size_t query = static_cast<size_t>(part) * kHeads + head;
+      store_octet(part_outputs + query * kHeadSize + column, output);
+      if (column == 0) part_softmaxes[query] = softmax;
+    }
+  }
+};
