@@ -1,6 +1,9 @@
 """Breaks a step down by kernel, at a model's real shapes and with a cold L2.
 
 python bench/kernel_bench.py -m weights/qwen3-30b-a3b --decode 1x128,32x4096 --prefill 32x128
+
+The expert stages replay one layer's routing but are charged the mean layer's bytes, so their GB/s is
+approximate.
 """
 
 import argparse

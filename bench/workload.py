@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cudarun.cuda.timing import ExpertCounter
 from cudarun.llm import LLM
 
 # So hot that every sequence draws a random token at each step, as the peer feeds one.
@@ -47,11 +48,7 @@ def run(llm: LLM, work: Work, count_experts=False) -> Timing:
         llm._reader.requests([prompt], work.batch // len(prompts), None, keywords)[0]
         for prompt, keywords in zip(prompts, samplings, strict=True)
     ]
-    in_use = []
-
-    def count(layer, residual, experts, gates):
-        if experts is not None:
-            in_use.append(len(np.unique(experts)))
+    counter = ExpertCounter()
 
     def drive(engine):
         start = time.perf_counter()
@@ -64,7 +61,7 @@ def run(llm: LLM, work: Work, count_experts=False) -> Timing:
                 engine.abort(request)
             raise SystemExit(f"{work.batch} sequences of {work.prompt:,} tokens do not fit at once")
         prefilled = time.perf_counter()
-        llm._runner.observer = count if count_experts else None
+        llm._runner.observer = counter if count_experts else None
         while engine.step():
             llm._runner.observer = None
         llm._runner.observer = None
@@ -74,4 +71,4 @@ def run(llm: LLM, work: Work, count_experts=False) -> Timing:
     for request in requests:
         if request.error:
             raise request.error
-    return Timing(*seconds, float(np.mean(in_use)) if in_use else 0.0)
+    return Timing(*seconds, counter.mean)

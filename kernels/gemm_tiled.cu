@@ -1,12 +1,12 @@
 // Multiplies many tokens by a dense matrix or by their experts, on tensor cores. See matmul.cuh.
-// A block is kRowWarps x kTokenWarps warps, each owning kWarpTiles tiles x kWarpColumns columns of
-// 8 tokens. It walks the slices in order through kStages stages of shared memory, and then goes on
+// A block is kWarps warps, each owning kWarpTiles tiles x the group's kWarpColumns columns of 8
+// tokens. It walks the slices in order through kStages stages of shared memory, and then goes on
 // to the next rows, kPasses times, without draining the pipeline.
 #include "matmul.cuh"
 
-constexpr int kThreads = kRowWarps * kTokenWarps * 32;
-constexpr int kBlockTiles = kRowWarps * kWarpTiles;
-constexpr int kGroupSize = kTokenWarps * kWarpColumns * 8;
+constexpr int kThreads = kWarps * 32;
+constexpr int kBlockTiles = kWarps * kWarpTiles;
+constexpr int kGroupSize = kWarpColumns * 8;
 // An odd stride spreads the tokens over the banks.
 constexpr int kTokenWords = kValueWords + kScaleWords + 1;
 constexpr int kStageWeightWords = kBlockTiles * kUnitWords;
@@ -139,9 +139,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     commit_copies();
   }
 
-  const int warp_tile = warp_index() % kRowWarps * kWarpTiles;
-  const int warp_token = kTokenWarps > 1 ? warp_index() / kRowWarps * kWarpColumns * 8 : 0;
-  const int columns = (group.size - warp_token + 7) / 8;
+  const int warp_tile = warp_index() * kWarpTiles;
+  const int columns = (group.size + 7) / 8;
 #pragma unroll 1
   for (int pass = 0; pass < kPasses; ++pass) {
     Sums total = {};
@@ -155,16 +154,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
         fetch_inputs(step + kAhead);
       }
       commit_copies();
-      if (kTokenWarps > 1 && columns <= 0) continue;
       const int4* stage = stage_of(step);
-      multiply_stage<kWarpColumns>(total, stage + warp_tile * kUnitWords,
-                                   stage + kStageWeightWords + warp_token * kTokenWords, columns);
+      multiply_stage<kWarpColumns>(total, stage + warp_tile * kUnitWords, stage + kStageWeightWords,
+                                   columns);
     }
 
     static_assert(kGroupSize * BlockWriter::kStagedStride <= kStageWords * 4, "reuses a stage");
     if (kEpilogue == kSwiGlu) __syncthreads();
     float* staged = reinterpret_cast<float*>(stage_of(end - 1));
-    writer.put(staged, first_tile + pass * kBlockTiles, warp_tile, warp_token, total);
+    writer.put(staged, first_tile + pass * kBlockTiles, warp_tile, 0, total);
     writer.finish(staged, first_tile + pass * kBlockTiles);
   }
 }

@@ -1,7 +1,8 @@
 // The matmul for few tokens, where reading the weights is all that takes time.
 // A block owns kTiles tiles and a group of kGroupSize tokens. Its units lie end to end in memory;
 // the kWarps warps take them in turn, straight into registers, kDepth ahead. Each unit's sums go to
-// shared memory, and are then added in slice order.
+// shared memory, and are then added in slice order. With kSharesInputs, the block first copies
+// its tokens to shared memory, which pays when several tiles use each.
 #pragma once
 #include "matmul.cuh"
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from cudarun import Sampling
 from cudarun.checkpoint import open_checkpoint
+from cudarun.cuda.attention import CHUNK_TOKENS
 from cudarun.cuda.device import Buffer
 from cudarun.cuda.runner import CudaRunner
 from cudarun.engine.protocol import SAMPLE, RunnerOptions, SlotStart, Step
@@ -67,7 +68,8 @@ def record_steps(recorder, model, sizes, **options):
             rows = np.arange(size, dtype=np.int32)
             zeros, outputs = np.zeros_like(rows), rows[: runner.max_outputs]
             start = SlotStart(0, Sampling(), 0, zeros, zeros)
-            for slots, positions in [(zeros, rows), (rows, zeros)][: 1 + (size <= llm._options.max_batch)]:
+            prefill, decode = (zeros, rows), (rows, zeros + CHUNK_TOKENS)  # long enough to need the merge
+            for slots, positions in [prefill, decode][: 1 + (size <= llm._options.max_batch)]:
                 sampled = outputs, slots[outputs], np.full_like(outputs, SAMPLE)
                 runner.submit(Step([start], [], [(0, 0, 0)], slots, positions, zeros, *sampled))
 

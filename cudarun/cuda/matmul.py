@@ -63,7 +63,8 @@ def matmul(
     """
     shape, swiglu = matrix.shape, epilogue is Epilogue.SWIGLU
     tokens = rows.capacity * (routing.top_k if routing else 1)
-    tiling = tiling or choose_tiling(shape, tokens, swiglu, kernels.device.shared_limit)
+    device = kernels.device
+    tiling = tiling or choose_tiling(shape, tokens, swiglu, device.shared_limit, device.multiprocessors)
     groups = ceil_div(tokens, tiling.group_size)
     if routing:  # each expert in use may end on a group of one token
         used = min(tokens, routing.experts)

@@ -12,7 +12,7 @@ from cudarun.cuda.forward import Model
 from cudarun.cuda.kernels import Kernels, Launch
 from cudarun.cuda.layout import padded
 from cudarun.cuda.tables import Tables
-from cudarun.engine.protocol import PAGE_TOKENS
+from cudarun.engine.protocol import PAGE_TOKENS, Floats, Ints
 
 _CEILING_BLOCK_BYTES = 32 << 10
 
@@ -46,6 +46,26 @@ def read_ceiling(kernels: Kernels, nbytes: int = 2 << 30) -> float:
     with kernels.recording() as launches:
         kernels.launch("read_ceiling", {}, (blocks, 1), 256, folded, data, overlap=False)
     return data.nbytes / time_launches(kernels, launches)
+
+
+class ExpertCounter:
+    """An observer that notes how many experts each sparse layer uses."""
+
+    def __init__(self) -> None:
+        self.touched: list[int] = []
+
+    def __call__(self, layer: int, residual: Floats, experts: Ints | None, gates: Floats | None) -> None:
+        if experts is not None:
+            self.touched.append(len(np.unique(experts)))
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.touched or [0])
+
+    @property
+    def last(self) -> int:
+        """What every layer has in `time_stages`."""
+        return self.touched[-1] if self.touched else 0
 
 
 def stage_bytes(model: Model, experts: float, cached_tokens: float) -> dict[str, float]:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cudarun.cuda.runner import CudaRunner
-from cudarun.cuda.timing import read_ceiling, stage_bytes, time_stages
-from cudarun.engine.protocol import Floats, Ints, Runner
+from cudarun.cuda.timing import ExpertCounter, read_ceiling, stage_bytes, time_stages
+from cudarun.engine.protocol import Runner
 from cudarun.engine.worker import Worker
 from cudarun.errors import DeviceError
 from cudarun.explore.render import Cells, html_table, new_axes, text_table
@@ -87,29 +87,25 @@ def run_profile(worker: Worker, runner: Runner, B: int, context: int) -> Profile
         raise DeviceError(
             "profile times CUDA kernels, and this model is on the CPU; load it with device='cuda'"
         )
-    touched: list[int] = []
-
-    def count_experts(layer: int, residual: Floats, experts: Ints | None, gates: Floats | None) -> None:
-        if experts is not None:
-            touched.append(len(np.unique(experts)))
+    experts = ExpertCounter()
 
     def measure(scratch: Scratch) -> Profile:
         model, rng = runner.model, np.random.default_rng(0)
         scratch.prefill(rng.integers(model.config.vocab_size, size=(B, context), dtype=np.int32))
         tokens = rng.integers(model.config.vocab_size, size=B, dtype=np.int32)
-        scratch.decode(tokens, context, count_experts)
+        scratch.decode(tokens, context, experts)
         scratch.decode(tokens, context)  # unobserved, the step has the shapes of its graph
         assert runner.last_tables is not None
         whole, times = time_stages(model, runner.last_tables)
 
-        # A stage that is replayed alone has the last layer's routing in every layer.
         cached = B * (context + 1)
-        sizes = stage_bytes(model, touched[-1] if touched else 0, cached)
+        sizes = stage_bytes(model, experts.last, cached)
         stages = {
             name: Stage(time.launches, time.seconds, sizes.get(name, 0)) for name, time in times.items()
         }
-        total = sum(stage_bytes(model, statistics.mean(touched or [0]), cached).values())
+        total = sum(stage_bytes(model, experts.mean, cached).values())
         step = Stage(sum(time.launches for time in times.values()), whole, total)
-        return Profile(B, context, runner.device.name, read_ceiling(model.kernels), step, stages, touched)
+        ceiling = read_ceiling(model.kernels)
+        return Profile(B, context, runner.device.name, ceiling, step, stages, experts.touched)
 
     return with_scratch(worker, B, context + 1, measure)

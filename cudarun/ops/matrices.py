@@ -99,7 +99,8 @@ def _tiling(call: Call, matrix: Quantized, kernel: str) -> Tiling | None:
     if kernel == "auto":
         return None
     name, tokens = _KERNELS[kernel]
-    tiling = choose_tiling(matrix._packed.shape, tokens, False, call.kernels.device.shared_limit)
+    device = call.kernels.device
+    tiling = choose_tiling(matrix._packed.shape, tokens, False, device.shared_limit, device.multiprocessors)
     if tiling.kernel != name:
         raise RequestError(
             f"kernel={kernel!r} cannot multiply a {matrix.format} matrix of {list(matrix.shape)}; use 'auto'"

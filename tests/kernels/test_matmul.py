@@ -25,7 +25,8 @@ from tests.kernels.buffers import (
     uneven,
 )
 
-DP4A, SPLIT_K, TILED = SplitK(1, 4, 5, 2), SplitK(16, 4, 5, 2, 1, True), Tiled(2, 2, 2, 2, passes=2)
+DP4A, SPLIT_K, TILED = SplitK(1, 4, 5, 2), SplitK(16, 4, 5, 2), Tiled(1, 4, passes=2)
+SHARING = SplitK(16, 4, 5, 2, shares_inputs=True)
 EXPERTS, TOP_K = 37, 3
 SCALE = 0.375
 # Rows, columns, experts and epilogue: Qwen3-30B-A3B's matrices, and the widest of a dense 8B model.
@@ -41,7 +42,7 @@ REAL_MATRICES = {
 
 
 def every_kernel(format):
-    return [SPLIT_K, TILED] if format.bf16 else [DP4A, SPLIT_K, TILED]
+    return [SPLIT_K, SHARING, TILED] + ([] if format.bf16 else [DP4A])
 
 
 def random_choices(rng, count, experts, top_k):
@@ -159,8 +160,8 @@ def test_every_tiling_that_can_be_chosen_gives_the_same_bits(kernels, format, na
     shape, swiglu = MatrixShape(format, rows, columns, experts), epilogue is Epilogue.SWIGLU
     chosen = {}
     for limit in (99 * 1024, 227 * 1024):
-        for tokens in range(1, 32769):
-            chosen[choose_tiling.__wrapped__(shape, tokens, swiglu, limit), limit] = None
+        for tokens in range(1, 4096 * (8 if experts else 1) + 1):
+            chosen[choose_tiling.__wrapped__(shape, tokens, swiglu, limit, 132), limit] = None
     for tiling, limit in chosen:
         assert tiling.shared_bytes(shape) <= limit
         assert shape.padded_rows % (tiling.tiles * TILE_ROWS) == 0
