@@ -107,7 +107,13 @@ def parse():
     parser.add_argument(
         "--plot", metavar="PNG", help="draws decode speed against B, for the first prompt length"
     )
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.rows and options.identical:
+        parser.error("--identical does not apply to --rows; end a row in i, as in 8x128i")
+    formats = load_keywords(options)
+    if options.peer and (formats.get("weights", "q8_0"), formats.get("kv_cache", "f16")) != ("q8_0", "f16"):
+        parser.error("--peer compares Q8_0 weights with an f16 cache; drop --weights and --kv-cache")
+    return options
 
 
 def main():

@@ -47,33 +47,53 @@ def against_bare_graph(llm, batch):
         runner.model.forward(runner.last_tables)
     bare = batch / time_launches(runner.model.kernels, launches, 0.2)
     prompts = random_prompts(llm, [PROMPT] * batch)
-    whole = min(seconds(llm.generate, prompts, max_tokens=STEPS + 1, **SAMPLED) for _ in range(2))
-    rate = batch * STEPS / (whole - seconds(llm.generate, prompts, max_tokens=1, **SAMPLED))
-    print(f"B={batch}: generate {rate:,.0f} tokens/s, bare greedy graph {bare:,.0f}: {rate / bare:.1%}")
+    whole, prefill = (
+        min(seconds(llm.generate, prompts, max_tokens=tokens, **SAMPLED) for _ in range(3))
+        for tokens in (STEPS + 1, 1)
+    )
+    rate = batch * STEPS / (whole - prefill)
+    print(
+        f"B={batch}: generate decodes {rate:,.0f} tokens/s, bare greedy graph {bare:,.0f}: {rate / bare:.1%}"
+    )
+
+
+def draw_requests(llm, count):
+    rng = np.random.default_rng(count)
+    prompts = random_prompts(llm, rng.integers(32, 1025, count), count)
+    outputs = rng.integers(16, 513, count).tolist()
+    return prompts, [cudarun.Sampling(max_tokens=tokens, **SAMPLED) for tokens in outputs]
 
 
 def mixed_requests(llm, count):
-    """Returns the time and the GPU memory in use. The GPU is busy while a step's events enclose it."""
-    runner, rng = llm._runner, np.random.default_rng(count)
-    device, submit, events = runner.device, runner.submit, []
-    prompts = random_prompts(llm, rng.integers(32, 1025, count), count)
-    outputs = rng.integers(16, 513, count).tolist()
-    samplings = [cudarun.Sampling(max_tokens=tokens, **SAMPLED) for tokens in outputs]
+    """Returns the time and the GPU memory in use.
+
+    The GPU may wait for the host until a step is wholly queued, but not from then to the step's end.
+    So its busy time is at least the latter, and at most the whole of each step.
+    """
+    runner, (prompts, samplings) = llm._runner, draw_requests(llm, count)
+    device, submit, steps = runner.device, runner.submit, []
+    idle_stream = device.cupy.cuda.Stream(non_blocking=True)  # its events take the host's time
 
     def timed_submit(step):
         start = device.stream.record()
         submit(step)
-        events.append((start, device.stream.record()))
+        steps.append((start, device.stream.record(), idle_stream.record()))
 
     with mock.patch.object(runner, "submit", timed_submit):
         elapsed = seconds(llm.generate, prompts, sampling=samplings)
     device.synchronize()
-    busy = sum(device.cupy.cuda.get_elapsed_time(*pair) for pair in events) / 1e3
+    idle_stream.synchronize()
+    between = device.cupy.cuda.get_elapsed_time
+    whole = np.array([between(start, end) for start, end, _ in steps]) / 1e3
+    once_queued = np.clip(np.array([between(queued, end) for _, end, queued in steps]) / 1e3, 0, whole)
     free, total = device.memory()
+    cache = llm._worker.call(lambda engine: engine.counters()).allocated_pages * runner.page_bytes
+    outputs = sum(sampling.max_tokens for sampling in samplings)
     print(
         f"{count:,} requests: {elapsed:.1f} s, {sum(map(len, prompts)) / elapsed:,.0f} prompt and "
-        f"{sum(outputs) / elapsed:,.0f} output tokens/s, GPU busy {busy / elapsed:.1%}, "
-        f"{(total - free) / 1e9:.2f} GB in use"
+        f"{outputs / elapsed:,.0f} output tokens/s, "
+        f"GPU busy {once_queued.sum() / elapsed:.1%} to {whole.sum() / elapsed:.1%}, "
+        f"{(total - free) / 1e9:.2f} GB in use, {cache / 1e9:.2f} GB of it KV cache"
     )
     return elapsed, total - free
 
@@ -88,10 +108,11 @@ def shared_prompt(llm):
 
 
 def warm_up(llm):
-    """Compiles the kernels of every batch size."""
-    for batch in (1, 2, 3, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256):
+    """Compiles kernels and captures graphs: for each bucket of batch sizes, and for mixed steps."""
+    for batch in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256):
         llm.generate(random_prompts(llm, [16] * batch), max_tokens=3, **SAMPLED)
-    llm.generate(random_prompts(llm, [300] * 16), max_tokens=3, **SAMPLED)
+    prompts, samplings = draw_requests(llm, 400)
+    llm.generate(prompts, sampling=samplings)
 
 
 def main():
@@ -102,9 +123,11 @@ def main():
     parser.add_argument("--scaling", action="store_true", help="only the requests, then ten times as many")
     options = parser.parse_args()
     with cudarun.load(**load_keywords(options) | {"device": "cuda", "prefix_cache": options.scaling}) as llm:
-        print(llm._runner.device.name)
+        print(f"{llm._runner.device.name}, prefix cache {'on' if options.scaling else 'off'}")
         if options.tokenizer:
             borrow_tokenizer(llm, options.tokenizer)
+        elif llm._reader.tokenizer is None:
+            parser.error("the model has no tokenizer, so no text would be decoded; give --tokenizer")
         warm_up(llm)
         if options.scaling:
             few, many = (mixed_requests(llm, options.requests * factor) for factor in (1, 10))

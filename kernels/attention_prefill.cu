@@ -8,7 +8,7 @@
 
 constexpr int kWarps = 8;  // two teams of four
 // Given a stage to spare, the second team runs half a tile behind the first, so that one's softmax
-// overlaps the other's matrix products.
+// overlaps the other's matrix products. Either way each team calls publish once for each tile.
 constexpr bool kStaggered = kStages > 2;
 constexpr int kAhead = kStages - 1 - kStaggered;
 

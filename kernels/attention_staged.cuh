@@ -33,7 +33,7 @@ struct Staged {
   // Shows the block what its threads have stored and arranged.
   static __device__ __forceinline__ void publish() {
     publish_to_wgmma();
-    __syncthreads();
+    meet_other_warps();
   }
 
   static __device__ __forceinline__ void score(float4 (&scores)[8], const QueryTile& queries,
@@ -72,7 +72,7 @@ struct Staged {
   template <int kThreads>
   static __device__ __forceinline__ void arrange(CacheTile&) {}
 
-  static __device__ __forceinline__ void publish() { __syncthreads(); }
+  static __device__ __forceinline__ void publish() { meet_other_warps(); }
 
   static __device__ __forceinline__ void score(float4 (&scores)[8], const QueryTile& queries,
                                                const CacheTile& tile) {

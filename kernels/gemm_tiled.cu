@@ -53,7 +53,7 @@ struct InputCopier {
   static constexpr int kTokenThreads = kWords >= 8 ? 8 : 2;
   static constexpr int kTokensAtOnce = kThreads / kTokenThreads;
   static constexpr int kRounds = (kGroupSize + kTokensAtOnce - 1) / kTokensAtOnce;
-  unsigned offsets[kRounds];  // in bytes
+  int offsets[kRounds];
 
   static __device__ __forceinline__ int token() { return threadIdx.x / kTokenThreads; }
   static __device__ __forceinline__ int first() { return threadIdx.x % kTokenThreads; }
@@ -62,18 +62,17 @@ struct InputCopier {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       const int row = member(operands, group, round * kTokensAtOnce + token());
-      offsets[round] = (input_offset(row) + first()) * 16;
+      offsets[round] = input_offset(row) + first();
     }
   }
 
   __device__ __forceinline__ void fetch(unsigned step, const int4* inputs, int tokens) const {
-    const char* slice =
-        reinterpret_cast<const char*>(inputs + (kPasses > 1 ? step % kSlices : step) * kWords);
+    const unsigned slice = (kPasses > 1 ? step % kSlices : step) * kWords;
     int4* own = stage_of(step) + (kStageWeightWords + kInStage + token() * kTokenWords + first());
     const int left = tokens - token();
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      const int4* source = reinterpret_cast<const int4*>(slice + offsets[round]) + kInRow;
+      const int4* source = inputs + (offsets[round] + slice) + kInRow;
 #pragma unroll
       for (int word = 0; word < kWords; word += kTokenThreads) {
         copy_async(own + round * kTokensAtOnce * kTokenWords + word, source + word,

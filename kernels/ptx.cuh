@@ -31,6 +31,9 @@ __device__ __forceinline__ void let_next_kernel_start() {
 #endif
 }
 
+// As __syncthreads, but the block's warps may meet it at different places in the code.
+__device__ __forceinline__ void meet_other_warps() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 // Reads data that is used once, leaving L1 to the data that is reused. It is not marked read-only
 // (.nc), because the compiler would then move it past wait_for_previous_kernel.
 __device__ __forceinline__ int4 load_streaming(const int4* address) {

@@ -99,7 +99,7 @@ def choose_tiling(
     """`tokens` counts a token once for each of its experts."""
     shared_limit -= _STATIC_SHARED_BYTES
     if shape.experts:
-        ranked = [_for_experts(shape, tokens, swiglu), *_SMALLER]
+        ranked = [*_for_experts(shape, tokens, swiglu), *_SMALLER]
     else:
         tiled = [_shortened(tiling, shape, shared_limit) for tiling in _DENSE_TILINGS]
         tiled.sort(key=lambda tiling: _cost(tiling, shape, tokens, shared_limit, multiprocessors))
@@ -155,15 +155,16 @@ def _for_few_tokens(shape: MatrixShape, tokens: int, swiglu: bool, multiprocesso
     return ranked
 
 
-def _for_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> Tiling:
+def _for_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> list[Tiling]:
     if tokens <= 8:
-        return _split_k(shape, 1, 4, 8 if swiglu else 12)
+        return [_split_k(shape, 1, 4, 8 if swiglu else 12)]
     if tokens <= shape.experts:
-        return _split_k(shape, 8, 4, 4, 4) if swiglu else _split_k(shape, 8, 4 if tokens <= 64 else 8, 8)
+        return [_split_k(shape, 8, 4, 4, 4) if swiglu else _split_k(shape, 8, 4 if tokens <= 64 else 8, 8)]
     if tokens <= 4 * shape.experts:
-        return replace(_split_k(shape, 8, 4 if swiglu else 8, 8), shares_inputs=True)
+        plain = _split_k(shape, 8, 4 if swiglu else 8, 8)
+        return [replace(plain, shares_inputs=True), plain]
     columns, most_steps = (4, 12) if tokens <= 24 * shape.experts else (8, 6)
     tiled = Tiled(2, columns, 2, 2)
     blocks = shape.padded_rows // TILE_ROWS // tiled.tiles
     passes = [n for n in (2, 4) if blocks % n == 0 and n * slices(shape.columns) <= most_steps]
-    return replace(tiled, passes=max(passes, default=1))
+    return [replace(tiled, passes=max(passes, default=1))]

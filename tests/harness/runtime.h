@@ -62,6 +62,7 @@ inline float fast_reciprocal(float x) { return 1.f / x; }
 inline float fast_rsqrt(float x) { return 1.f / __builtin_sqrtf(x); }
 void wait_for_previous_kernel();
 inline void let_next_kernel_start() {}
+inline void meet_other_warps() { harness::sync_block(-1); }
 int4 load_streaming(const int4* address);
 inline void prefetch_to_l2(const void*, int) {}
 inline void store_if(bool wanted, float2* global, float2 pair) {

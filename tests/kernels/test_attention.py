@@ -173,13 +173,16 @@ def test_sequences_that_share_a_step_keep_their_bits(kernels, heads):
     np.testing.assert_array_equal(layer.step(runs[1:3]), np.concatenate(alone[1:3]))  # one chunk each
 
 
-@pytest.mark.parametrize("heads", WIDE, ids=describe)
-def test_prefill_keeps_its_bits_where_shared_memory_is_small(kernels, heads, monkeypatch):
-    layer = Layer(kernels, heads, 200)
-    run = 0, 0, layer.random_qkv(200)
-    roomy = layer.step([run])
-    monkeypatch.setattr(kernels.device, "shared_limit", 97 * 1024)
-    np.testing.assert_array_equal(layer.step([run]), roomy)
+@pytest.mark.parametrize("heads", [SMALL[0], WGMMA, *WIDE], ids=describe)
+def test_prefill_keeps_its_bits_with_fewer_stages(kernels, heads, monkeypatch):
+    count = 7 * PAGE_TOKENS  # both teams have rows while every stage is reused
+    layer = Layer(kernels, heads, count)
+    qkv = layer.random_qkv(count)
+    roomy = layer.step([(0, 0, qkv)])
+    monkeypatch.setattr(kernels, "_compiled", {})
+    monkeypatch.setattr(kernels.device, "shared_limit", 3 * heads.tile_bytes + 256 * heads.padded_size + 2048)
+    np.testing.assert_array_equal(layer.step([(0, 0, qkv)]), roomy)
+    assert [dict(key[1:])["kStages"] for key in kernels._compiled if key[0] == "attention_prefill"] == [2]
 
 
 @pytest.mark.parametrize("heads", SMALL, ids=describe)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cudarun.cuda.layout import TILE_ROWS, padded
+from cudarun.cuda.layout import FORMATS, TILE_ROWS, padded
 from cudarun.cuda.matmul import Epilogue, Routing, matmul
 from cudarun.cuda.packing import MatrixShape
 from cudarun.cuda.tiling import SplitK, Tiled, choose_tiling
@@ -177,6 +177,26 @@ def test_every_tiling_that_can_be_chosen_gives_the_same_bits(kernels, format, na
     check(tilings, 3)
     wide = [tiling for tiling in tilings if tiling.group_size > 1]
     check(wide, max(tiling.group_size for tiling in wide) + 1)
+
+
+@pytest.mark.gpu
+def test_an_input_row_may_lie_beyond_4_gib(kernels):
+    format, columns, device = FORMATS["bf16"], 4096, kernels.device
+    product = Product(kernels, format, Epilogue.STORE, np.ones((1, 128, columns), np.float32))
+    row_bytes = format.input_row_bytes(columns)
+    row = (4 << 30) // row_bytes + 1
+    inputs, output = device.allocate((row + 1) * row_bytes), device.allocate((row + 1) * padded(128) * 4)
+    device.upload(inputs.part(row * row_bytes), encode_inputs(format, np.ones((1, columns), np.float32)))
+    routing = Routing(
+        1, 1, 1, output, output, output, put(kernels, [1], np.int32), put(kernels, [row], np.int32)
+    )
+    result = output.part(row * padded(128) * 4)
+    for tiling in every_kernel(format):
+        device.upload(result, np.zeros(128, np.float32))
+        matmul(
+            kernels, output, product.matrix, inputs, count_rows(kernels, 1, 1), routing=routing, tiling=tiling
+        )
+        np.testing.assert_array_equal(get(kernels, result, np.float32, -1)[:128], columns)
 
 
 def test_the_largest_dot_products_and_blocks_of_zeros_are_right(kernels, format):
