@@ -111,8 +111,9 @@ __device__ __forceinline__ void write_results(const Destination& destination,
 extern "C" __global__ void __launch_bounds__(kWarps * 32)
     attention_prefill(float* part_outputs, Softmax* part_softmaxes, int4* inputs,
                       CacheTile* const* page_table, const Bits16* queries, const Item* items,
-                      int pages_per_slot, int layer, float scale) {
+                      const int* item_count, int pages_per_slot, int layer, float scale) {
   let_next_kernel_start();
+  if (blockIdx.x / kKvHeads >= *item_count) return;
   const Cache cache = {page_table, pages_per_slot, layer};
   const Item item = items[blockIdx.x / kKvHeads];
   const int pages = (item.first_position + item.rows - 1) / kPageTokens + 1;

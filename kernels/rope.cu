@@ -8,11 +8,11 @@ constexpr int kRopeWarps = 4;
 
 extern "C" __global__ void __launch_bounds__(kRopeWarps * 32)
     rope(Bits16* queries, CacheTile* const* page_table, const float* qkv, const float* parameters,
-         const float2* angles, const int* rows, const int* slots, const int* positions, int count,
-         int pages_per_slot, int layer, float epsilon) {
+         const float2* angles, const int* rows, const int* slots, const int* positions,
+         const int* row_count, int pages_per_slot, int layer, float epsilon) {
   let_next_kernel_start();
   const int index = blockIdx.x * kRopeWarps + warp_index();
-  if (index >= count) return;
+  if (index >= *row_count) return;
   const size_t row = rows[index];
   const int kv_head = blockIdx.y;
   const int position = positions[row];

@@ -66,17 +66,24 @@ def resident_decode_blocks(heads: Heads) -> int:
 
 
 @dataclass(frozen=True)
+class WorkList:
+    """A list on the device. If it has any capacity it must not be empty, or its kernel would not wait."""
+
+    entries: Buffer
+    length: Rows
+
+
+@dataclass(frozen=True)
 class AttentionWork:
-    """A plan on the device. Decode launches depend only on the capacity of their list."""
+    """A plan on the device. Launches depend only on the capacities."""
 
     rows: Rows
     slots: Buffer
     positions: Buffer
     spans: Buffer
-    prefill_rows: Buffer
-    prefill_items: Buffer
-    decode_items: Buffer
-    decode_count: Rows
+    prefill_rows: WorkList
+    prefill_items: WorkList
+    decode_items: WorkList
     needs_merge: bool
 
 
@@ -98,23 +105,23 @@ class Attention:
         self, output: Buffer, qkv: Buffer, parameters: Buffer, layer: int, work: AttentionWork
     ) -> None:
         """From the QKV matmul's rows to the output matmul's. `parameters` is as in rope.cuh."""
-        if work.prefill_rows.nbytes:
+        if work.prefill_rows.length.capacity:
             self.rope(qkv, parameters, layer, work)
             self.prefill(layer, work, output if self.heads.fills_blocks else None)
-        if work.decode_count.capacity:
+        if work.decode_items.length.capacity:
             self.decode(qkv, parameters, layer, work, None if work.needs_merge else output)
         if work.needs_merge:
             self.merge(output, work)
 
     def rope(self, qkv: Buffer, parameters: Buffer, layer: int, work: AttentionWork) -> None:
-        count = work.prefill_rows.nbytes // 4
+        rows, length = work.prefill_rows.entries, work.prefill_rows.length
         self.kernels.launch(
             "rope",
             self.heads.rope_constants,
-            (ceil_div(count, _ROPE_WARPS), self.heads.kv_heads),
+            (ceil_div(length.capacity, _ROPE_WARPS), self.heads.kv_heads),
             _ROPE_WARPS * 32,
-            *(self.queries, self.page_table, qkv, parameters, self.angles, work.prefill_rows),
-            *(work.slots, work.positions, count, self.pages_per_slot, layer, float(self.epsilon)),
+            *(self.queries, self.page_table, qkv, parameters, self.angles, rows, work.slots),
+            *(work.positions, length.count, self.pages_per_slot, layer, float(self.epsilon)),
         )
 
     def prefill(self, layer: int, work: AttentionWork, output: Buffer | None) -> None:
@@ -123,10 +130,11 @@ class Attention:
         self.kernels.launch(
             "attention_prefill",
             {**self.heads.constants, **self.format.constants, "kStages": stages},
-            (work.prefill_items.nbytes // 20 * self.heads.kv_heads, 1),
+            (work.prefill_items.length.capacity * self.heads.kv_heads, 1),
             _PREFILL_WARPS * 32,
             *(self.part_outputs, self.part_softmaxes, output, self.page_table, self.queries),
-            *(work.prefill_items, self.pages_per_slot, layer, float(self.scale)),
+            *(work.prefill_items.entries, work.prefill_items.length.count),
+            *(self.pages_per_slot, layer, float(self.scale)),
             shared_bytes=stages * tile_bytes + query_bytes,
         )
 
@@ -140,10 +148,10 @@ class Attention:
                 **self.format.constants,
                 "kResidentBlocks": resident_decode_blocks(self.heads),
             },
-            (work.decode_count.capacity, self.heads.kv_heads),
+            (work.decode_items.length.capacity, self.heads.kv_heads),
             128,
             *(self.part_outputs, self.part_softmaxes, output, self.page_table, qkv, parameters, self.angles),
-            *(work.decode_items, work.decode_count.count, self.pages_per_slot, layer),
+            *(work.decode_items.entries, work.decode_items.length.count, self.pages_per_slot, layer),
             *(float(self.epsilon), float(self.scale)),
         )
 

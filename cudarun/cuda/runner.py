@@ -1,4 +1,4 @@
-"""The engine's runner on a GPU: memory, steps in flight, and a CUDA graph per decode batch size."""
+"""The engine's runner on a GPU: memory, steps in flight, and a CUDA graph per size of step."""
 
 import contextlib
 from collections import deque
@@ -21,6 +21,11 @@ from cudarun.cuda.tables import Capacity, Tables, table_bytes, upload_tables
 from cudarun.cuda.weights import Arena, DeviceWeights
 from cudarun.engine.protocol import PAGE_TOKENS, NoRoomError, Observer, RunnerOptions, Step, StepResult
 from cudarun.errors import CheckpointError, DeviceError
+
+# Python launches a layer this small more slowly than the GPU runs it, so its prefill uses graphs too.
+# Larger models prefill faster with launches of the exact size.
+_SMALL_LAYER_BYTES = 100 << 20
+_MOST_GRAPHS = 256  # beyond this, steps with prefill get no new ones
 
 
 def _bucket(count: int) -> int:
@@ -55,6 +60,7 @@ class CudaRunner:
         DeviceWeights(config, heads, format, weight_sizes)
         Activations(config, heads, format, self.max_rows, activation_sizes)
         self.weight_bytes = weight_sizes.used
+        self._graphs_prefill = self.weight_bytes < config.layers * _SMALL_LAYER_BYTES
         parts = self.max_rows + 4 * options.max_batch
         floats = self.max_outputs * padded(config.vocab_size) + parts * heads.columns
         work_bytes = activation_sizes.used + 4 * (floats + options.max_context * heads.size)
@@ -147,8 +153,7 @@ class CudaRunner:
 
         positions = step.row_positions[step.output_rows]
         requests = model.sampler.requests(step.output_slots, positions, step.output_targets)
-        decodes = not len(plan.prefill_rows) and len(requests) == len(step.row_slots)
-        graphed = decodes and self.use_graphs and not self.observer
+        graphed = self._wants_graph(step, plan)
         capacity = self._capacity(step, plan, graphed)
         tables = self.last_tables = upload_tables(self.device, self._tables, step, plan, requests, capacity)
         if graphed and (graph := self._graph(capacity, tables)):
@@ -156,6 +161,14 @@ class CudaRunner:
         else:
             model.forward(tables, self.observer)
         self._in_flight.append(model.sampler.download(requests, step.keep_logits))
+
+    def _wants_graph(self, step: Step, plan: AttentionPlan) -> bool:
+        if not self.use_graphs or self.observer:
+            return False
+        if not len(plan.prefill_rows) and len(step.output_rows) == len(step.row_slots):
+            return True
+        key = self._capacity(step, plan, graphed=True), plan.needs_merge
+        return self._graphs_prefill and (key in self._graphs or len(self._graphs) < _MOST_GRAPHS)
 
     def _graph(self, capacity: Capacity, tables: Tables) -> Callable[[], None] | None:
         key, kernels = (capacity, tables.attention.needs_merge), self.model.kernels
@@ -170,13 +183,14 @@ class CudaRunner:
     def _capacity(self, step: Step, plan: AttentionPlan, graphed: bool) -> Capacity:
         resident = self.device.multiprocessors * resident_decode_blocks(self.model.attention.heads)
         most_blocks = max(resident // self.model.config.kv_heads, 1)
-        if not graphed:
-            return Capacity(
-                len(step.row_slots), len(step.output_rows), min(len(plan.decode_items), most_blocks)
-            )
-        rows = min(_bucket(len(step.row_slots)), self.max_outputs)
-        blocks = 4 * rows if len(plan.decode_items) <= 4 * rows else most_blocks
-        return Capacity(rows, rows, min(blocks, most_blocks))
+        rows, outputs = len(step.row_slots), len(step.output_rows)
+        blocks, items = len(plan.decode_items), len(plan.prefill_items)
+        if graphed:
+            rows = min(_bucket(rows), self.max_rows)
+            outputs, items = min(_bucket(outputs), self.max_outputs), min(_bucket(items), rows)
+            if blocks:
+                blocks = 4 * outputs if blocks <= 4 * outputs else most_blocks
+        return Capacity(rows, outputs, min(blocks, most_blocks), items)
 
     def collect(self) -> StepResult:
         self.device.activate()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cudarun.cuda.attention import AttentionPlan, AttentionWork
+from cudarun.cuda.attention import AttentionPlan, AttentionWork, WorkList
 from cudarun.cuda.device import Buffer, Device
 from cudarun.cuda.kernels import round_up
 from cudarun.cuda.matmul import Rows
@@ -16,11 +16,12 @@ from cudarun.engine.protocol import Step
 
 @dataclass(frozen=True)
 class Capacity:
-    """The sizes that shape the launches of a step without prefill."""
+    """The sizes that shape the launches of a step."""
 
     rows: int
     outputs: int
     decode_blocks: int
+    prefill_items: int
 
 
 @dataclass(frozen=True)
@@ -44,17 +45,21 @@ def table_bytes(rows: int, outputs: int, parts: int) -> int:
 def upload_tables(
     device: Device, buffer: Buffer, step: Step, plan: AttentionPlan, requests: Requests, capacity: Capacity
 ) -> Tables:
-    counts = np.array([len(step.row_slots), len(requests), len(plan.decode_items)], np.int32)
+    lists = plan.prefill_rows, plan.prefill_items, plan.decode_items
+    counts = np.array([len(array) for array in (step.row_slots, requests, *lists)], np.int32)
+    prefill_rows = capacity.rows if capacity.prefill_items else 0
     # Each array with the length of its place. The list whose length varies within a graph comes last.
     sections: list[tuple[NDArray[Any], int]] = [
-        (counts, 3),
+        (counts, len(counts)),
         (step.row_tokens.astype(np.int32, copy=False), capacity.rows),
         (step.output_rows.astype(np.int32, copy=False), capacity.outputs),
         (requests, capacity.outputs),
         (step.row_slots.astype(np.int32, copy=False), capacity.rows),
         (step.row_positions.astype(np.int32, copy=False), capacity.rows),
         (plan.spans, 2 * capacity.rows),
-        *((array, array.size) for array in (plan.prefill_rows, plan.prefill_items, plan.decode_items)),
+        (plan.prefill_rows, prefill_rows),
+        (plan.prefill_items, plan.prefill_items.shape[1] * capacity.prefill_items),
+        (plan.decode_items, plan.decode_items.size),
     ]
     block = bytearray()
     places = []
@@ -63,18 +68,9 @@ def upload_tables(
         block += array.tobytes().ljust(round_up(length * array.itemsize, 16), b"\0")
     device.upload(buffer, np.frombuffer(block, np.uint8))
 
-    count, tokens, output_rows, request_table, slots, positions, spans, *lists = places
-    prefill_rows, prefill_items, decode_items = lists
-    rows, decode_count = Rows(count, capacity.rows), Rows(count.part(8), capacity.decode_blocks)
-    work = AttentionWork(
-        rows,
-        slots,
-        positions,
-        spans,
-        prefill_rows,
-        prefill_items,
-        decode_items,
-        decode_count,
-        plan.needs_merge,
-    )
-    return Tables(tokens, work, Rows(count.part(4), capacity.outputs), output_rows, request_table)
+    count, tokens, output_rows, request_table, slots, positions, spans, *entries = places
+    capacities = capacity.rows, capacity.outputs, prefill_rows, capacity.prefill_items, capacity.decode_blocks
+    rows, outputs, *lengths = (Rows(count.part(4 * index), most) for index, most in enumerate(capacities))
+    rope, prefill, decode = map(WorkList, entries, lengths)
+    work = AttentionWork(rows, slots, positions, spans, rope, prefill, decode, plan.needs_merge)
+    return Tables(tokens, work, outputs, output_rows, request_table)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from cudarun.checkpoint.families import HEAD_SIZE_MULTIPLE, MAX_HEADS_PER_KV_HEAD
 from cudarun.checks import check_choice, check_number
 from cudarun.config import rope_angles
-from cudarun.cuda.attention import Attention, AttentionWork, plan_attention
+from cudarun.cuda.attention import Attention, AttentionWork, WorkList, plan_attention
 from cudarun.cuda.device import Buffer
 from cudarun.cuda.kernels import ceil_div
 from cudarun.cuda.layout import FORMATS, Heads
@@ -40,7 +40,10 @@ class _Cache:
         rows, nothing = np.arange(len(k), dtype=np.int32), self._nothing
         slots, positions, every_row = map(self._call.put, (rows // self._length, rows % self._length, rows))
         count = self._call.rows(len(k))
-        work = AttentionWork(count, slots, positions, nothing, every_row, nothing, nothing, count, False)
+        empty = WorkList(nothing, self._call.rows(0))
+        work = AttentionWork(
+            count, slots, positions, nothing, WorkList(every_row, count), empty, empty, False
+        )
         launcher = replace(self._launcher, heads=heads, queries=queries)
         launcher.rope(self._call.put_rows(k, k, v), nothing, 0, work)
         return queries
@@ -52,11 +55,12 @@ class _Cache:
         def put(table: Ints) -> Buffer:
             return call.put(table.astype(np.int32)) if table.size else self._nothing
 
-        work = AttentionWork(
-            *(call.rows(rows), put(slots), put(positions), put(plan.spans), put(plan.prefill_rows)),
-            *(put(plan.prefill_items), put(plan.decode_items), call.rows(len(plan.decode_items))),
-            plan.needs_merge,
+        rope, prefill, decode = (
+            WorkList(put(entries), call.rows(len(entries)))
+            for entries in (plan.prefill_rows, plan.prefill_items, plan.decode_items)
         )
+        tables = put(slots), put(positions), put(plan.spans)
+        work = AttentionWork(call.rows(rows), *tables, rope, prefill, decode, plan.needs_merge)
         launcher = replace(
             self._launcher,
             format=layout,

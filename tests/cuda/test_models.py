@@ -180,7 +180,7 @@ def test_a_short_batch_in_the_graph_of_a_long_one_changes_only_its_own_slots(dev
             runner.use_graphs = use_graphs
             runner.grow(full)
             before = decode(runner, range(full), 0)[2]
-            with mock.patch("cudarun.cuda.runner._bucket", return_value=full):
+            with mock.patch("cudarun.cuda.runner._bucket", lambda count: count and full):
                 results.append(decode(runner, range(full - short, full), 1))
             assert len(runner._graphs) == use_graphs
         changed = [slot for slot in range(full) if results[-1][2][slot] != before[slot]]
@@ -211,6 +211,23 @@ def test_running_out_of_memory_fails_only_that_call(device, moe):
         with full, pytest.raises(DeviceError, match="out of memory"):
             llm.generate(TOKENS[:5], repetition_penalty=1.1)
         assert run(llm, [job(0, 5, 3)]) == expected
+
+
+def test_prompts_of_like_lengths_share_a_graph_and_keep_their_bits(device, moe):
+    prompts = [TOKENS[:length] for length in (64, 49, 60)]
+    with load_on(device, moe) as llm:
+        graphed = [llm.generate(prompt, max_tokens=1) for prompt in prompts]
+        assert [capacity.rows for capacity, _ in llm._runner._graphs] == [64]
+        llm._runner.use_graphs = False
+        eager = [llm.generate(prompt, max_tokens=1) for prompt in prompts]
+    assert [out[0].logprobs for out in graphed] == [out[0].logprobs for out in eager]
+
+
+@pytest.mark.parametrize("limit", ["_SMALL_LAYER_BYTES", "_MOST_GRAPHS"])
+def test_only_decode_gets_graphs_in_a_large_model_or_once_there_are_many(device, moe, limit):
+    with mock.patch(f"cudarun.cuda.runner.{limit}", 0), load_on(device, moe) as llm:
+        llm.generate(TOKENS, max_tokens=3, ignore_eos=True)
+        assert [capacity.rows for capacity, _ in llm._runner._graphs] == [1]
 
 
 def test_a_step_runs_without_its_graph_if_the_capture_is_spoilt(device, moe):

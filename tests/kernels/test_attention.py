@@ -89,7 +89,8 @@ class Layer:
         positions = np.int32([first + i for _, first, qkv in runs for i in range(len(qkv))])
         plan, rows, none = plan_attention(heads, slots, positions), len(slots) + spare, slots[:0]
         step = Step([], [], [], slots, positions, slots, none, none, none)
-        capacity = Capacity(rows, 0, blocks if len(plan.decode_items) else 0)
+        items = len(plan.prefill_items)
+        capacity = Capacity(rows, 0, blocks if len(plan.decode_items) else 0, items and items + spare)
         tables = poisoned(kernels, table_bytes(rows, 0, plan.parts))
         work = upload_tables(kernels.device, tables, step, plan, none, capacity).attention
         sizes = 2 * rows * heads.padded_size, 4 * plan.parts * heads.size, 8 * plan.parts
