@@ -10,6 +10,8 @@ import argparse
 import itertools
 import json
 import re
+import shutil
+import sys
 
 from peer import run_peer
 from plot import draw
@@ -44,7 +46,7 @@ PEER_COLUMNS = [
 ]
 
 
-def measure(llm, work, ceiling, peer):
+def measure(llm, work, ceiling):
     """One row. The first run compiles, captures graphs and counts experts; the second is timed."""
     experts = run(llm, work, count_experts=True).experts
     timing = run(llm, work)
@@ -52,7 +54,7 @@ def measure(llm, work, ceiling, peer):
     cached = work.prompt_tokens + decoded / 2
     step_bytes = sum(stage_bytes(llm._runner.model, experts, cached).values())
     rate = step_bytes * work.steps / timing.decode
-    row = {
+    return {
         "pp": work.prompt,
         "tg": work.steps,
         "pl": work.batch,
@@ -71,10 +73,16 @@ def measure(llm, work, ceiling, peer):
         "limit_tg": work.batch * ceiling / step_bytes,
         "device": llm._runner.device.name,
     }
-    if peer:
-        row["peer_speed_pp"], row["peer_speed_tg"] = work.prompt_tokens / peer.prefill, decoded / peer.decode
-        row["ratio_pp"], row["ratio_tg"] = peer.prefill / timing.prefill, peer.decode / timing.decode
-    return row
+
+
+def compare(row, work, peer):
+    """The row, with the peer's speeds on the same work."""
+    return row | {
+        "peer_speed_pp": work.prompt_tokens / peer.prefill,
+        "peer_speed_tg": work.batch * work.steps / peer.decode,
+        "ratio_pp": peer.prefill / row["t_pp"],
+        "ratio_tg": peer.decode / row["t_tg"],
+    }
 
 
 def numbers(text):
@@ -110,33 +118,43 @@ def parse():
     options = parser.parse_args()
     if options.rows and options.identical:
         parser.error("--identical does not apply to --rows; end a row in i, as in 8x128i")
+    if options.peer and not shutil.which(options.peer):
+        parser.error(f"--peer {options.peer} is not a program")
     formats = load_keywords(options)
     if options.peer and (formats.get("weights", "q8_0"), formats.get("kv_cache", "f16")) != ("q8_0", "f16"):
         parser.error("--peer compares Q8_0 weights with an f16 cache; drop --weights and --kv-cache")
     return options
 
 
+def own_rows(options, works):
+    keywords = {"device": "cuda", "max_batch": max(256, *(work.batch for work in works))}
+    with cudarun.load(**keywords | load_keywords(options) | {"prefix_cache": False}) as llm:
+        ceiling = read_ceiling(llm._runner.model.kernels)
+        print(f"{llm._runner.device.name}, read ceiling {ceiling / 1e9:,.0f} GB/s\n", file=sys.stderr)
+        for work in works:
+            yield measure(llm, work, ceiling)
+
+
 def main():
+    """Each row is printed and plotted as soon as it is known, so an interrupted run keeps them."""
     options = parse()
     shapes = options.rows or itertools.product(options.npp, options.npl, [options.identical])
     works = [Work(pp, tg, pl, options.pps, same) for pp, pl, same in shapes for tg in options.ntg]
-    # The peer goes first, so that each has the GPU to itself.
-    peers = [options.peer and run_peer(options.peer, options.model, work) for work in works]
-    keywords = {"device": "cuda", "max_batch": max(256, *(work.batch for work in works))}
+    table = own_rows(options, works)
+    if options.peer:  # cudarun finishes first, so that each has the GPU to itself
+        finished = zip(list(table), works, strict=True)
+        table = (compare(row, work, run_peer(options.peer, options.model, work)) for row, work in finished)
     columns = COLUMNS + PEER_COLUMNS * bool(options.peer)
     results = []
-    with cudarun.load(**keywords | load_keywords(options) | {"prefix_cache": False}) as llm:
-        ceiling = read_ceiling(llm._runner.model.kernels)
-        if options.output_format == "md":
-            print(f"{llm._runner.device.name}, read ceiling {ceiling / 1e9:,.0f} GB/s\n")
+    for row in table:
+        if options.output_format == "md" and not results:
             print("|", " | ".join(heading.rjust(width) for heading, _, width, _ in columns), "|")
             print("|" + "|".join("-" * (width + 2) for _, _, width, _ in columns) + "|")
-        for work, peer in zip(works, peers, strict=True):
-            results.append(row := measure(llm, work, ceiling, peer))
-            cells = " | ".join(format(row[key], f">{width}{kind}") for _, key, width, kind in columns)
-            print(f"| {cells} |" if options.output_format == "md" else json.dumps(row), flush=True)
-    if options.plot:
-        draw(results, options.plot)
+        cells = " | ".join(format(row[key], f">{width}{kind}") for _, key, width, kind in columns)
+        print(f"| {cells} |" if options.output_format == "md" else json.dumps(row), flush=True)
+        results.append(row)
+        if options.plot:
+            draw(results, options.plot)
 
 
 if __name__ == "__main__":
