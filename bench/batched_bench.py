@@ -136,7 +136,7 @@ def own_rows(options, works):
 
 
 def main():
-    """Each row is printed and plotted as soon as it is known, so an interrupted run keeps them."""
+    """Each row is printed and plotted as soon as it is complete, so an interrupted run keeps those."""
     options = parse()
     shapes = options.rows or itertools.product(options.npp, options.npl, [options.identical])
     works = [Work(pp, tg, pl, options.pps, same) for pp, pl, same in shapes for tg in options.ntg]

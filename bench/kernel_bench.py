@@ -54,6 +54,7 @@ def measure(llm, decode, prefill):
         sizes = stage_bytes(model, experts, batch * (context + 4))
         title = f"decode, B={batch} after {context:,} tokens, {experts:.1f} experts a layer"
         report(llm, title, sizes, stage_operations(model, batch, 0), ceiling)
+    llm._runner.use_graphs = False  # a graph pads its rows
     for batch, length in prefill:
         run(llm, Work(length, 0, batch))
         rows = llm._runner.last_tables.rows.capacity

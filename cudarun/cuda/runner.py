@@ -25,7 +25,7 @@ from cudarun.errors import CheckpointError, DeviceError
 # Python launches a layer this small more slowly than the GPU runs it, so its prefill uses graphs too.
 # Larger models prefill faster with launches of the exact size.
 _SMALL_LAYER_BYTES = 100 << 20
-_MOST_GRAPHS = 256  # beyond this, steps with prefill get no new ones
+_MOST_GRAPHS = 128  # each takes GPU memory; beyond this, steps with prefill get no new ones
 
 
 def _bucket(count: int) -> int:
@@ -187,7 +187,9 @@ class CudaRunner:
         blocks, items = len(plan.decode_items), len(plan.prefill_items)
         if graphed:
             rows = min(_bucket(rows), self.max_rows)
-            outputs, items = min(_bucket(outputs), self.max_outputs), min(_bucket(items), rows)
+            outputs = min(_bucket(outputs), self.max_outputs)
+            if items:
+                items = rows // 8 if items <= rows // 8 else rows
             if blocks:
                 blocks = 4 * outputs if blocks <= 4 * outputs else most_blocks
         return Capacity(rows, outputs, min(blocks, most_blocks), items)
