@@ -87,7 +87,7 @@ def mixed_requests(llm, count):
     whole = np.array([between(start, end) for start, end, _ in steps]) / 1e3
     once_queued = np.clip(np.array([between(queued, end) for _, end, queued in steps]) / 1e3, 0, whole)
     free, total = device.memory()
-    cache = llm._worker.call(lambda engine: engine.counters()).allocated_pages * runner.page_bytes
+    cache = llm._engine.counters().allocated_pages * runner.page_bytes
     outputs = sum(sampling.max_tokens for sampling in samplings)
     print(
         f"{count:,} requests: {elapsed:.1f} s, {sum(map(len, prompts)) / elapsed:,.0f} prompt and "

@@ -23,7 +23,7 @@ from cudarun.engine.protocol import PAGE_TOKENS, NoRoomError, Observer, RunnerOp
 from cudarun.errors import CheckpointError, DeviceError
 
 # Python launches a layer this small more slowly than the GPU runs it, so its prefill uses graphs too.
-# Larger models prefill faster with launches of the exact size.
+# Larger layers mostly hide their launches, and keep tilings chosen for the exact number of rows.
 _SMALL_LAYER_BYTES = 100 << 20
 _MOST_GRAPHS = 128  # each takes GPU memory; beyond this, steps with prefill get no new ones
 
