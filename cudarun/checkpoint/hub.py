@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, hf_hub_download, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from cudarun.checkpoint.files import OTHER_TOKENIZER_FILES
@@ -57,10 +57,30 @@ def fetch_gguf(repo: str, file: str, revision: str | None) -> Path:
     return path
 
 
-def _fetch(repo: str, revision: str | None, names: list[str]) -> Path:
+def _snapshot(repo: str, revision: str | None, names: list[str], cached: bool = False) -> Path:
     patterns = [glob.escape(name) for name in names]
+    return Path(
+        snapshot_download(
+            repo, revision=revision, allow_patterns=patterns, tqdm_class=_LateBar, local_files_only=cached
+        )
+    )
+
+
+def _download(repo: str, revision: str | None, names: list[str]) -> Path:
     try:
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=_LateBar))
+        return _snapshot(repo, revision, names)
+    except errors.LocalEntryNotFoundError as error:
+        cause = error.__cause__
+        if not isinstance(cause, errors.HfHubHTTPError) or cause.response.status_code != 404:
+            raise
+    # A mirror may name a newer commit than it holds. A file lands in the folder of one that it does hold.
+    first = Path(hf_hub_download(repo, names[0], revision=revision))
+    return _snapshot(repo, first.parents[names[0].count("/")].name, names)
+
+
+def _fetch(repo: str, revision: str | None, names: list[str]) -> Path:
+    try:
+        return _download(repo, revision, names)
     except errors.GatedRepoError as error:
         raise CheckpointError(
             f"{repo} is gated: accept its terms at https://huggingface.co/{repo}, then run `hf auth login`"
@@ -74,9 +94,7 @@ def _fetch(repo: str, revision: str | None, names: list[str]) -> Path:
         ) from error
     except Exception as error:  # the client's transports and their errors differ between versions
         with contextlib.suppress(OSError):  # it turns to its cache for most of them, but not a proxy's
-            cached = Path(
-                snapshot_download(repo, revision=revision, allow_patterns=patterns, local_files_only=True)
-            )
+            cached = _snapshot(repo, revision, names, cached=True)
             if (cached / names[0]).exists():
                 return cached
         cause = " ".join(str(error.__cause__ or error).split())

@@ -17,7 +17,7 @@ from cudarun.checkpoint import open_checkpoint
 from cudarun.text import load_tokenizer
 from tests.checkpoint.helpers import edit_config, save_gguf
 
-COMMIT = "c" * 40
+COMMIT, NEWER_COMMIT = "c" * 40, "d" * 40
 OPEN_EACH = """
 import sys
 from cudarun import CheckpointError
@@ -40,6 +40,8 @@ class Handler(BaseHTTPRequestHandler):
         files = {file.name: file.read_bytes() for file in self.server.folder.iterdir()}
         if repo not in ("model", "gated"):
             self.reply(404, error="RepoNotFound")
+        elif revision == NEWER_COMMIT:
+            self.reply(404)
         elif revision not in (None, "main", COMMIT):
             self.reply(404, error="RevisionNotFound")
         elif action == "tree":
@@ -49,7 +51,8 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(200, json.dumps(tree).encode())
         elif action != "resolve":
             siblings = [{"rfilename": key} for key in files]
-            self.reply(200, json.dumps({"id": f"owner/{repo}", "sha": COMMIT, "siblings": siblings}).encode())
+            about = {"id": f"owner/{repo}", "sha": self.server.named_commit, "siblings": siblings}
+            self.reply(200, json.dumps(about).encode())
         elif repo == "gated":
             self.reply(403, error="GatedRepo")
         else:
@@ -78,6 +81,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, folder, cache):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.cache, self.fetched, self.delay = folder, cache, set(), 0
+        self.named_commit = COMMIT
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def open(self, *names):
@@ -118,6 +122,16 @@ def test_only_needed_files_are_fetched_and_then_load_offline(hub, tmp_path, llam
     (*families, uncached), progress = hub.open(*names, "owner/other")
     assert (families, progress) == (["llama", "llama"], "")
     assert "owner/other is not a local path, is not cached, and could not be downloaded" in uncached
+
+
+def test_a_mirror_that_names_a_newer_commit_gives_the_one_that_it_holds(hub, tmp_path, llama):
+    save_gguf(tmp_path, llama, split_max_tensors=12)
+    hub.named_commit = NEWER_COMMIT
+    names = ["owner/model", "owner/model/model-00001-of-00002.gguf"]
+    assert hub.open(*names)[0] == ["llama", "llama"]
+    assert hub.fetched == {file.name for file in tmp_path.iterdir()}
+    hub.stop()
+    assert hub.open(*names)[0] == ["llama", "llama"]
 
 
 def test_a_tokenizer_in_another_format_is_fetched_for_its_notice_only_if_there_is_no_other(hub, tmp_path):

@@ -1,9 +1,7 @@
 import json
-from pathlib import Path
 
 import pytest
 import transformers
-from huggingface_hub import snapshot_download
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -135,10 +133,10 @@ def test_bad_arguments_are_refused(tmp_path, method, argument, cause):
     "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
 )
 def test_real_checkpoints_give_the_ids_of_transformers(name):
-    folder = Path(snapshot_download(name, allow_patterns=["*.json"]))
-    tokenizer = load_tokenizer(open_checkpoint(folder, random_weights=True))
+    checkpoint = open_checkpoint(name, random_weights=True)
+    tokenizer = load_tokenizer(checkpoint)
     # AutoTokenizer would drop SmolLM2's rule that splits digits, which the model was trained with.
-    oracle = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    oracle = transformers.PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
     assert list(map(tokenizer.encode, TEXTS)) == list(map(oracle.encode, TEXTS))
     tools = [{"type": "function", "function": {"name": "météo", "description": "<b> & 'c'"}}]
     for text in TEXTS:
