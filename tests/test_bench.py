@@ -1,0 +1,57 @@
+"""The benchmark against llama-batched-bench, on a tiny model and with a stand-in for the peer."""
+
+import importlib
+import json
+import sys
+
+import pytest
+
+from tests.devices import load_on
+from tests.docs import ROOT
+from tests.tiny import save_tiny
+
+# Its first run has the better prefill, and its second the better decode.
+PEER = f"""#!{sys.executable}
+import json, sys
+with open(sys.argv[0] + ".log", "a") as log:
+    print(*sys.argv[1:], file=log)
+for t_pp, t_tg in (2.0, 8.0), (3.0, 4.0):
+    print(json.dumps({{"n_kv_max": 0, "t_pp": t_pp, "t_tg": t_tg}}))
+"""
+
+
+@pytest.fixture
+def bench(device, tmp_path, monkeypatch, capsys):
+    """Runs the benchmark with some flags, and returns its rows."""
+    save_tiny(tmp_path, "qwen3_moe")
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    module = importlib.import_module("batched_bench")
+    monkeypatch.setattr("cudarun.load", lambda **keywords: load_on(device, tmp_path))
+    monkeypatch.setattr(module, "read_ceiling", lambda kernels: 1e12)
+
+    def run(*flags):
+        monkeypatch.setattr("sys.argv", ["bench", "-m", str(tmp_path), "--output-format", "jsonl", *flags])
+        module.main()
+        return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+    return run
+
+
+def test_different_sequences_use_more_experts_than_identical_ones(bench):
+    different, identical = bench("--rows", "6x4,6x4i", "-ntg", "3")
+    assert (different["sequences"], identical["sequences"]) == ("different", "identical")
+    assert different["experts"] > identical["experts"] == 2
+    assert different["speed_tg"] == pytest.approx(6 * 3 / different["t_tg"])
+    assert different["speed_pp"] == pytest.approx(6 * 4 / different["t_pp"])
+
+
+def test_the_peer_gets_the_same_work_and_its_better_times_count(bench, tmp_path):
+    peer, plot = tmp_path / "peer", tmp_path / "plot.png"
+    peer.write_text(PEER)
+    peer.chmod(0o755)
+    (row,) = bench("-npl", "2", "-npp", "5", "-ntg", "3", "--peer", str(peer), "--plot", str(plot))
+    assert "-c 512 -npp 5 -ntg 3 -npl 2,2" in (tmp_path / "peer.log").read_text()
+    assert (row["peer_speed_pp"], row["peer_speed_tg"]) == (2 * 5 / 2.0, 2 * 3 / 4.0)
+    assert row["ratio_pp"] == pytest.approx(row["speed_pp"] / row["peer_speed_pp"])
+    assert row["ratio_tg"] == pytest.approx(row["speed_tg"] / row["peer_speed_tg"])
+    assert plot.read_bytes().startswith(b"\x89PNG")
