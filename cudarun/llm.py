@@ -146,10 +146,7 @@ class LLM:
     def _complete(self, requests: list[Request]) -> list[Completion]:
         for _ in self._run(requests):
             pass
-        completions = [completion for request in requests for completion in request.completions]
-        for completion in completions:
-            completion._spellings = spell(self.tokenizer, completion.token_ids)
-        return completions
+        return [completion for request in requests for completion in request.completions]
 
     def _run(self, requests: list[Request]) -> Generator[Delta, None, None]:
         """The one path of every call: submits requests, and yields any deltas until all have ended."""
@@ -170,6 +167,8 @@ class LLM:
                     else:
                         del unfinished[request]
                         progress.end(request)
+                        for completion in request.completions:  # while the device works on the others
+                            completion._spellings = spell(self.tokenizer, completion.token_ids)
                 progress.refresh(unfinished)
         finally:
             if unfinished:
