@@ -5,9 +5,9 @@ from enum import IntEnum
 
 from cudarun.cuda.device import Buffer
 from cudarun.cuda.kernels import Kernels, ceil_div
-from cudarun.cuda.layout import TILE_ROWS, padded, slices
+from cudarun.cuda.layout import padded, slices
 from cudarun.cuda.packing import PackedMatrix
-from cudarun.cuda.tiling import Tiling, choose_tiling
+from cudarun.cuda.tiling import Tiling, choose_tiling, row_blocks
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def matmul(
     kernels.launch(
         tiling.kernel,
         constants,
-        (shape.padded_rows // TILE_ROWS // tiling.tiles, groups),
+        (row_blocks(tiling, shape), groups),
         tiling.warps * 32,
         *(output, matrix.buffer, inputs),
         *((routing.counts, routing.members, routing.capacity) if routing else (rows.count, None, 0)),

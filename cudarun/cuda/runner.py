@@ -9,7 +9,7 @@ import numpy as np
 
 from cudarun.checkpoint.tensors import Weights
 from cudarun.config import rope_angles
-from cudarun.cuda.attention import Attention, AttentionPlan, plan_attention, resident_decode_blocks
+from cudarun.cuda.attention import Attention, plan_attention, resident_decode_blocks
 from cudarun.cuda.device import Device
 from cudarun.cuda.forward import Activations, Model
 from cudarun.cuda.kernels import Kernels, ceil_div
@@ -54,6 +54,8 @@ class CudaRunner:
         self.observer: Observer | None = None
         self.use_graphs = True
         self.last_tables: Tables | None = None  # profiles replay the last step
+        resident = device.multiprocessors * resident_decode_blocks(heads)
+        self._most_decode_blocks = max(resident // config.kv_heads, 1)
 
         device.activate()
         weight_sizes, activation_sizes = Arena(), Arena()
@@ -153,22 +155,30 @@ class CudaRunner:
 
         positions = step.row_positions[step.output_rows]
         requests = model.sampler.requests(step.output_slots, positions, step.output_targets)
-        graphed = self._wants_graph(step, plan)
-        capacity = self._capacity(step, plan, graphed)
-        tables = self.last_tables = upload_tables(self.device, self._tables, step, plan, requests, capacity)
-        if graphed and (graph := self._graph(capacity, tables)):
+        blocks = min(len(plan.decode_items), self._most_decode_blocks)
+        exact = Capacity(len(step.row_slots), len(step.output_rows), blocks, len(plan.prefill_items))
+        rounded = self._graph_capacity(exact, plan.needs_merge)
+        tables = upload_tables(self.device, self._tables, step, plan, requests, rounded or exact)
+        self.last_tables = tables
+        if rounded and (graph := self._graph(rounded, tables)):
             graph()
         else:
             model.forward(tables, self.observer)
         self._in_flight.append(model.sampler.download(requests, step.keep_logits))
 
-    def _wants_graph(self, step: Step, plan: AttentionPlan) -> bool:
-        if not self.use_graphs or self.observer:
-            return False
-        if not len(plan.prefill_rows) and len(step.output_rows) == len(step.row_slots):
-            return True
-        key = self._capacity(step, plan, graphed=True), plan.needs_merge
-        return self._graphs_prefill and (key in self._graphs or len(self._graphs) < _MOST_GRAPHS)
+    def _graph_capacity(self, exact: Capacity, needs_merge: bool) -> Capacity | None:
+        """A step's sizes, rounded up so that few graphs serve all steps. None if it gets no graph."""
+        decodes = not exact.prefill_items and exact.outputs == exact.rows
+        if not self.use_graphs or self.observer or not (decodes or self._graphs_prefill):
+            return None
+        rows = min(_bucket(exact.rows), self.max_rows)
+        outputs = min(_bucket(exact.outputs), self.max_outputs)
+        most = self._most_decode_blocks
+        blocks = next(size for size in (0, min(4 * outputs, most), most) if size >= exact.decode_blocks)
+        items = next(size for size in (0, rows // 8, rows) if size >= exact.prefill_items)
+        rounded = Capacity(rows, outputs, blocks, items)
+        has_room = (rounded, needs_merge) in self._graphs or len(self._graphs) < _MOST_GRAPHS
+        return rounded if decodes or has_room else None
 
     def _graph(self, capacity: Capacity, tables: Tables) -> Callable[[], None] | None:
         key, kernels = (capacity, tables.attention.needs_merge), self.model.kernels
@@ -179,20 +189,6 @@ class CudaRunner:
             with contextlib.suppress(DeviceError):
                 self._graphs[key] = kernels.graph(launches)
         return self._graphs.get(key)
-
-    def _capacity(self, step: Step, plan: AttentionPlan, graphed: bool) -> Capacity:
-        resident = self.device.multiprocessors * resident_decode_blocks(self.model.attention.heads)
-        most_blocks = max(resident // self.model.config.kv_heads, 1)
-        rows, outputs = len(step.row_slots), len(step.output_rows)
-        blocks, items = len(plan.decode_items), len(plan.prefill_items)
-        if graphed:
-            rows = min(_bucket(rows), self.max_rows)
-            outputs = min(_bucket(outputs), self.max_outputs)
-            if items:
-                items = rows // 8 if items <= rows // 8 else rows
-            if blocks:
-                blocks = 4 * outputs if blocks <= 4 * outputs else most_blocks
-        return Capacity(rows, outputs, min(blocks, most_blocks), items)
 
     def collect(self) -> StepResult:
         self.device.activate()

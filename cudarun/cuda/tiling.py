@@ -113,8 +113,13 @@ def _shortened(tiling: Tiled, shape: MatrixShape, shared_limit: int) -> Tiled:
     return tiling
 
 
+def row_blocks(tiling: Tiling, shape: MatrixShape) -> int:
+    """How many blocks share the matrix's rows, for each group of tokens."""
+    return shape.padded_rows // TILE_ROWS // tiling.tiles
+
+
 def _blocks(tiling: Tiling, shape: MatrixShape, tokens: int) -> int:
-    return shape.padded_rows // TILE_ROWS // tiling.tiles * ceil_div(tokens, tiling.group_size)
+    return row_blocks(tiling, shape) * ceil_div(tokens, tiling.group_size)
 
 
 def _cost(tiling: Tiled, shape: MatrixShape, tokens: int, shared_limit: int, multiprocessors: int) -> float:
@@ -165,6 +170,6 @@ def _for_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> list[Tiling]:
         return [replace(plain, shares_inputs=True), plain]
     columns, most_steps = (4, 12) if tokens <= 24 * shape.experts else (8, 6)
     tiled = Tiled(2, columns, 2, 2)
-    blocks = shape.padded_rows // TILE_ROWS // tiled.tiles
+    blocks = row_blocks(tiled, shape)
     passes = [n for n in (2, 4) if blocks % n == 0 and n * slices(shape.columns) <= most_steps]
     return [replace(tiled, passes=max(passes, default=1))]
