@@ -2,12 +2,13 @@
 
 import contextlib
 import glob
+import re
 import time
 import warnings
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download, snapshot_download
+from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from cudarun.checkpoint.files import OTHER_TOKENIZER_FILES
@@ -53,7 +54,7 @@ def fetch_folder(repo: str, revision: str | None, *, weights: bool) -> Path:
 def fetch_gguf(repo: str, file: str, revision: str | None) -> Path:
     path = _fetch(repo, revision, part_names(file)) / file
     if not path.exists():
-        raise CheckpointError(f"{repo} has no file {file} on the Hugging Face Hub or in its local cache")
+        raise _no_file(repo, file)
     return path
 
 
@@ -66,16 +67,30 @@ def _snapshot(repo: str, revision: str | None, names: list[str], cached: bool = 
     )
 
 
+def _is_not_found(error: BaseException | None) -> bool:
+    return isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
+
+
+def _no_file(repo: str, file: str) -> CheckpointError:
+    return CheckpointError(f"{repo} has no file {file} on the Hugging Face Hub or in its local cache")
+
+
 def _download(repo: str, revision: str | None, names: list[str]) -> Path:
     try:
         return _snapshot(repo, revision, names)
     except errors.LocalEntryNotFoundError as error:
-        cause = error.__cause__
-        if not isinstance(cause, errors.HfHubHTTPError) or cause.response.status_code != 404:
+        if not _is_not_found(error.__cause__) or re.fullmatch("[0-9a-f]{40}", revision or ""):
             raise
-    # A mirror may name a newer commit than it holds. A file lands in the folder of one that it does hold.
-    first = Path(hf_hub_download(repo, names[0], revision=revision))
-    return _snapshot(repo, first.parents[names[0].count("/")].name, names)
+    # A mirror may name a newer commit than it holds. Its files say which one it does hold.
+    try:
+        held = get_hf_file_metadata(hf_hub_url(repo, names[0], revision=revision)).commit_hash
+    except errors.HfHubHTTPError as error:
+        if _is_not_found(error):
+            raise _no_file(repo, names[0]) from error
+        raise
+    folder = _snapshot(repo, held, names)
+    hf_hub_download(repo, names[0], revision=revision)  # only now does the cached branch move to it
+    return folder
 
 
 def _fetch(repo: str, revision: str | None, names: list[str]) -> Path:
@@ -97,6 +112,8 @@ def _fetch(repo: str, revision: str | None, names: list[str]) -> Path:
             cached = _snapshot(repo, revision, names, cached=True)
             if (cached / names[0]).exists():
                 return cached
+        if isinstance(error, CheckpointError):
+            raise
         cause = " ".join(str(error.__cause__ or error).split())
         raise CheckpointError(
             f"{repo} is not a local path, is not cached, and could not be downloaded: {cause}"

@@ -40,9 +40,9 @@ class Handler(BaseHTTPRequestHandler):
         files = {file.name: file.read_bytes() for file in self.server.folder.iterdir()}
         if repo not in ("model", "gated"):
             self.reply(404, error="RepoNotFound")
-        elif revision == NEWER_COMMIT:
+        elif (revision == NEWER_COMMIT and action != "resolve") or (name and name not in files):
             self.reply(404)
-        elif revision not in (None, "main", COMMIT):
+        elif revision not in (None, "main", COMMIT, NEWER_COMMIT):
             self.reply(404, error="RevisionNotFound")
         elif action == "tree":
             tree = [
@@ -65,7 +65,7 @@ class Handler(BaseHTTPRequestHandler):
     def reply(self, status, body=b"", error=""):
         self.send_response(status)
         self.send_header("X-Error-Code", error)
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.server.held_commit)
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
         self.send_header("Content-Length", len(body))
         self.end_headers()
@@ -81,7 +81,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, folder, cache):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.cache, self.fetched, self.delay = folder, cache, set(), 0
-        self.named_commit = COMMIT
+        self.named_commit = self.held_commit = COMMIT
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def open(self, *names):
@@ -130,8 +130,19 @@ def test_a_mirror_that_names_a_newer_commit_gives_the_one_that_it_holds(hub, tmp
     names = ["owner/model", "owner/model/model-00001-of-00002.gguf"]
     assert hub.open(*names)[0] == ["llama", "llama"]
     assert hub.fetched == {file.name for file in tmp_path.iterdir()}
+    pinned, absent = hub.open(f"owner/model@{NEWER_COMMIT}", "owner/model/absent.gguf")[0]
+    assert "could not be downloaded" in pinned
+    assert absent.startswith("owner/model has no file absent.gguf")
     hub.stop()
     assert hub.open(*names)[0] == ["llama", "llama"]
+
+
+def test_a_commit_that_a_mirror_cannot_list_leaves_the_cached_one_in_use(hub):
+    hub.open("owner/model")
+    hub.named_commit = hub.held_commit = NEWER_COMMIT
+    assert hub.open("owner/model")[0] == ["llama"]
+    assert [folder.name for folder in hub.cache.glob("hub/*/snapshots/*")] == [COMMIT]
+    assert [ref.read_text() for ref in hub.cache.glob("hub/*/refs/main")] == [COMMIT]
 
 
 def test_a_tokenizer_in_another_format_is_fetched_for_its_notice_only_if_there_is_no_other(hub, tmp_path):
