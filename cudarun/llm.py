@@ -167,8 +167,9 @@ class LLM:
                     else:
                         del unfinished[request]
                         progress.end(request)
-                        for completion in request.completions:  # while the device works on the others
-                            completion._spellings = spell(self.tokenizer, completion.token_ids)
+                        if not request.stream:  # spelt while the device works on the others
+                            for completion in request.completions:
+                                completion._spellings = spell(self.tokenizer, completion.token_ids)
                 progress.refresh(unfinished)
         finally:
             if unfinished:
