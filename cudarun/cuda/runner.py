@@ -9,7 +9,7 @@ import numpy as np
 
 from cudarun.checkpoint.tensors import Weights
 from cudarun.config import rope_angles
-from cudarun.cuda.attention import Attention, plan_attention, resident_decode_blocks
+from cudarun.cuda.attention import CHUNK_TOKENS, Attention, plan_attention, resident_decode_blocks
 from cudarun.cuda.device import Device
 from cudarun.cuda.forward import Activations, Model
 from cudarun.cuda.kernels import Kernels, ceil_div
@@ -69,7 +69,9 @@ class CudaRunner:
         work_bytes += options.max_batch * (
             8 * config.vocab_size + options.max_context // 2
         )  # penalties, page table
-        self.max_pages = self._count_pages(work_bytes, options.gpu_memory_fraction)
+        self.max_pages = self._count_pages(work_bytes, heads, options)
+        longest = min(options.max_context, self.max_pages * PAGE_TOKENS)
+        self._most_parts = self.max_rows + options.max_batch * ceil_div(longest, CHUNK_TOKENS)
 
         kernels = Kernels(device, options.kernel_dir)
         try:
@@ -104,18 +106,22 @@ class CudaRunner:
             raise DeviceError(f"{device.name} ran out of memory while loading: {error}") from None
         self._in_flight: deque[Callable[[], StepResult]] = deque()
 
-    def _count_pages(self, work_bytes: int, fraction: float) -> int:
-        free, total = self.device.memory()
+    def _count_pages(self, work_bytes: int, heads: Heads, options: RunnerOptions) -> int:
+        """Leaves room for attention's parts when a whole batch shares the longest context."""
+        parts_bytes = options.max_batch * 4 * (heads.columns + 2 * heads.heads) * PAGE_TOKENS // CHUNK_TOKENS
+        context_page = self.page_bytes + parts_bytes
+        fraction, (free, total) = options.gpu_memory_fraction, self.device.memory()
         usable = min(free - SPARE_BYTES, int(fraction * total))
         needed = self.weight_bytes + work_bytes
-        if needed + self.page_bytes > usable:
+        if needed + context_page > usable:
             raise DeviceError(
-                f"the model needs {(needed + self.page_bytes) / 1e9:.1f} GB "
+                f"the model needs {(needed + context_page) / 1e9:.1f} GB "
                 f"({self.weight_bytes / 1e9:.1f} GB of weights); {self.device.name} has "
                 f"{free / 1e9:.1f} GB free, of which {max(usable, 0) / 1e9:.1f} GB is usable with "
                 f"gpu_memory_fraction={fraction}"
             )
-        return (usable - needed) // self.page_bytes
+        context_pages = min(ceil_div(options.max_context, PAGE_TOKENS), (usable - needed) // context_page)
+        return (usable - needed - context_pages * parts_bytes) // self.page_bytes
 
     def _make_room_for_parts(self, parts: int) -> None:
         """Attention has a part for each chunk of each decode row, so long batches may need more."""
@@ -143,7 +149,7 @@ class CudaRunner:
             for start in step.starts:
                 model.sampler.start(start)
             if plan.parts > self._parts:
-                self._make_room_for_parts(plan.parts * 9 // 8)
+                self._make_room_for_parts(min(plan.parts * 9 // 8, self._most_parts))
         except MemoryError as error:
             raise NoRoomError(
                 f"{self.device.name} is out of memory ({error}); free some, or lower max_batch"

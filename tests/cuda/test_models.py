@@ -14,10 +14,10 @@ from cudarun import Sampling, load
 from cudarun.cuda.device import Buffer
 from cudarun.cuda.kernels import SHIPPED
 from cudarun.cuda.layout import Heads
-from cudarun.engine.protocol import LAST_SAMPLE, SAMPLE, SlotStart, Step
+from cudarun.engine.protocol import LAST_SAMPLE, PAGE_TOKENS, SAMPLE, SlotStart, Step
 from cudarun.errors import CheckpointError, DeviceError
 from tests.cuda.test_same_bits import job, run
-from tests.devices import SHAPE_30B, load_on
+from tests.devices import SHAPE_30B, RecordingDevice, load_on
 from tests.harness import HarnessDevice
 from tests.tiny import FAMILIES, save_tiny
 
@@ -125,6 +125,27 @@ def test_attention_parts_grow_while_graphs_are_live(device, tmp_path):
         assert llm._runner._parts > parts
         score = llm.score(prompt + samples[-1].token_ids)[0]
     assert score.logprobs[-6:] == samples[-1].logprobs
+
+
+@pytest.mark.parametrize("total", [40 * 10**9, 80 * 10**9])  # the cache limits the context, or does not
+def test_a_full_cache_leaves_room_for_a_whole_batch_that_shares_the_longest_context(total):
+    live = weakref.WeakSet()
+
+    class Memory:
+        def __init__(self, nbytes):
+            self.nbytes = nbytes
+            live.add(self)
+
+    device = RecordingDevice(227 * 1024)
+    device.memory = lambda: (total, total)
+    device.allocate = lambda nbytes: Buffer(256, nbytes, Memory(nbytes))
+    with load_on(device, SHAPE_30B, random_weights=True, max_batch=256) as llm:
+        runner = llm._runner
+        context = min(llm._options.max_context, runner.grow(runner.max_pages) * PAGE_TOKENS)
+        slots = np.arange(256, dtype=np.int32)
+        rows = slots, np.full_like(slots, context - 1), slots
+        runner.submit(Step([], [], [], *rows, slots, slots, np.full_like(slots, SAMPLE)))
+        assert 0.89 < sum(memory.nbytes for memory in live) / total <= 0.9
 
 
 def test_close_frees_every_buffer_without_the_cycle_collector(device, moe):
