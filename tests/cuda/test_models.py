@@ -1,5 +1,6 @@
 """Whole models through the kernels, and the runner around them."""
 
+import contextlib
 import gc
 import re
 import weakref
@@ -127,38 +128,37 @@ def test_attention_parts_grow_while_graphs_are_live(device, tmp_path):
     assert score.logprobs[-6:] == samples[-1].logprobs
 
 
+@contextlib.contextmanager
+def live_buffers(device):
+    """The allocations that are made meanwhile, for as long as anything refers to them."""
+    allocate, live = device.allocate, weakref.WeakValueDictionary()
+
+    def tracked(nbytes):
+        owner = allocate(nbytes)
+        live[id(owner)] = owner  # a RecordingDevice's buffers of one size are equal
+        return Buffer(owner.address, nbytes, owner)
+
+    with mock.patch.object(device, "allocate", tracked):
+        yield live
+
+
 @pytest.mark.parametrize("total", [40 * 10**9, 80 * 10**9])  # the cache limits the context, or does not
 def test_a_full_cache_leaves_room_for_a_whole_batch_that_shares_the_longest_context(total):
-    live = weakref.WeakSet()
-
-    class Memory:
-        def __init__(self, nbytes):
-            self.nbytes = nbytes
-            live.add(self)
-
     device = RecordingDevice(227 * 1024)
     device.memory = lambda: (total, total)
-    device.allocate = lambda nbytes: Buffer(256, nbytes, Memory(nbytes))
-    with load_on(device, SHAPE_30B, random_weights=True, max_batch=256) as llm:
+    with live_buffers(device) as live, load_on(device, SHAPE_30B, random_weights=True, max_batch=256) as llm:
         runner = llm._runner
         context = min(llm._options.max_context, runner.grow(runner.max_pages) * PAGE_TOKENS)
         slots = np.arange(256, dtype=np.int32)
         rows = slots, np.full_like(slots, context - 1), slots
         runner.submit(Step([], [], [], *rows, slots, slots, np.full_like(slots, SAMPLE)))
-        assert 0.89 < sum(memory.nbytes for memory in live) / total <= 0.9
+        assert 0.89 < sum(buffer.nbytes for buffer in live.values()) / total <= 0.9
 
 
 def test_close_frees_every_buffer_without_the_cycle_collector(device, moe):
-    allocate, live = device.allocate, weakref.WeakSet()
-
-    def tracked(nbytes):
-        owner = allocate(nbytes)
-        live.add(owner)
-        return Buffer(owner.address, nbytes, owner)
-
     gc.disable()
     try:
-        with mock.patch.object(device, "allocate", tracked), load_on(device, moe) as llm:
+        with live_buffers(device) as live, load_on(device, moe) as llm:
             run(llm, [job(seed, 5, 3) for seed in range(4)])
             assert live
         assert not live
