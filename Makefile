@@ -20,7 +20,7 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(wildcard kernels/*.cu* tests/harness/*.h tests/harness/*.cpp)
+	$(BIN)/clang-format --dry-run --Werror $(wildcard kernels/*/*.cu* tests/harness/*.h tests/harness/*.cpp)
 
 SANITIZED := tests/kernels --ignore tests/kernels/test_compile.py
 

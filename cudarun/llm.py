@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from cudarun.checkpoint import Checkpoint
 from cudarun.checks import check_integer
 from cudarun.engine.engine import Engine
-from cudarun.engine.protocol import PAGE_TOKENS, Runner, RunnerOptions
 from cudarun.engine.request import Event, Request
 from cudarun.engine.worker import Worker, raise_copy
 from cudarun.errors import RequestError
@@ -24,6 +23,7 @@ from cudarun.explore.tokens import spell
 from cudarun.explore.trace import Trace, run_trace
 from cudarun.progress import REFRESH_SECONDS, Progress
 from cudarun.prompts import Prompt, PromptReader, Prompts, Samplings, split_conversations, split_prompts
+from cudarun.protocol import PAGE_TOKENS, Runner, RunnerOptions
 from cudarun.results import Completion, Delta, Score
 from cudarun.text import Tokenizer
 

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from cudarun.checkpoint import Checkpoint, open_checkpoint
 from cudarun.checks import brief, check_choice, check_flag, check_integer, check_number
 from cudarun.cpu.runner import CpuRunner
-from cudarun.cuda.device import Device
-from cudarun.cuda.libraries import keeping_current_gpu
-from cudarun.engine.protocol import RunnerOptions
+from cudarun.cuda.driver.device import Device
+from cudarun.cuda.driver.libraries import keeping_current_gpu
 from cudarun.errors import DeviceError, RequestError
 from cudarun.explore.model import release_shown
 from cudarun.llm import LLM
 from cudarun.prompts import Prompts
+from cudarun.protocol import RunnerOptions
 from cudarun.results import Completion
 from cudarun.sampling import Sampling, with_keywords
 from cudarun.text import load_tokenizer
@@ -145,7 +145,7 @@ def _open_gpu(device: str) -> tuple[Device | None, str | None]:
     """The GPU, or for "auto" the reason that there is none."""
     if device == "cpu":
         return None, None
-    from cudarun.cuda.gpu import Gpu
+    from cudarun.cuda.driver.gpu import Gpu
 
     try:
         return Gpu(int(device.partition(":")[2] or 0)), None

@@ -8,7 +8,7 @@ from tests.harness import HarnessDevice
 
 @functools.cache
 def _find_device():
-    from cudarun.cuda.gpu import Gpu
+    from cudarun.cuda.driver.gpu import Gpu
 
     try:
         return Gpu()

@@ -8,11 +8,11 @@ import numpy as np
 
 from cudarun import Sampling
 from cudarun.checkpoint import open_checkpoint
-from cudarun.cuda.attention import CHUNK_TOKENS
-from cudarun.cuda.device import Buffer
+from cudarun.cuda.driver.device import Buffer
+from cudarun.cuda.launchers.attention import CHUNK_TOKENS
 from cudarun.cuda.runner import CudaRunner
-from cudarun.engine.protocol import SAMPLE, RunnerOptions, SlotStart, Step
 from cudarun.llm import LLM
+from cudarun.protocol import SAMPLE, RunnerOptions, SlotStart, Step
 from cudarun.text import load_tokenizer
 
 FORMAT_PAIRS = list(itertools.product(("q8_0", "bf16"), ("f16", "int8")))  # of the weights and the cache

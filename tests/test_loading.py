@@ -42,7 +42,7 @@ def no_gpu(monkeypatch):
     def refuse(index=0):
         raise DeviceError(f"no GPU {index}; buy one")
 
-    monkeypatch.setattr("cudarun.cuda.gpu.Gpu", refuse)
+    monkeypatch.setattr("cudarun.cuda.driver.gpu.Gpu", refuse)
     loading._warn_once.cache_clear()
 
 

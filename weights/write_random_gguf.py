@@ -24,10 +24,10 @@ from numpy.typing import NDArray
 from cudarun.checkpoint import Checkpoint, open_checkpoint
 from cudarun.checkpoint.gguf_model import ARCHITECTURES, KEYS, NAMES
 from cudarun.checkpoint.quantize import quantize_q8_0
-from cudarun.checkpoint.tensors import Q8_BLOCK, RandomMatrix
 from cudarun.checkpoint.weights import Key, tensor_shapes
-from cudarun.config import ModelConfig
 from cudarun.errors import CheckpointError, CudarunError
+from cudarun.model.config import ModelConfig
+from cudarun.model.tensors import Q8_BLOCK, RandomMatrix
 
 POOL_BLOCKS = 1_000_003  # a prime, so that no two rows of a matrix start at the same block
 PIECE_BLOCKS = 1 << 16

@@ -7,7 +7,7 @@ from typing import Any
 
 from cudarun.checkpoint.rope import read_rope
 from cudarun.checkpoint.settings import Settings
-from cudarun.config import ModelConfig
+from cudarun.model.config import ModelConfig
 
 # What the kernels can run.
 MAX_HEAD_SIZE = 128

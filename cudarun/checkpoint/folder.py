@@ -13,8 +13,8 @@ from cudarun.checkpoint.safetensors_file import INDEX, SINGLE, read_safetensors
 from cudarun.checkpoint.settings import Settings
 from cudarun.checkpoint.stored import StoredTensor
 from cudarun.checkpoint.weights import Checkpoint, Names, find_parts, random_parts
-from cudarun.config import ModelConfig
 from cudarun.errors import CheckpointError
+from cudarun.model.config import ModelConfig
 
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"

@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 
 from cudarun.checkpoint.files import map_file
 from cudarun.checkpoint.stored import StoredTensor
-from cudarun.checkpoint.tensors import Q8_0
 from cudarun.errors import CheckpointError
+from cudarun.model.tensors import Q8_0
 
 # Each is many times what the largest real model needs.
 MAX_HEADER_BYTES = 128 << 20

@@ -11,8 +11,8 @@ from cudarun.checkpoint.gguf_file import read_gguf
 from cudarun.checkpoint.settings import Settings
 from cudarun.checkpoint.stored import StoredTensor
 from cudarun.checkpoint.weights import Checkpoint, Names, find_parts, random_parts
-from cudarun.config import ModelConfig
 from cudarun.errors import CheckpointError
+from cudarun.model.config import ModelConfig
 
 ARCHITECTURES = {
     "llama": "llama",  # Mistral too, and with experts, Mixtral

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cudarun.checkpoint.tensors import Q8_0, Q8_BLOCK, Matrix, RandomMatrix
+from cudarun.model.tensors import Q8_0, Q8_BLOCK, Matrix, RandomMatrix
 
 _CHUNK_VALUES = 1 << 16  # temporaries of this size stay in the CPU's cache
 _JUST_UNDER_HALF = np.nextafter(np.float32(0.5), np.float32(0))

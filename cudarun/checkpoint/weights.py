@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from cudarun.checkpoint.quantize import to_float32
 from cudarun.checkpoint.stored import StoredTensor
-from cudarun.checkpoint.tensors import Matrix, RandomMatrix
-from cudarun.config import ModelConfig
 from cudarun.errors import CheckpointError
+from cudarun.model.config import ModelConfig
+from cudarun.model.tensors import Matrix, RandomMatrix
 
 Key = tuple[str, int | None, int | None]  # name, layer, expert
 Shape = tuple[int, ...]

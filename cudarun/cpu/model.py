@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from cudarun.checkpoint.quantize import quantize_q8_0, to_float32
-from cudarun.checkpoint.tensors import Q8_0, Matrix, RandomMatrix, Weights
 from cudarun.checkpoint.weights import tensor_shapes
-from cudarun.config import ModelConfig, rope_angles
-from cudarun.engine.protocol import PAGE_TOKENS, Floats, Ints, Observer, RunnerOptions
+from cudarun.model.config import ModelConfig, rope_angles
+from cudarun.model.tensors import Q8_0, Matrix, RandomMatrix, Weights
+from cudarun.protocol import PAGE_TOKENS, Floats, Ints, Observer, RunnerOptions
 
 
 @dataclass(frozen=True)

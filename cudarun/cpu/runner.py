@@ -8,11 +8,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from cudarun.checkpoint.tensors import Weights
 from cudarun.cpu.memory import free_host_bytes
 from cudarun.cpu.model import Model, Span, parameter_count
 from cudarun.cpu.sampler import best_ids, log_softmax, sample
-from cudarun.engine.protocol import (
+from cudarun.errors import DeviceError
+from cudarun.model.tensors import Weights
+from cudarun.protocol import (
     LAST_SAMPLE,
     PAGE_TOKENS,
     SAMPLE,
@@ -23,7 +24,6 @@ from cudarun.engine.protocol import (
     Step,
     StepResult,
 )
-from cudarun.errors import DeviceError
 
 FLOAT_BYTES = 4
 CACHE_SHARE = 0.5  # of the memory that the weights leave free

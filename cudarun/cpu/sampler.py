@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from cudarun.engine.protocol import GREEDY_BELOW, Floats, Ints
+from cudarun.protocol import GREEDY_BELOW, Floats, Ints
 from cudarun.sampling import Sampling
 
 GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Callable
 from pathlib import Path
 
-from cudarun.cuda.compiler import nvrtc_version
-from cudarun.cuda.gpu import Gpu
-from cudarun.cuda.kernels import Kernels
-from cudarun.cuda.libraries import driver_version, import_cuda
-from cudarun.cuda.pages import Pages
+from cudarun.cuda.cache import Pages
+from cudarun.cuda.driver.compiler import nvrtc_version
+from cudarun.cuda.driver.gpu import Gpu
+from cudarun.cuda.driver.launch import Kernels
+from cudarun.cuda.driver.libraries import driver_version, import_cuda
 from cudarun.errors import DeviceError
 
 

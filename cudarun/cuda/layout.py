@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from cudarun.cuda.kernels import Constants, ceil_div, round_up
-from cudarun.engine.protocol import PAGE_TOKENS
+from cudarun.cuda.driver.launch import Constants, ceil_div, round_up
+from cudarun.protocol import PAGE_TOKENS
 
 TILE_ROWS = 16
 SLICE_COLUMNS = 256

@@ -7,20 +7,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from cudarun.checkpoint.tensors import Weights
-from cudarun.config import rope_angles
-from cudarun.cuda.attention import CHUNK_TOKENS, Attention, plan_attention, resident_decode_blocks
-from cudarun.cuda.device import Device
-from cudarun.cuda.forward import Activations, Model
-from cudarun.cuda.kernels import Kernels, ceil_div
+from cudarun.cuda.cache import SPARE_BYTES, Pages
+from cudarun.cuda.driver.device import Device
+from cudarun.cuda.driver.launch import Kernels, ceil_div
+from cudarun.cuda.launchers.attention import CHUNK_TOKENS, Attention, plan_attention, resident_decode_blocks
+from cudarun.cuda.launchers.residual import MAX_HIDDEN, Stream
+from cudarun.cuda.launchers.sampler import Sampler
 from cudarun.cuda.layout import FORMATS, Heads, padded
-from cudarun.cuda.pages import SPARE_BYTES, Pages
-from cudarun.cuda.sampler import Sampler
-from cudarun.cuda.stream import MAX_HIDDEN, Stream
+from cudarun.cuda.model import Activations, Model
 from cudarun.cuda.tables import Capacity, Tables, table_bytes, upload_tables
 from cudarun.cuda.weights import Arena, DeviceWeights
-from cudarun.engine.protocol import PAGE_TOKENS, NoRoomError, Observer, RunnerOptions, Step, StepResult
 from cudarun.errors import CheckpointError, DeviceError
+from cudarun.model.config import rope_angles
+from cudarun.model.tensors import Weights
+from cudarun.protocol import PAGE_TOKENS, NoRoomError, Observer, RunnerOptions, Step, StepResult
 
 # Python launches a layer this small more slowly than the GPU runs it, so its prefill uses graphs too.
 # Larger layers mostly hide their launches, and keep tilings chosen for the exact number of rows.
@@ -35,7 +35,7 @@ def _bucket(count: int) -> int:
 
 
 class CudaRunner:
-    """Implements cudarun.engine.protocol.Runner."""
+    """Implements cudarun.protocol.Runner."""
 
     def __init__(
         self, weights: Weights, options: RunnerOptions, device: Device, max_rows: int = 4096

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cudarun.cuda.attention import AttentionPlan, AttentionWork, WorkList
-from cudarun.cuda.device import Buffer, Device
-from cudarun.cuda.kernels import round_up
-from cudarun.cuda.matmul import Rows
-from cudarun.cuda.sampler import REQUEST_BYTES, Requests
-from cudarun.engine.protocol import Step
+from cudarun.cuda.driver.device import Buffer, Device
+from cudarun.cuda.driver.launch import round_up
+from cudarun.cuda.launchers.attention import AttentionPlan, AttentionWork, WorkList
+from cudarun.cuda.launchers.matmul import Rows
+from cudarun.cuda.launchers.sampler import REQUEST_BYTES, Requests
+from cudarun.protocol import Step
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cudarun.cuda.forward import Model
-from cudarun.cuda.kernels import Kernels, Launch
+from cudarun.cuda.driver.launch import Kernels, Launch
 from cudarun.cuda.layout import padded
+from cudarun.cuda.model import Model
 from cudarun.cuda.tables import Tables
-from cudarun.engine.protocol import PAGE_TOKENS, Floats, Ints
+from cudarun.protocol import PAGE_TOKENS, Floats, Ints
 
 _CEILING_BLOCK_BYTES = 32 << 10
 

@@ -8,12 +8,12 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from cudarun.checkpoint.tensors import Weights
-from cudarun.config import ModelConfig
-from cudarun.cuda.device import Buffer
-from cudarun.cuda.kernels import Kernels, round_up
+from cudarun.cuda.driver.device import Buffer
+from cudarun.cuda.driver.launch import Kernels, round_up
+from cudarun.cuda.launchers.packing import MatrixShape, PackedMatrix, Packer
 from cudarun.cuda.layout import Format, Heads, padded
-from cudarun.cuda.packing import MatrixShape, PackedMatrix, Packer
+from cudarun.model.config import ModelConfig
+from cudarun.model.tensors import Weights
 from cudarun.progress import tqdm
 
 Allocate = Callable[[int], Buffer]

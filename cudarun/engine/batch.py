@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cudarun.engine.protocol import LAST_SAMPLE, SAMPLE, Ints, SlotStart, Step
 from cudarun.engine.request import Sequence
+from cudarun.protocol import LAST_SAMPLE, SAMPLE, Ints, SlotStart, Step
 
 
 @dataclass(frozen=True)

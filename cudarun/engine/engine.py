@@ -9,10 +9,10 @@ import numpy as np
 from cudarun.engine.batch import Batch, Scored
 from cudarun.engine.counters import Counters
 from cudarun.engine.pages import PagePool
-from cudarun.engine.protocol import MAX_STEPS_IN_FLIGHT, NoRoomError, Runner, StepResult
 from cudarun.engine.request import Event, Request, Sequence
 from cudarun.engine.scheduler import Scheduler
 from cudarun.errors import CheckpointError, CudarunError, DeviceError, RequestError
+from cudarun.protocol import MAX_STEPS_IN_FLIGHT, NoRoomError, Runner, StepResult
 
 
 class Engine:

@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter, OrderedDict
 
-from cudarun.engine.protocol import PAGE_TOKENS, Ints, Runner
+from cudarun.protocol import PAGE_TOKENS, Ints, Runner
 
 CACHE_FLOOR_BYTES = 512 * 2**20  # past this, the cache grows only for live sequences
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from cudarun.engine.protocol import Ints
+from cudarun.protocol import Ints
 from cudarun.results import Completion, Delta, FinishReason, Score
 from cudarun.sampling import Sampling, sequence_seed
 from cudarun.text import TextStream, Tokenizer

@@ -9,8 +9,8 @@ from collections import OrderedDict
 from cudarun.engine.batch import Batch
 from cudarun.engine.counters import Counters
 from cudarun.engine.pages import PagePool, extend_keys, pages_for
-from cudarun.engine.protocol import PAGE_TOKENS, Runner
 from cudarun.engine.request import Sequence
+from cudarun.protocol import PAGE_TOKENS, Runner
 
 
 class Scheduler:

@@ -5,8 +5,8 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from cudarun.cpu.model import parameter_count
-from cudarun.engine.protocol import PAGE_TOKENS
 from cudarun.explore.render import Cells, size
+from cudarun.protocol import PAGE_TOKENS
 
 if TYPE_CHECKING:
     from cudarun.llm import LLM

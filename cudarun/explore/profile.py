@@ -8,11 +8,11 @@ import numpy as np
 
 from cudarun.cuda.runner import CudaRunner
 from cudarun.cuda.timing import ExpertCounter, read_ceiling, stage_bytes, time_stages
-from cudarun.engine.protocol import Runner
 from cudarun.engine.worker import Worker
 from cudarun.errors import DeviceError
 from cudarun.explore.render import Cells, html_table, new_axes, text_table
 from cudarun.explore.scratch import Scratch, with_scratch
+from cudarun.protocol import Runner
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -8,9 +8,9 @@ import numpy as np
 
 from cudarun.engine.engine import Engine
 from cudarun.engine.pages import pages_for
-from cudarun.engine.protocol import SAMPLE, Ints, Observer, SlotStart, Step
 from cudarun.engine.worker import Worker
 from cudarun.errors import RequestError
+from cudarun.protocol import SAMPLE, Ints, Observer, SlotStart, Step
 from cudarun.sampling import Sampling
 
 if TYPE_CHECKING:

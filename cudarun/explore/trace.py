@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudarun.checks import check_integer
-from cudarun.config import ModelConfig
-from cudarun.engine.protocol import Floats, Ints
 from cudarun.engine.worker import Worker
 from cudarun.errors import RequestError
 from cudarun.explore.render import new_axes, text_table, visible
 from cudarun.explore.scratch import with_scratch
 from cudarun.explore.tokens import spell
+from cudarun.model.config import ModelConfig
+from cudarun.protocol import Floats, Ints
 from cudarun.text import Tokenizer
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ They take CuPy or NumPy arrays of floats, and return CuPy arrays if they were gi
 """
 
 from cudarun.checks import check_choice as _check_choice
-from cudarun.cuda.kernels import read_sources as _read_sources
+from cudarun.cuda.driver.launch import read_sources as _read_sources
 from cudarun.ops.attention import decode_attention, prefill_attention, rope
 from cudarun.ops.layers import moe, rms_norm, route, softmax
 from cudarun.ops.matrices import Quantized, dequantize, matmul, quantize, round_activations, swiglu

@@ -7,14 +7,14 @@ from numpy.typing import NDArray
 
 from cudarun.checkpoint.families import HEAD_SIZE_MULTIPLE, MAX_HEADS_PER_KV_HEAD
 from cudarun.checks import check_choice, check_number
-from cudarun.config import rope_angles
-from cudarun.cuda.attention import Attention, AttentionWork, WorkList, plan_attention
-from cudarun.cuda.device import Buffer
-from cudarun.cuda.kernels import ceil_div
+from cudarun.cuda.driver.device import Buffer
+from cudarun.cuda.driver.launch import ceil_div
+from cudarun.cuda.launchers.attention import Attention, AttentionWork, WorkList, plan_attention
 from cudarun.cuda.layout import FORMATS, Heads
-from cudarun.engine.protocol import PAGE_TOKENS, Ints
 from cudarun.errors import RequestError
+from cudarun.model.config import rope_angles
 from cudarun.ops.call import Array, Call, calling, check_format
+from cudarun.protocol import PAGE_TOKENS, Ints
 
 _MAX_POSITION = 1 << 24  # float32 holds it exactly
 

@@ -13,12 +13,12 @@ from numpy.typing import DTypeLike, NDArray
 
 from cudarun.checkpoint.families import MAX_EXPERTS, MAX_HEAD_SIZE, MAX_VOCAB, MAX_WIDTH
 from cudarun.checks import check_choice
-from cudarun.cuda.device import Buffer
-from cudarun.cuda.gpu import Gpu
-from cudarun.cuda.kernels import Kernels
+from cudarun.cuda.driver.device import Buffer
+from cudarun.cuda.driver.gpu import Gpu
+from cudarun.cuda.driver.launch import Kernels
+from cudarun.cuda.launchers.matmul import Rows
+from cudarun.cuda.launchers.residual import MAX_HIDDEN
 from cudarun.cuda.layout import FORMATS, Format, padded, slices
-from cudarun.cuda.matmul import Rows
-from cudarun.cuda.stream import MAX_HIDDEN
 from cudarun.errors import DeviceError, RequestError
 
 Array = Any  # of NumPy or of CuPy

@@ -4,9 +4,9 @@ import numpy as np
 
 from cudarun.checkpoint.families import MAX_EXPERTS_PER_TOKEN
 from cudarun.checks import check_flag, check_integer, check_number
+from cudarun.cuda.launchers.matmul import Epilogue, Routing, matmul
+from cudarun.cuda.launchers.residual import Stream
 from cudarun.cuda.layout import Format, padded
-from cudarun.cuda.matmul import Epilogue, Routing, matmul
-from cudarun.cuda.stream import Stream
 from cudarun.ops.call import Array, Call, calling, check_format
 from cudarun.ops.matrices import pack
 

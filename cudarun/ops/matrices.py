@@ -3,13 +3,13 @@
 import numpy as np
 
 from cudarun.checks import check_choice
-from cudarun.cuda.kernels import Kernels
+from cudarun.cuda.driver.launch import Kernels
+from cudarun.cuda.launchers.matmul import Epilogue
+from cudarun.cuda.launchers.matmul import matmul as launch_matmul
+from cudarun.cuda.launchers.packing import MatrixShape, PackedMatrix, Packer
+from cudarun.cuda.launchers.residual import score_experts
+from cudarun.cuda.launchers.tiling import Tiling, choose_tiling
 from cudarun.cuda.layout import Format, padded
-from cudarun.cuda.matmul import Epilogue
-from cudarun.cuda.matmul import matmul as launch_matmul
-from cudarun.cuda.packing import MatrixShape, PackedMatrix, Packer
-from cudarun.cuda.stream import score_experts
-from cudarun.cuda.tiling import Tiling, choose_tiling
 from cudarun.errors import RequestError
 from cudarun.ops.call import Array, Call, calling, check_format, to_host
 

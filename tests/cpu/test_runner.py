@@ -9,8 +9,8 @@ from cudarun.cpu.memory import free_host_bytes
 from cudarun.cpu.model import attend, round_to_int8, round_to_q8_0, route
 from cudarun.cpu.runner import CpuRunner
 from cudarun.cpu.sampler import sample
-from cudarun.engine.protocol import LAST_SAMPLE, PAGE_TOKENS, SAMPLE, RunnerOptions, SlotStart, Step
 from cudarun.errors import DeviceError
+from cudarun.protocol import LAST_SAMPLE, PAGE_TOKENS, SAMPLE, RunnerOptions, SlotStart, Step
 from cudarun.sampling import Sampling
 from tests.tiny import FAMILIES, save_tiny
 

@@ -11,12 +11,11 @@ import numpy as np
 import pytest
 import torch
 
-from cudarun import Sampling, load
-from cudarun.cuda.device import Buffer
-from cudarun.cuda.kernels import SHIPPED
+from cudarun import Sampling, load, ops
+from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.layout import Heads
-from cudarun.engine.protocol import LAST_SAMPLE, PAGE_TOKENS, SAMPLE, SlotStart, Step
 from cudarun.errors import CheckpointError, DeviceError
+from cudarun.protocol import LAST_SAMPLE, PAGE_TOKENS, SAMPLE, SlotStart, Step
 from tests.cuda.test_same_bits import job, run
 from tests.devices import SHAPE_30B, RecordingDevice, load_on
 from tests.harness import HarnessDevice
@@ -101,7 +100,7 @@ def test_memory_that_vanishes_during_the_load_is_a_device_error(device, moe):
 
 
 def test_an_edited_kernel_in_kernel_dir_is_used(device, moe, tmp_path):
-    source = (SHIPPED / "embed.cu").read_text()
+    source = ops.kernel_source("embed.cu")
     edited = source.replace("tokens[row]", "7")
     assert edited != source
     (tmp_path / "embed.cu").write_text(edited)
@@ -111,7 +110,7 @@ def test_an_edited_kernel_in_kernel_dir_is_used(device, moe, tmp_path):
 
 @pytest.mark.parametrize("name", ["embed.cu", "format.cuh"])
 def test_a_compile_error_in_kernel_dir_names_its_file_and_line(device, moe, tmp_path, name):
-    lines = [*(SHIPPED / name).read_text().splitlines(), "constexpr int kBroken = not_declared;"]
+    lines = [*ops.kernel_source(name).splitlines(), "constexpr int kBroken = not_declared;"]
     (tmp_path / name).write_text("\n".join(lines))
     with pytest.raises(DeviceError, match=rf"{re.escape(name)}[(:]{len(lines)}\b.*not_declared"):
         load_on(device, moe, kernel_dir=str(tmp_path)).logits(TOKENS)

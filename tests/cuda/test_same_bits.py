@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cudarun import Sampling
-from cudarun.engine.protocol import PAGE_TOKENS
+from cudarun.protocol import PAGE_TOKENS
 from tests.devices import FORMAT_PAIRS, load_on
 from tests.harness import HarnessDevice
 

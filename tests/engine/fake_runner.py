@@ -8,7 +8,7 @@ import numpy as np
 import tokenizers
 
 from cudarun import LLM
-from cudarun.engine.protocol import (
+from cudarun.protocol import (
     LAST_SAMPLE,
     MAX_STEPS_IN_FLIGHT,
     PAGE_TOKENS,

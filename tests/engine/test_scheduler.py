@@ -6,8 +6,8 @@ import pytest
 from cudarun import DeviceError, Sampling
 from cudarun.engine.engine import Engine
 from cudarun.engine.pages import CACHE_FLOOR_BYTES
-from cudarun.engine.protocol import LAST_SAMPLE
 from cudarun.prompts import PromptReader
+from cudarun.protocol import LAST_SAMPLE
 from tests.engine.fake_runner import (
     VOCAB,
     FakeRunner,

@@ -1,6 +1,6 @@
 import pytest
 
-from cudarun.cuda.kernels import Kernels
+from cudarun.cuda.driver.launch import Kernels
 from cudarun.ops import call
 from tests.text.vocabularies import CHATML, byte_level, save_tokenizer
 from tests.tiny import save_tiny

@@ -7,7 +7,7 @@ import weakref
 
 import numpy as np
 
-from cudarun.cuda.device import Buffer
+from cudarun.cuda.driver.device import Buffer
 from cudarun.errors import DeviceError
 from tests.harness.build import load_kernel, load_launch
 from tests.harness.memory import Heap

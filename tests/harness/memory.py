@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import weakref
 
-from cudarun.cuda.device import Buffer
+from cudarun.cuda.driver.device import Buffer
 from cudarun.errors import DeviceError
 
 ALIGNMENT = 256

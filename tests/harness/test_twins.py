@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-PTX = (Path(__file__).parents[2] / "kernels" / "ptx.cuh").read_text().replace("#pragma once", "")
+PTX = (Path(__file__).parents[2] / "kernels/common/ptx.cuh").read_text().replace("#pragma once", "")
 LANES = np.arange(32)
 
 

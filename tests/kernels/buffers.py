@@ -4,9 +4,9 @@ import ml_dtypes
 import numpy as np
 
 from cudarun.checkpoint.quantize import quantize_q8_0, to_float32
+from cudarun.cuda.launchers.matmul import Rows
+from cudarun.cuda.launchers.packing import MatrixShape, PackedMatrix, Packer
 from cudarun.cuda.layout import padded
-from cudarun.cuda.matmul import Rows
-from cudarun.cuda.packing import MatrixShape, PackedMatrix, Packer
 from cudarun.cuda.weights import pad_columns
 from cudarun.errors import DeviceError
 from tests.harness.memory import GUARD

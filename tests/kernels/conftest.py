@@ -1,6 +1,6 @@
 import pytest
 
-from cudarun.cuda.kernels import Kernels
+from cudarun.cuda.driver.launch import Kernels
 from cudarun.cuda.layout import FORMATS
 from tests.harness import HarnessDevice
 

@@ -5,14 +5,14 @@ import itertools
 import numpy as np
 import pytest
 
-from cudarun.config import rope_angles
-from cudarun.cuda.attention import CHUNK_TOKENS, Attention, plan_attention
-from cudarun.cuda.kernels import ceil_div
+from cudarun.cuda.cache import Pages
+from cudarun.cuda.driver.launch import ceil_div
+from cudarun.cuda.launchers.attention import CHUNK_TOKENS, Attention, plan_attention
 from cudarun.cuda.layout import FORMATS, Heads
-from cudarun.cuda.pages import Pages
 from cudarun.cuda.tables import Capacity, table_bytes, upload_tables
 from cudarun.cuda.weights import pad_columns
-from cudarun.engine.protocol import PAGE_TOKENS, Step
+from cudarun.model.config import rope_angles
+from cudarun.protocol import PAGE_TOKENS, Step
 from tests.kernels.buffers import (
     assert_inputs_close,
     decode_inputs,

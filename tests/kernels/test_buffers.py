@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cudarun.cuda.device import Buffer
+from cudarun.cuda.driver.device import Buffer
 from cudarun.errors import DeviceError
 from tests.kernels.buffers import GuardedDevice, assert_close, assert_inputs_close, encode_inputs, uneven
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from cudarun.cuda.compiler import COMPILE_OPTIONS
-from cudarun.cuda.kernels import SHIPPED, assemble, read_sources
+from cudarun.cuda.driver.compiler import COMPILE_OPTIONS
+from cudarun.cuda.driver.launch import SHIPPED, assemble, read_sources
 from cudarun.cuda.layout import FORMATS
 from tests.devices import SHAPE_30B, RecordingDevice, record_steps
 
@@ -24,7 +24,7 @@ SHARED_LIMITS = {
     "sm_120": 99 * 1024,
 }
 BUILDS = [(version, target) for version in VERSIONS for target in SHARED_LIMITS]
-ENTRIES = sorted(path.stem for path in SHIPPED.glob("*.cu"))
+ENTRIES = sorted(path.stem for path in SHIPPED.glob("*/*.cu"))
 
 
 @functools.cache

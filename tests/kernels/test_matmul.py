@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from cudarun.cuda.launchers.matmul import Epilogue, Routing, matmul
+from cudarun.cuda.launchers.packing import MatrixShape
+from cudarun.cuda.launchers.tiling import SplitK, Tiled, choose_tiling
 from cudarun.cuda.layout import FORMATS, TILE_ROWS, padded
-from cudarun.cuda.matmul import Epilogue, Routing, matmul
-from cudarun.cuda.packing import MatrixShape
-from cudarun.cuda.tiling import SplitK, Tiled, choose_tiling
 from cudarun.cuda.weights import pad_columns
 from tests.kernels.buffers import (
     as_stored,

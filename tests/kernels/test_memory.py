@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cudarun.cuda.pages import Pages
+from cudarun.cuda.cache import Pages
 from cudarun.cuda.timing import read_ceiling
 from tests.kernels.buffers import get, poisoned, put
 

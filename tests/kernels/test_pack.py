@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from cudarun.checkpoint.quantize import quantize_q8_0, to_float32
-from cudarun.checkpoint.tensors import RandomMatrix
+from cudarun.cuda.launchers.packing import MatrixShape, PackedMatrix, Packer
+from cudarun.cuda.launchers.residual import Stream
 from cudarun.cuda.layout import padded
-from cudarun.cuda.packing import MatrixShape, PackedMatrix, Packer
-from cudarun.cuda.stream import Stream
 from cudarun.cuda.weights import pad_columns
+from cudarun.model.tensors import RandomMatrix
 from tests.kernels.buffers import as_stored, count_rows, get, is_poison, pack, poisoned, put, uneven
 
 SOURCES = {

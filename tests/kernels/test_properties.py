@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cudarun.cuda.matmul import Epilogue
+from cudarun.cuda.launchers.matmul import Epilogue
 from tests.kernels import test_attention as attention
 from tests.kernels import test_matmul as matmul
 from tests.kernels import test_sampler as sampler

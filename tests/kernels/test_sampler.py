@@ -5,9 +5,9 @@ import pytest
 
 from cudarun import Sampling
 from cudarun.cpu.sampler import sample
+from cudarun.cuda.launchers.sampler import Sampler
 from cudarun.cuda.layout import padded
-from cudarun.cuda.sampler import Sampler
-from cudarun.engine.protocol import MAX_TOP_LOGPROBS, SAMPLE, SlotStart
+from cudarun.protocol import MAX_TOP_LOGPROBS, SAMPLE, SlotStart
 from tests.kernels.buffers import POISON, assert_close, count_rows, get, is_poison, normal, put_rows
 
 SMALL, PADDED, ODD, LARGE = (259, 259), (4100, 4001), (49155, 49152), (151936, 151669)  # all ids, drawn ids

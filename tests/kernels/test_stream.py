@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from cudarun.cuda.launchers.matmul import Routing
+from cudarun.cuda.launchers.residual import MAX_HIDDEN, Stream
 from cudarun.cuda.layout import FORMATS
-from cudarun.cuda.matmul import Routing
-from cudarun.cuda.stream import MAX_HIDDEN, Stream
 from cudarun.cuda.weights import pad_columns
 from tests.kernels.buffers import (
     assert_close,

@@ -6,9 +6,9 @@ The thresholds and costs were measured on an H200, with the matrices of Qwen3-30
 from dataclasses import dataclass, replace
 from functools import cache
 
-from cudarun.cuda.kernels import Constants, ceil_div
+from cudarun.cuda.driver.launch import Constants, ceil_div
+from cudarun.cuda.launchers.packing import MatrixShape
 from cudarun.cuda.layout import TILE_ROWS, slices
-from cudarun.cuda.packing import MatrixShape
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
-from cudarun.cuda.device import Buffer
-from cudarun.cuda.kernels import Kernels, ceil_div
+from cudarun.cuda.driver.device import Buffer
+from cudarun.cuda.driver.launch import Kernels, ceil_div
+from cudarun.cuda.launchers.packing import PackedMatrix
+from cudarun.cuda.launchers.tiling import Tiling, choose_tiling, row_blocks
 from cudarun.cuda.layout import padded, slices
-from cudarun.cuda.packing import PackedMatrix
-from cudarun.cuda.tiling import Tiling, choose_tiling, row_blocks
 
 
 @dataclass(frozen=True)

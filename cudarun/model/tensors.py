@@ -23,7 +23,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from cudarun.config import ModelConfig
+from cudarun.model.config import ModelConfig
 
 Q8_BLOCK = 32
 Q8_0 = np.dtype([("scale", "<f2"), ("values", "i1", (Q8_BLOCK,))])

@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cudarun.config import ModelConfig
-from cudarun.cuda.attention import Attention
-from cudarun.cuda.device import Buffer
-from cudarun.cuda.kernels import Kernels
+from cudarun.cuda.driver.device import Buffer
+from cudarun.cuda.driver.launch import Kernels
+from cudarun.cuda.launchers.attention import Attention
+from cudarun.cuda.launchers.matmul import Epilogue, Routing, Rows, matmul
+from cudarun.cuda.launchers.residual import Stream
+from cudarun.cuda.launchers.sampler import Sampler
 from cudarun.cuda.layout import Format, Heads, padded
-from cudarun.cuda.matmul import Epilogue, Routing, Rows, matmul
-from cudarun.cuda.sampler import Sampler
-from cudarun.cuda.stream import Stream
 from cudarun.cuda.tables import Tables
 from cudarun.cuda.weights import Allocate, DeviceWeights, Layer
-from cudarun.engine.protocol import Floats, Observer
+from cudarun.model.config import ModelConfig
+from cudarun.protocol import Floats, Observer
 
 
 class Activations:

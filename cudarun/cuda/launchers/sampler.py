@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cudarun.cuda.device import Buffer
-from cudarun.cuda.kernels import Kernels, ceil_div
+from cudarun.cuda.driver.device import Buffer
+from cudarun.cuda.driver.launch import Kernels, ceil_div
+from cudarun.cuda.launchers.matmul import Rows
 from cudarun.cuda.layout import padded
-from cudarun.cuda.matmul import Rows
-from cudarun.engine.protocol import GREEDY_BELOW, MAX_TOP_LOGPROBS, Ints, SlotStart, StepResult
+from cudarun.protocol import GREEDY_BELOW, MAX_TOP_LOGPROBS, Ints, SlotStart, StepResult
 
 # The structs of sampling.cuh and sample.cu.
 _FLOAT_SETTINGS = ("top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")

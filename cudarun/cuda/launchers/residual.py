@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from cudarun.cuda.device import Buffer
-from cudarun.cuda.kernels import Constants, Kernels, ceil_div
+from cudarun.cuda.driver.device import Buffer
+from cudarun.cuda.driver.launch import Constants, Kernels, ceil_div
+from cudarun.cuda.launchers.matmul import Routing, Rows
+from cudarun.cuda.launchers.packing import PackedMatrix
 from cudarun.cuda.layout import Format, padded, slices
-from cudarun.cuda.matmul import Routing, Rows
-from cudarun.cuda.packing import PackedMatrix
 
 MAX_HIDDEN = 8192  # one block holds a row
 

@@ -8,10 +8,10 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from cudarun.checkpoint.tensors import Q8_0, Matrix, RandomMatrix
-from cudarun.cuda.device import Buffer
-from cudarun.cuda.kernels import Kernels, ceil_div, round_up
+from cudarun.cuda.driver.device import Buffer
+from cudarun.cuda.driver.launch import Kernels, ceil_div, round_up
 from cudarun.cuda.layout import ROW_PADDING, TILE_ROWS, Format, slices
+from cudarun.model.tensors import Q8_0, Matrix, RandomMatrix
 
 # pack.cu's kSource
 _SOURCES = {np.dtype(np.float32): 0, np.dtype(np.float16): 1, np.dtype(ml_dtypes.bfloat16): 2, Q8_0: 3}

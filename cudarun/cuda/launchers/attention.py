@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cudarun.cuda.device import Buffer
-from cudarun.cuda.kernels import Kernels, ceil_div
+from cudarun.cuda.driver.device import Buffer
+from cudarun.cuda.driver.launch import Kernels, ceil_div
+from cudarun.cuda.launchers.matmul import Rows
 from cudarun.cuda.layout import Format, Heads
-from cudarun.cuda.matmul import Rows
-from cudarun.engine.protocol import PAGE_TOKENS, Ints
+from cudarun.protocol import PAGE_TOKENS, Ints
 
 CHUNK_TOKENS = 4 * PAGE_TOKENS
 _PREFILL_WARPS = 8

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from cudarun.cuda.libraries import import_cuda, install_hint
+from cudarun.cuda.driver.libraries import import_cuda, install_hint
 from cudarun.errors import DeviceError
 
 # Warning 177 is of an unused constant.

@@ -4,8 +4,8 @@ import contextlib
 
 import numpy as np
 
-from cudarun.cuda.device import Buffer
-from cudarun.cuda.kernels import Kernels, ceil_div
+from cudarun.cuda.driver.device import Buffer
+from cudarun.cuda.driver.launch import Kernels, ceil_div
 
 SPARE_BYTES = 512 << 20  # left free for staging, kernel code and graphs
 _SMALLEST_SLAB = 32 << 20

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from cudarun.cuda.device import Argument, Device, Kernel
+from cudarun.cuda.driver.device import Argument, Device, Kernel
 from cudarun.errors import DeviceError
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parents[2]
 SHIPPED = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
 _INCLUDE = re.compile(r'\s*#\s*include\s*"([^"]+)"')
 
@@ -27,12 +27,13 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def read_sources(kernel_dir: str | None) -> dict[str, str]:
-    """The shipped files by name, with those of `kernel_dir` in their place."""
-    sources = {}
-    for folder in [SHIPPED, *([Path(kernel_dir)] if kernel_dir else [])]:
-        for path in [*folder.glob("*.cu"), *folder.glob("*.cuh")]:
-            sources[path.name] = path.read_text(encoding="utf-8-sig", errors="replace")
-    return sources
+    """The shipped files by base name, with those of `kernel_dir` in their place."""
+    paths = [*SHIPPED.glob("*/*"), *(Path(kernel_dir).iterdir() if kernel_dir else [])]
+    return {
+        path.name: path.read_text(encoding="utf-8-sig", errors="replace")
+        for path in paths
+        if path.suffix in (".cu", ".cuh")
+    }
 
 
 def assemble(sources: Mapping[str, str], name: str, constants: Constants) -> str:

@@ -9,10 +9,10 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from cudarun.cuda.compiler import cubin_file, nvrtc_version
-from cudarun.cuda.device import Argument, Buffer, Kernel
-from cudarun.cuda.kernels import round_up
-from cudarun.cuda.libraries import driver_version, import_cuda
+from cudarun.cuda.driver.compiler import cubin_file, nvrtc_version
+from cudarun.cuda.driver.device import Argument, Buffer, Kernel
+from cudarun.cuda.driver.launch import round_up
+from cudarun.cuda.driver.libraries import driver_version, import_cuda
 from cudarun.errors import DeviceError
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
@@ -38,7 +38,7 @@ def _reported(method: Callable[_Parameters, _Result]) -> Callable[_Parameters, _
 
 
 class Gpu:
-    """Implements cudarun.cuda.device.Device on one CUDA stream."""
+    """Implements cudarun.cuda.driver.device.Device on one CUDA stream."""
 
     @_reported
     def __init__(self, index: int = 0) -> None:

@@ -1,0 +1,1 @@
+"""What a model is, on any device: its layers, their tensors, and the formats that hold them."""
