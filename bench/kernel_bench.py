@@ -11,6 +11,7 @@ import argparse
 from workload import Work, run
 
 import cudarun
+from cudarun.cuda.blocks.base import Load
 from cudarun.cuda.timing import read_ceiling, stage_bytes, time_stages
 
 
@@ -19,16 +20,8 @@ def shapes(text):
 
 
 def stage_operations(model, rows, mean_context):
-    config = model.config
-    operations = {
-        "attention_prefill": 4 * rows * mean_context * config.heads * config.head_size * config.layers
-    }
-    for layer in model.weights.layers:
-        for matrix in (layer.qkv, layer.out, layer.gate_up, layer.down):
-            tokens = rows * (config.experts_per_token if matrix.shape.experts else 1)
-            operations.setdefault(matrix.name, 0)
-            operations[matrix.name] += 2 * tokens * matrix.shape.rows * matrix.shape.columns
-    return operations
+    costs = model.costs(Load(rows, prefill_context=mean_context))
+    return {stage: cost.operations for stage, cost in costs.items() if cost.operations}
 
 
 def report(llm, title, sizes, operations, ceiling):
@@ -54,7 +47,7 @@ def measure(llm, decode, prefill):
         sizes = stage_bytes(model, experts, batch * (context + 4))
         title = f"decode, B={batch} after {context:,} tokens, {experts:.1f} experts a layer"
         report(llm, title, sizes, stage_operations(model, batch, 0), ceiling)
-    llm._runner.use_graphs = False  # a graph pads its rows
+    llm._runner.graphs.enabled = False  # a graph pads its rows
     for batch, length in prefill:
         run(llm, Work(length, 0, batch))
         rows = llm._runner.last_tables.rows.capacity

@@ -134,7 +134,9 @@ def _doctor(arguments: Namespace) -> int:
         print(f"{label:<{width}}  {finding}")
     if arguments.model:
         config = open_checkpoint(arguments.model).config
-        print(f"{'Model':<{width}}  {config.family}, {config.layers} layers, context {config.max_context:,}")
+        print(
+            f"{'Model':<{width}}  {config.family}, {len(config.layers)} layers, context {config.max_context:,}"
+        )
     return 0
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudarun.errors import DeviceError
+from cudarun.model.formats import WEIGHT_FORMATS, WeightFormat
 from cudarun.sampling import MAX_TOP_LOGPROBS as MAX_TOP_LOGPROBS
 from cudarun.sampling import Sampling
 
@@ -40,6 +41,10 @@ class RunnerOptions:
     gpu_memory_fraction: float = 0.9
     kernel_dir: str | None = None
 
+    def format_of(self, name: str, layer: int | None) -> WeightFormat:
+        """The format of one matrix. Runners ask for each, and assume nothing about the others."""
+        return WEIGHT_FORMATS[self.weights]
+
 
 @dataclass(frozen=True)
 class SlotStart:
@@ -54,7 +59,7 @@ class SlotStart:
 
 @dataclass
 class Step:
-    """One forward pass. Its parts take effect in the order of the fields.
+    """One forward pass. Its fields take effect in their order.
 
     A slot's rows are adjacent, at consecutive positions. Every earlier position that a row attends
     to was written by an earlier step, or by its own slot's rows in this one. A step has at least one

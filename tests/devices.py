@@ -8,14 +8,15 @@ import numpy as np
 
 from cudarun import Sampling
 from cudarun.checkpoint import open_checkpoint
-from cudarun.cuda.driver.device import Buffer
-from cudarun.cuda.launchers.attention import CHUNK_TOKENS
+from cudarun.cuda.driver.device import Architecture, Buffer
+from cudarun.cuda.launchers.heads import CHUNK_TOKENS
 from cudarun.cuda.runner import CudaRunner
 from cudarun.llm import LLM
 from cudarun.protocol import SAMPLE, RunnerOptions, SlotStart, Step
 from cudarun.text import load_tokenizer
 
 FORMAT_PAIRS = list(itertools.product(("q8_0", "bf16"), ("f16", "int8")))  # of the weights and the cache
+H200 = Architecture((9, 0), multiprocessors=132, shared_limit=227 * 1024)
 SHAPE_30B = Path(__file__).parents[1] / "weights" / "qwen3-30b-a3b"
 
 
@@ -36,8 +37,8 @@ class RecordingDevice:
 
     name = "recorder"
 
-    def __init__(self, shared_limit, multiprocessors=132):
-        self.shared_limit, self.multiprocessors = shared_limit, multiprocessors
+    def __init__(self, architecture):
+        self.architecture = architecture
         self.compiled = {}  # the arguments of each call, in order
 
     def memory(self):
@@ -81,7 +82,7 @@ def compile_ahead(device, model, **options):
         device.activate()
         device.compile(*arguments)
 
-    recorder = RecordingDevice(device.shared_limit, device.multiprocessors)
+    recorder = RecordingDevice(device.architecture)
     record_steps(recorder, model, [2**power for power in range(13)], **options)
     with ThreadPoolExecutor() as pool:
         list(pool.map(build, recorder.compiled))

@@ -22,11 +22,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudarun.checkpoint import Checkpoint, open_checkpoint
-from cudarun.checkpoint.gguf_model import ARCHITECTURES, KEYS, NAMES
-from cudarun.checkpoint.quantize import quantize_q8_0
-from cudarun.checkpoint.weights import Key, tensor_shapes
+from cudarun.checkpoint.files import read_json
+from cudarun.checkpoint.gguf_model import ARCHITECTURES, KEYS, NAMING
 from cudarun.errors import CheckpointError, CudarunError
+from cudarun.model.blocks.attention import AttentionSpec
+from cudarun.model.blocks.experts import ExpertsSpec
 from cudarun.model.config import ModelConfig
+from cudarun.model.formats.q8_0 import quantize_q8_0
 from cudarun.model.tensors import Q8_BLOCK, RandomMatrix
 
 POOL_BLOCKS = 1_000_003  # a prime, so that no two rows of a matrix start at the same block
@@ -34,31 +36,34 @@ PIECE_BLOCKS = 1 << 16
 Piece = tuple[int, NDArray[Any]]  # an offset in the tensor data, and what goes there
 
 
-def metadata(config: ModelConfig) -> dict[str, Any]:
+def metadata(config: ModelConfig, dense_width: int) -> dict[str, Any]:
     """The model's settings, under the keys of config.json."""
-    theta = float(f"{config.rope_frequencies[-1] ** (config.head_size / (2 - config.head_size)):.5g}")
-    plain = theta ** -(np.arange(0, config.head_size, 2) / config.head_size)
-    if config.family not in ("qwen3", "qwen3_moe") or not np.allclose(
-        config.rope_frequencies, plain, 1e-4, 0
-    ):
+    attention, mlp = config.layers[0]
+    assert isinstance(attention, AttentionSpec)
+    frequencies, size = attention.rope.frequencies, attention.head_size
+    theta = float(f"{frequencies[-1] ** (size / (2 - size)):.5g}")
+    plain = theta ** -(np.arange(0, size, 2) / size)
+    if config.family not in ("qwen3", "qwen3_moe") or not np.allclose(frequencies, plain, 1e-4, 0):
         raise CheckpointError("this script writes qwen3 and qwen3_moe models without RoPE scaling")
-    if config.experts and not (config.renormalize_gates and len(config.sparse_layers) == config.layers):
+    renormalized = [block for block in config.expert_blocks if block.renormalize]
+    if config.family == "qwen3_moe" and len(renormalized) < len(config.layers):
         raise CheckpointError("llama.cpp's Qwen3-MoE needs norm_topk_prob, and experts in every layer")
-    return {
+    settings = {
         "vocab_size": config.vocab_size,
         "hidden_size": config.hidden_size,
-        "num_hidden_layers": config.layers,
-        "intermediate_size": config.mlp_size,
+        "num_hidden_layers": len(config.layers),
+        "intermediate_size": dense_width,
         "max_position_embeddings": config.max_context,
-        "num_attention_heads": config.heads,
-        "num_key_value_heads": config.kv_heads,
-        "head_dim": config.head_size,
+        "num_attention_heads": attention.heads,
+        "num_key_value_heads": attention.kv_heads,
+        "head_dim": size,
         "rms_norm_eps": config.norm_epsilon,
         "rope_theta": theta,
-        "num_experts": config.experts,
-        "num_experts_per_tok": config.experts_per_token,
-        "moe_intermediate_size": config.expert_size,
     }
+    if isinstance(mlp, ExpertsSpec):
+        settings |= {"num_experts": mlp.experts, "num_experts_per_tok": mlp.top_k}
+        settings |= {"moe_intermediate_size": mlp.width}
+    return settings
 
 
 class Pool:
@@ -89,20 +94,17 @@ class Pool:
 def lay_out(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> list[Piece]:
     """Declares each tensor to the writer, and returns the data."""
     pool, pieces, offset = Pool(), [], 0
-    for (name, layer, expert), shape in tensor_shapes(checkpoint.config):
+    for (name, layer, expert), tensor in checkpoint.config.every_tensor():
         if expert:  # experts are stacked, so they all go in with the first
             continue
-        if len(shape) == 1 or name == "router":
-            kind, arrays = gguf.GGMLQuantizationType.F32, [checkpoint.floats(name, layer)]
-        else:
-            keys: list[Key] = [(name, layer, None)]
-            if expert is not None:
-                keys = [(name, layer, each) for each in range(checkpoint.config.experts)]
-                name, shape = f"expert_{name}", (len(keys), *shape)
-            matrices = [part for key in keys if isinstance(part := checkpoint.parts[key], RandomMatrix)]
+        if tensor.quantized:
+            matrices = [checkpoint.matrix(name, layer, each) for each in range(tensor.experts) or [None]]
             kind, arrays = gguf.GGMLQuantizationType.Q8_0, [a for each in matrices for a in pool.cut(each)]
+        else:
+            kind, arrays = gguf.GGMLQuantizationType.F32, [checkpoint.floats(name, layer)]
+        shape = (tensor.experts, *tensor.shape) if tensor.experts else tensor.shape
         size = sum(array.nbytes for array in arrays)
-        writer.add_tensor_info(NAMES[name][0].format(layer=layer), shape, arrays[0].dtype, size, kind)
+        writer.add_tensor_info(NAMING.patterns(tensor, layer)[0], shape, arrays[0].dtype, size, kind)
         for array in arrays:
             pieces.append((offset, array.reshape(-1).view(np.uint8)))
             offset += array.nbytes
@@ -138,14 +140,14 @@ def write_pieces(path: Path, start: int, pieces: list[Piece]) -> None:
 
 def write_random_gguf(folder: Path, out: Path) -> None:
     checkpoint = open_checkpoint(folder, random_weights=True)
-    config, settings = checkpoint.config, metadata(checkpoint.config)
+    config = checkpoint.config
+    settings = metadata(config, read_json(folder / "config.json")["intermediate_size"])
     architecture = next(own for own, family in ARCHITECTURES.items() if family == config.family)
     partial = out.with_name(f"{out.name}.{os.getpid()}.partial")
     writer = gguf.GGUFWriter(partial, architecture)
     for key, value in settings.items():
-        if value:
-            add = writer.add_float32 if isinstance(value, float) else writer.add_uint32
-            add(f"{architecture}.{KEYS[key]}", value)
+        add = writer.add_float32 if isinstance(value, float) else writer.add_uint32
+        add(f"{architecture}.{KEYS[key]}", value)
     writer.add_value_length(config.head_size)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_tokenizer_model("none")

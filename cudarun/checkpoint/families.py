@@ -7,18 +7,21 @@ from typing import Any
 
 from cudarun.checkpoint.rope import read_rope
 from cudarun.checkpoint.settings import Settings
-from cudarun.model.config import ModelConfig
-
-# What the kernels can run.
-MAX_HEAD_SIZE = 128
-HEAD_SIZE_MULTIPLE = 8
-MAX_HEADS_PER_KV_HEAD = 16
-MAX_EXPERTS = 512
-MAX_EXPERTS_PER_TOKEN = 32
-# Far above any real model: a larger figure means a damaged file.
-MAX_LAYERS = 1024
-MAX_WIDTH = 1 << 18
-MAX_VOCAB = 1 << 22
+from cudarun.model.blocks import BlockSpec
+from cudarun.model.blocks.attention import AttentionSpec
+from cudarun.model.blocks.dense import DenseSpec
+from cudarun.model.blocks.experts import ExpertsSpec
+from cudarun.model.config import LayerSpec, ModelConfig
+from cudarun.model.limits import (
+    HEAD_SIZE_MULTIPLE,
+    MAX_EXPERTS,
+    MAX_EXPERTS_PER_TOKEN,
+    MAX_HEAD_SIZE,
+    MAX_HEADS_PER_KV_HEAD,
+    MAX_LAYERS,
+    MAX_VOCAB,
+    MAX_WIDTH,
+)
 
 DEFAULT_ROPE_THETA = 10_000.0
 
@@ -80,30 +83,22 @@ def model_config(settings: Settings) -> ModelConfig:
     layers = settings.integer("num_hidden_layers", most=MAX_LAYERS)
     vocab = settings.integer("vocab_size", most=MAX_VOCAB)
     heads, kv_heads, head_size = _heads(settings, hidden)
-    rope = read_rope(settings, head_size)
-    config = ModelConfig(
+    rope, context = read_rope(settings, head_size)
+    scale = settings.number("attention_multiplier", head_size**-0.5)
+    attention = AttentionSpec(heads, kv_heads, head_size, scale, rope, family.qk_norm, family.qkv_bias)
+    return ModelConfig(
         family=name,
         vocab_size=vocab,
         hidden_size=hidden,
-        layers=layers,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        mlp_size=settings.integer("intermediate_size", most=MAX_WIDTH),
-        max_context=_full_attention_context(settings, family, layers, rope.context),
+        layers=tuple(LayerSpec(attention, mlp) for mlp in _mlps(settings, family, layers)),
+        max_context=_full_attention_context(settings, family, layers, context),
         norm_epsilon=settings.number("rms_norm_eps", 1e-6),
-        attention_scale=settings.number("attention_multiplier", head_size**-0.5),
-        rope_frequencies=tuple(rope.frequencies.tolist()),
-        rope_magnitude=rope.magnitude,
-        qk_norm=family.qk_norm,
-        qkv_bias=family.qkv_bias,
         tied_head=settings.flag("tie_word_embeddings"),
         embedding_scale=settings.number("embedding_multiplier", 1.0),
         residual_scale=settings.number("residual_multiplier", 1.0),
         logit_scale=1 / settings.number("logits_scaling", 1.0),
         eos_token_ids=frozenset(eos for eos in settings.integers("eos_token_id") if 0 <= eos < vocab),
     )
-    return _with_experts(config, settings) if family.sparse else config
 
 
 def _heads(settings: Settings, hidden: int) -> tuple[int, int, int]:
@@ -121,19 +116,21 @@ def _heads(settings: Settings, hidden: int) -> tuple[int, int, int]:
     return heads, kv_heads, head_size
 
 
-def _with_experts(config: ModelConfig, settings: Settings) -> ModelConfig:
+def _mlps(settings: Settings, family: Family, layers: int) -> list[BlockSpec]:
+    dense = DenseSpec(settings.integer("intermediate_size", most=MAX_WIDTH))
+    if not family.sparse:
+        return [dense] * layers
     count_key = "num_experts" if settings.get("num_experts") is not None else "num_local_experts"
     experts = settings.integer(count_key, most=MAX_EXPERTS)
-    step = settings.integer("decoder_sparse_step", 1)
-    return replace(
-        config,
+    sparse = ExpertsSpec(
         experts=experts,
-        experts_per_token=settings.integer("num_experts_per_tok", most=min(experts, MAX_EXPERTS_PER_TOKEN)),
-        expert_size=settings.integer("moe_intermediate_size", config.mlp_size, most=MAX_WIDTH),
-        sparse_layers=frozenset(range(step - 1, config.layers, step))
-        - {*settings.integers("mlp_only_layers")},
-        renormalize_gates=settings.flag("norm_topk_prob", True),
+        top_k=settings.integer("num_experts_per_tok", most=min(experts, MAX_EXPERTS_PER_TOKEN)),
+        width=settings.integer("moe_intermediate_size", dense.width, most=MAX_WIDTH),
+        renormalize=settings.flag("norm_topk_prob", True),
     )
+    step = settings.integer("decoder_sparse_step", 1)
+    sparse_layers = set(range(step - 1, layers, step)) - set(settings.integers("mlp_only_layers"))
+    return [sparse if layer in sparse_layers else dense for layer in range(layers)]
 
 
 def _full_attention_context(settings: Settings, family: Family, layers: int, context: int) -> int:

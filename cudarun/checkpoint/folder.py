@@ -8,46 +8,17 @@ import numpy as np
 
 from cudarun.checkpoint.families import model_config
 from cudarun.checkpoint.files import read_json
-from cudarun.checkpoint.quantize import to_float32
 from cudarun.checkpoint.safetensors_file import INDEX, SINGLE, read_safetensors
 from cudarun.checkpoint.settings import Settings
 from cudarun.checkpoint.stored import StoredTensor
-from cudarun.checkpoint.weights import Checkpoint, Names, find_parts, random_parts
+from cudarun.checkpoint.weights import Checkpoint, Naming, locate_tensors, random_tensors
 from cudarun.errors import CheckpointError
-from cudarun.model.config import ModelConfig
+from cudarun.model.config import EMBEDDING_NAMES, HEAD_NAMES, ModelConfig
+from cudarun.model.tensors import to_float32
 
-_EMBEDDING = "model.embed_tokens.weight"
-_HEAD = "lm_head.weight"
-_MLP = "model.layers.{layer}.mlp."
-_MOE = "model.layers.{layer}.block_sparse_moe."
-_ATTENTION = "model.layers.{layer}.self_attn."
-_GATE_UP = (_MLP + "experts.gate_up_proj", _MOE + "experts.gate_up_proj", _MOE + "input_linear.weight")
-_DOWN = (_MLP + "experts.down_proj", _MOE + "experts.down_proj", _MOE + "output_linear.weight")
-_NAMES: Names = {
-    "embedding": (_EMBEDDING,),
-    "head": (_HEAD,),
-    "final_norm": ("model.norm.weight",),
-    "attention_norm": ("model.layers.{layer}.input_layernorm.weight",),
-    "mlp_norm": ("model.layers.{layer}.post_attention_layernorm.weight",),
-    **{name: (f"{_ATTENTION}{name}_proj.weight",) for name in "qkv"},
-    **{f"{name}_bias": (f"{_ATTENTION}{name}_proj.bias",) for name in "qkv"},
-    **{f"{name}_norm": (f"{_ATTENTION}{name}_norm.weight",) for name in "qk"},
-    "out": (_ATTENTION + "o_proj.weight",),
-    **{name: (f"{_MLP}{name}_proj.weight",) for name in ("gate", "up", "down")},
-    "router": (
-        _MLP + "gate.weight",
-        _MOE + "gate.weight",
-        _MOE + "router.layer.weight",
-        _MOE + "router.weight",
-    ),
-    "expert_gate": (
-        _MLP + "experts.{expert}.gate_proj.weight",
-        _MOE + "experts.{expert}.w1.weight",
-        *_GATE_UP,
-    ),
-    "expert_up": (_MLP + "experts.{expert}.up_proj.weight", _MOE + "experts.{expert}.w3.weight", *_GATE_UP),
-    "expert_down": (_MLP + "experts.{expert}.down_proj.weight", _MOE + "experts.{expert}.w2.weight", *_DOWN),
-}
+_NAMING = Naming("transformers", layer_prefix="model.layers.{layer}.")
+(_EMBEDDING,) = EMBEDDING_NAMES.transformers
+(_HEAD,) = HEAD_NAMES.transformers
 _RECOMPUTED = "rotary_emb.inv_freq"  # old checkpoints store it, and transformers ignores it too
 _COMPARED_ROWS = 1024
 
@@ -55,7 +26,7 @@ _COMPARED_ROWS = 1024
 def open_folder(folder: Path, name: str, random_weights: bool) -> Checkpoint:
     config, fp8_block = read_config(folder, name)
     if random_weights:
-        return Checkpoint(name, config, random_parts(config), folder)
+        return Checkpoint(name, config, random_tensors(config), folder)
     if not (folder / SINGLE).exists() and not (folder / INDEX).exists():
         raise _lacks(folder, name, f"{SINGLE} or {INDEX}")
     stored = read_safetensors(folder, fp8_block)
@@ -69,7 +40,7 @@ def open_folder(folder: Path, name: str, random_weights: bool) -> Checkpoint:
                 stacklevel=2,
             )
             config = replace(config, tied_head=False)
-    return Checkpoint(name, config, find_parts(config, tensors, _NAMES, folder), folder)
+    return Checkpoint(name, config, locate_tensors(config, tensors, _NAMING, folder), folder)
 
 
 def read_config(folder: Path, name: str) -> tuple[ModelConfig, tuple[int, int]]:

@@ -10,9 +10,11 @@ from cudarun.checkpoint.families import DEFAULT_ROPE_THETA, FAMILIES, model_conf
 from cudarun.checkpoint.gguf_file import read_gguf
 from cudarun.checkpoint.settings import Settings
 from cudarun.checkpoint.stored import StoredTensor
-from cudarun.checkpoint.weights import Checkpoint, Names, find_parts, random_parts
+from cudarun.checkpoint.weights import Checkpoint, Naming, locate_tensors, random_tensors
 from cudarun.errors import CheckpointError
-from cudarun.model.config import ModelConfig
+from cudarun.model.blocks.attention import AttentionSpec
+from cudarun.model.config import EMBEDDING_NAMES, HEAD_NAMES
+from cudarun.model.rope import Rope
 
 ARCHITECTURES = {
     "llama": "llama",  # Mistral too, and with experts, Mixtral
@@ -22,25 +24,7 @@ ARCHITECTURES = {
     "granitemoe": "granitemoe",
 }
 _ADJACENT_PAIRS = ("llama", "granitemoe")
-_BLOCK = "blk.{layer}."
-_GATE_UP = (_BLOCK + "ffn_gate_up_exps.weight",)
-NAMES: Names = {
-    "embedding": ("token_embd.weight",),
-    "head": ("output.weight",),
-    "final_norm": ("output_norm.weight",),
-    "attention_norm": (_BLOCK + "attn_norm.weight",),
-    "mlp_norm": (_BLOCK + "ffn_norm.weight",),
-    **{name: (f"{_BLOCK}attn_{name}.weight", _BLOCK + "attn_qkv.weight") for name in "qkv"},
-    **{f"{name}_bias": (f"{_BLOCK}attn_{name}.bias", _BLOCK + "attn_qkv.bias") for name in "qkv"},
-    **{f"{name}_norm": (f"{_BLOCK}attn_{name}_norm.weight",) for name in "qk"},
-    "out": (_BLOCK + "attn_output.weight",),
-    "router": (_BLOCK + "ffn_gate_inp.weight",),
-    **{name: (f"{_BLOCK}ffn_{name}.weight",) for name in ("gate", "up", "down")},
-    **{
-        f"expert_{name}": (f"{_BLOCK}ffn_{name}_exps.weight", f"{_BLOCK}ffn_{name}.{{expert}}.weight", *fused)
-        for name, fused in (("gate", _GATE_UP), ("up", _GATE_UP), ("down", ()))
-    },
-}
+NAMING = Naming("gguf", layer_prefix="blk.{layer}.")
 # The keys of config.json, and GGUF's for them after the architecture's name.
 KEYS = {
     "vocab_size": "vocab_size",
@@ -100,12 +84,16 @@ def open_gguf(path: Path, name: str, random_weights: bool) -> Checkpoint:
     if architecture != "granitemoe":
         for key in FAMILIES["granitemoe"].reads:
             stated.choice(f"{architecture}.{KEYS[key]}", 0)
+    attention = config.layers[0].mixer
+    assert isinstance(attention, AttentionSpec)  # in these architectures, the same one in every layer
     for key in ("rope.dimension_count", "attention.value_length"):
-        stated.choice(f"{architecture}.{key}", config.head_size)
+        stated.choice(f"{architecture}.{key}", attention.head_size)
     if divisors := tensors.pop("rope_freqs.weight", None):
-        config = _with_rope_divisors(config, divisors)
-    parts = random_parts(config) if random_weights else find_parts(config, tensors, NAMES, path)
-    return Checkpoint(name, config, parts, None, metadata, architecture in _ADJACENT_PAIRS)
+        attention = replace(attention, rope=_divide_frequencies(attention.rope, divisors))
+        config = replace(config, layers=tuple(layer._replace(mixer=attention) for layer in config.layers))
+    sources = random_tensors(config) if random_weights else locate_tensors(config, tensors, NAMING, path)
+    interleaved_head_size = attention.head_size if architecture in _ADJACENT_PAIRS else None
+    return Checkpoint(name, config, sources, None, metadata, interleaved_head_size)
 
 
 def _as_config_json(stated: Settings, architecture: str, tensors: dict[str, StoredTensor]) -> Settings:
@@ -119,7 +107,7 @@ def _as_config_json(stated: Settings, architecture: str, tensors: dict[str, Stor
     window = values["sliding_window"] or None
     if family == "llama":
         family = "mixtral" if values["num_experts"] else "mistral" if window else "llama"
-    if (embedding := NAMES["embedding"][0]) not in tensors:
+    if (embedding := EMBEDDING_NAMES.gguf[0]) not in tensors:
         raise CheckpointError(f"{stated.file} lacks the tensor {embedding}")
     ends = [stated.integers(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom")]
     # An absent key stays as null, which overrides transformers' default for the family.
@@ -131,16 +119,16 @@ def _as_config_json(stated: Settings, architecture: str, tensors: dict[str, Stor
         "sliding_window": window,
         "use_sliding_window": True,
         "max_window_layers": 0,
-        "tie_word_embeddings": NAMES["head"][0] not in tensors,
+        "tie_word_embeddings": HEAD_NAMES.gguf[0] not in tensors,
         "eos_token_id": [token for tokens in ends for token in tokens],
     }
     return Settings(stated.file, values, labels)
 
 
-def _with_rope_divisors(config: ModelConfig, divisors: StoredTensor) -> ModelConfig:
+def _divide_frequencies(rope: Rope, divisors: StoredTensor) -> Rope:
     """GGUF stores Llama 3's scaling as a divisor for each frequency."""
-    pairs = len(config.rope_frequencies)
+    pairs = len(rope.frequencies)
     if divisors.shape != (pairs,) or divisors.array.dtype.kind != "f" or not (divisors.array > 0).all():
         raise CheckpointError(f"{divisors.file}: rope_freqs.weight must hold {pairs} positive floats")
-    frequencies = np.array(config.rope_frequencies, np.float32) / divisors.array
-    return replace(config, rope_frequencies=tuple(frequencies.tolist()))
+    frequencies = np.array(rope.frequencies, np.float32) / divisors.array
+    return replace(rope, frequencies=tuple(frequencies.tolist()))

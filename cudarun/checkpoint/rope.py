@@ -2,13 +2,14 @@
 
 import math
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cudarun.checkpoint.settings import Settings
+from cudarun.model.rope import Rope
 
 Floats = NDArray[np.floating[Any]]
 _OUTER_KEYS = (
@@ -19,15 +20,11 @@ _OUTER_KEYS = (
 )
 
 
-@dataclass(frozen=True)
-class Rope:
-    frequencies: Floats
-    context: int  # the positions that the model supports with this scaling
-    magnitude: float = 1.0
+def read_rope(settings: Settings, head_size: int) -> tuple[Rope, int]:
+    """Reads `rope_theta` with `rope_scaling` (transformers 4) or `rope_parameters` (5).
 
-
-def read_rope(settings: Settings, head_size: int) -> Rope:
-    """Reads `rope_theta` with `rope_scaling` (transformers 4) or `rope_parameters` (5)."""
+    Also returns how many positions the model supports with this scaling.
+    """
     inner = settings.section("rope_scaling" if settings.get("rope_scaling") else "rope_parameters").values
     if any(isinstance(value, dict) for value in inner.values()):
         raise settings.refuse("rope_parameters", "cudarun needs the same RoPE in every layer")
@@ -45,8 +42,10 @@ def read_rope(settings: Settings, head_size: int) -> Rope:
     if kind == "yarn":
         return _yarn(rope, periods, theta, context)
     if kind == "llama3":
-        return Rope(_llama3(rope, 1 / periods), context)
-    return Rope(1 / periods / (rope.number("factor") if kind == "linear" else 1), context)
+        frequencies = _llama3(rope, 1 / periods)
+    else:
+        frequencies = 1 / periods / (rope.number("factor") if kind == "linear" else 1)
+    return Rope(tuple(frequencies.tolist())), context
 
 
 def _llama3(rope: Settings, frequencies: Floats) -> Floats:
@@ -60,7 +59,7 @@ def _llama3(rope: Settings, frequencies: Floats) -> Floats:
     return blended
 
 
-def _yarn(rope: Settings, periods: Floats, theta: float, context: int) -> Rope:
+def _yarn(rope: Settings, periods: Floats, theta: float, context: int) -> tuple[Rope, int]:
     original = rope.integer("original_max_position_embeddings", context)
     factor = rope.number("factor", context / original)
     pairs = len(periods)
@@ -84,4 +83,5 @@ def _yarn(rope: Settings, periods: Floats, theta: float, context: int) -> Rope:
             f"{rope.file}: YaRN's attn_factor is not applied, as in transformers and llama.cpp", stacklevel=2
         )
     frequencies = 1 / (factor * periods) * (1 - kept) + 1 / periods * kept
-    return Rope(frequencies, max(context, int(original * factor)), rope.number("attention_factor", magnitude))
+    magnitude = rope.number("attention_factor", magnitude)
+    return Rope(tuple(frequencies.tolist()), magnitude), max(context, int(original * factor))

@@ -1,6 +1,5 @@
 """The Runner on the CPU. A step runs when it is submitted."""
 
-import math
 from collections import defaultdict, deque
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,11 +7,12 @@ from itertools import pairwise
 
 import numpy as np
 
+from cudarun.cpu.blocks.base import Pass, Span
 from cudarun.cpu.memory import free_host_bytes
-from cudarun.cpu.model import Model, Span, parameter_count
+from cudarun.cpu.model import Model
 from cudarun.cpu.sampler import best_ids, log_softmax, sample
 from cudarun.errors import DeviceError
-from cudarun.model.tensors import Weights
+from cudarun.model.config import Weights
 from cudarun.protocol import (
     LAST_SAMPLE,
     PAGE_TOKENS,
@@ -40,24 +40,23 @@ class CpuRunner:
 
     def __init__(self, weights: Weights, options: RunnerOptions) -> None:
         config = weights.config
-        self._page_shape = (config.layers, 2, config.kv_heads, PAGE_TOKENS, config.head_size)
-        self.page_bytes = math.prod(self._page_shape) * FLOAT_BYTES
-        self.weight_bytes = parameter_count(config) * FLOAT_BYTES
+        self.weight_bytes = config.count_parameters() * FLOAT_BYTES
         self.max_rows = max(options.max_batch, 512)
         self.max_outputs = max(options.max_batch, 256)
         self.observer: Observer | None = None
 
         # Rounding the largest matrix, or holding a step's logits, takes room beside the weights.
         working_bytes = config.vocab_size * max(config.hidden_size, self.max_outputs) * 3 * FLOAT_BYTES
-        needed, free = self.weight_bytes + working_bytes + self.page_bytes, free_host_bytes()
+        needed, free = self.weight_bytes + working_bytes, free_host_bytes()
         if needed > free:
             raise DeviceError(
                 f"on the CPU this model needs {needed / 1e9:,.1f} GB of memory and {free / 1e9:,.1f} GB "
                 "is free; use a GPU or a smaller model"
             )
+        self._model = Model(weights, options)
+        self.page_bytes = self._model.page_floats * FLOAT_BYTES
         self.max_pages = 1 + int((free - needed) * CACHE_SHARE) // self.page_bytes
 
-        self._model = Model(weights, options)
         self._sampled_vocab = options.sampled_vocab
         self._pages: list[Floats] = []
         self._page_tables: defaultdict[int, dict[int, int]] = defaultdict(dict)
@@ -67,7 +66,7 @@ class CpuRunner:
     def grow(self, pages: int) -> int:
         with suppress(MemoryError):
             while len(self._pages) < pages:
-                self._pages.append(np.zeros(self._page_shape, np.float32))
+                self._pages.append(np.zeros(self._model.page_floats, np.float32))
         return len(self._pages)
 
     def submit(self, step: Step) -> None:
@@ -81,7 +80,7 @@ class CpuRunner:
         for row in np.flatnonzero(tokens == LAST_SAMPLE):
             tokens[row] = self._slots[step.row_slots[row]].generated[-1]
         with np.errstate(all="ignore"):  # non-finite logits are reported in the result
-            residual = self._model.forward(tokens, step.row_positions, self._spans(step), self.observer)
+            residual = self._model.forward(tokens, Pass(step.row_positions, self._spans(step)), self.observer)
             self._results.append(self._outputs(step, residual))
 
     def collect(self) -> StepResult:

@@ -1,1 +1,1 @@
-"""The GPU runner: device, weight packing, launchers, forward pass and graphs."""
+"""The GPU runner: the model and its blocks, their memory, and the graphs that replay them."""

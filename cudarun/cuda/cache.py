@@ -4,8 +4,9 @@ import contextlib
 
 import numpy as np
 
-from cudarun.cuda.driver.device import Buffer
+from cudarun.cuda.driver.device import Allocate, Buffer
 from cudarun.cuda.driver.launch import Kernels, ceil_div
+from cudarun.cuda.launchers.attention import CachePlace
 
 SPARE_BYTES = 512 << 20  # left free for staging, kernel code and graphs
 _SMALLEST_SLAB = 32 << 20
@@ -15,23 +16,29 @@ _SCATTER_THREADS = 128
 class Pages:
     """Pages come in slabs and never move, so the cache grows without a copy or a new graph."""
 
-    def __init__(self, kernels: Kernels, page_bytes: int, slots: int, pages_per_slot: int) -> None:
-        self._kernels, self._page_bytes = kernels, page_bytes
+    def __init__(self, kernels: Kernels, allocate: Allocate, slots: int, pages_per_slot: int) -> None:
+        self._kernels = kernels
+        self.page_bytes = 0
         self.pages: list[Buffer] = []
         self.pages_per_slot = pages_per_slot
-        self.table = kernels.device.allocate(8 * slots * pages_per_slot)
-        self._entries = kernels.device.allocate(2 * self.table.nbytes)
+        self.table = allocate(8 * slots * pages_per_slot)
+        self._entries = allocate(2 * self.table.nbytes)
+
+    def reserve(self, nbytes: int) -> CachePlace:
+        """A range of every page, for a block's state. All blocks ask before the first page is made."""
+        self.page_bytes += nbytes
+        return CachePlace(self.table, self.pages_per_slot, self.page_bytes - nbytes)
 
     def grow(self, wanted: int, limit: int) -> int:
         missing = wanted - len(self.pages)
         if missing > 0:
             device = self._kernels.device
-            ample = max(missing, len(self.pages) // 8, _SMALLEST_SLAB // self._page_bytes)
-            room = (device.memory()[0] - SPARE_BYTES) // self._page_bytes  # others may have taken some
+            ample = max(missing, len(self.pages) // 8, _SMALLEST_SLAB // self.page_bytes)
+            room = (device.memory()[0] - SPARE_BYTES) // self.page_bytes  # others may have taken some
             count = min(ample, room, limit - len(self.pages))
             with contextlib.suppress(MemoryError):
-                slab = device.allocate(max(count, 0) * self._page_bytes)
-                self.pages += [slab.part(i * self._page_bytes, self._page_bytes) for i in range(count)]
+                slab = device.allocate(max(count, 0) * self.page_bytes)
+                self.pages += [slab.region(i * self.page_bytes, self.page_bytes) for i in range(count)]
         return len(self.pages)
 
     def copy(self, source: int, destination: int) -> None:
@@ -45,4 +52,6 @@ class Pages:
         self._kernels.device.upload(self._entries, np.array(list(latest.items()), np.uint64))
         grid = (ceil_div(len(latest), _SCATTER_THREADS), 1)
         arguments = (self.table, self._entries, len(latest))
-        self._kernels.launch("scatter", {}, grid, _SCATTER_THREADS, *arguments, overlap=False)
+        self._kernels.launch(
+            "scatter", {"kThreads": _SCATTER_THREADS}, grid, _SCATTER_THREADS, *arguments, overlap=False
+        )

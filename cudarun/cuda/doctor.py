@@ -13,7 +13,7 @@ from cudarun.errors import DeviceError
 
 
 def diagnose() -> list[tuple[str, str]]:
-    """A label and a finding for each part. A part that is missing says what to install."""
+    """A label and a finding for each component. One that is missing says what to install."""
     checks: dict[str, Callable[[], str]] = {
         "Driver": _driver,
         "CuPy": lambda: str(import_cuda("cupy").__version__),
@@ -50,11 +50,12 @@ def _gpus() -> str:
 
 
 def _try_gpu(gpu: Gpu) -> str:
-    pages = Pages(Kernels(gpu), page_bytes=256, slots=1, pages_per_slot=1)
+    pages = Pages(Kernels(gpu), gpu.allocate, slots=1, pages_per_slot=1)
+    pages.reserve(256)
     pages.grow(1, limit=1)
     pages.assign([(0, 0, 0)])  # compiles and runs a kernel
     gpu.synchronize()
     free, total = gpu.memory()
-    major, minor = gpu.capability
+    major, minor = gpu.architecture.capability
     memory = f"{free / 1e9:.1f} of {total / 1e9:.1f} GB free"
     return f"cuda:{gpu.index} {gpu.name}, sm_{major}{minor}, {memory}, runs kernels"

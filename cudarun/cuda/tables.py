@@ -1,76 +1,87 @@
-"""A step's numbers as the kernels read them: one block of bytes, sent in one copy."""
+"""A step's numbers as the kernels read them."""
 
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, NamedTuple, Protocol
 
 from cudarun.cuda.driver.device import Buffer, Device
-from cudarun.cuda.driver.launch import round_up
-from cudarun.cuda.launchers.attention import AttentionPlan, AttentionWork, WorkList
-from cudarun.cuda.launchers.matmul import Rows
+from cudarun.cuda.launchers.layout import Rows
 from cudarun.cuda.launchers.sampler import REQUEST_BYTES, Requests
+from cudarun.cuda.launchers.tables import TableWriter, table_bytes
 from cudarun.protocol import Step
 
 
-@dataclass(frozen=True)
-class Capacity:
-    """The sizes that shape the launches of a step."""
+class StepSize(NamedTuple):
+    rows: int
+    outputs: int
+
+
+class Planner(Protocol):
+    """Works out each step's tables for one kind of mixer. All the layers of that kind share it.
+
+    A plan is whatever `plan` returns, and only the planner looks inside.
+    """
+
+    table_bytes: int  # the most that `write` writes
+    starting_bytes: int  # of its own buffers, which grow on demand
+    bytes_per_page: int  # what those need besides, for each page of the longest context
+
+    def plan(self, step: Step) -> Any: ...
+
+    def has_room(self, plan: Any) -> bool: ...
+
+    def make_room(self, plan: Any) -> None:
+        """Replaces its buffers with larger ones. No queued work and no graph may still use them."""
+
+    def capacity(self, plan: Any, rounded: StepSize | None) -> Hashable:
+        """All that shapes its launches: exactly, or for the graph that serves steps of `rounded` size."""
+
+    def write(self, writer: TableWriter, plan: Any, capacity: Any) -> Any:
+        """Returns the work that its blocks find in `Tables.work`."""
+
+
+class Capacity(NamedTuple):
+    """Steps of equal capacity have the same launches."""
 
     rows: int
     outputs: int
-    decode_blocks: int
-    prefill_items: int
+    planned: tuple[Hashable, ...]  # by planner
 
 
 @dataclass(frozen=True)
 class Tables:
+    rows: Rows
     tokens: Buffer
-    attention: AttentionWork
+    slots: Buffer
     outputs: Rows
     output_rows: Buffer
     requests: Buffer
-
-    @property
-    def rows(self) -> Rows:
-        return self.attention.rows
+    work: Mapping[Planner, Any]
 
 
-def table_bytes(rows: int, outputs: int, parts: int) -> int:
-    """Enough for any step of at most this size."""
-    return 256 + 44 * rows + (4 + REQUEST_BYTES) * outputs + 16 * parts
+def most_table_bytes(most: StepSize, planners: Sequence[Planner]) -> int:
+    own = table_bytes(4, 4 * most.rows, 4 * most.rows, 4, 4 * most.outputs, REQUEST_BYTES * most.outputs)
+    return own + sum(planner.table_bytes for planner in planners)
 
 
 def upload_tables(
-    device: Device, buffer: Buffer, step: Step, plan: AttentionPlan, requests: Requests, capacity: Capacity
+    device: Device,
+    buffer: Buffer,
+    step: Step,
+    requests: Requests,
+    plans: Mapping[Planner, Any],
+    capacity: Capacity,
 ) -> Tables:
-    lists = plan.prefill_rows, plan.prefill_items, plan.decode_items
-    counts = np.array([len(array) for array in (step.row_slots, requests, *lists)], np.int32)
-    prefill_rows = capacity.rows if capacity.prefill_items else 0
-    # Each array with the length of its place. The list whose length varies within a graph comes last.
-    sections: list[tuple[NDArray[Any], int]] = [
-        (counts, len(counts)),
-        (step.row_tokens.astype(np.int32, copy=False), capacity.rows),
-        (step.output_rows.astype(np.int32, copy=False), capacity.outputs),
-        (requests, capacity.outputs),
-        (step.row_slots.astype(np.int32, copy=False), capacity.rows),
-        (step.row_positions.astype(np.int32, copy=False), capacity.rows),
-        (plan.spans, 2 * capacity.rows),
-        (plan.prefill_rows, prefill_rows),
-        (plan.prefill_items, plan.prefill_items.shape[1] * capacity.prefill_items),
-        (plan.decode_items, plan.decode_items.size),
-    ]
-    block = bytearray()
-    places = []
-    for array, length in sections:
-        places.append(buffer.part(len(block), length * array.itemsize))
-        block += array.tobytes().ljust(round_up(length * array.itemsize, 16), b"\0")
-    device.upload(buffer, np.frombuffer(block, np.uint8))
-
-    count, tokens, output_rows, request_table, slots, positions, spans, *entries = places
-    capacities = capacity.rows, capacity.outputs, prefill_rows, capacity.prefill_items, capacity.decode_blocks
-    rows, outputs, *lengths = (Rows(count.part(4 * index), most) for index, most in enumerate(capacities))
-    rope, prefill, decode = map(WorkList, entries, lengths)
-    work = AttentionWork(rows, slots, positions, spans, rope, prefill, decode, plan.needs_merge)
-    return Tables(tokens, work, outputs, output_rows, request_table)
+    writer = TableWriter(buffer)
+    planned = zip(plans.items(), capacity.planned, strict=True)
+    tables = Tables(
+        rows=writer.count(len(step.row_slots), capacity.rows),
+        tokens=writer.put(step.row_tokens, capacity.rows),
+        slots=writer.put(step.row_slots, capacity.rows),
+        outputs=writer.count(len(requests), capacity.outputs),
+        output_rows=writer.put(step.output_rows, capacity.outputs),
+        requests=writer.put(requests, capacity.outputs),
+        work={planner: planner.write(writer, plan, own) for (planner, plan), own in planned},
+    )
+    writer.upload(device)
+    return tables

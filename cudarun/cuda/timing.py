@@ -8,13 +8,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cudarun.cuda.blocks.base import Load
+from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.driver.launch import Kernels, Launch
-from cudarun.cuda.layout import padded
+from cudarun.cuda.launchers.layout import WORD_BYTES
 from cudarun.cuda.model import Model
 from cudarun.cuda.tables import Tables
-from cudarun.protocol import PAGE_TOKENS, Floats, Ints
+from cudarun.protocol import Floats, Ints
 
-_CEILING_BLOCK_BYTES = 32 << 10
+_CEILING_THREADS = 256
+_CEILING_THREAD_WORDS = 8
+_CEILING_BLOCK_BYTES = _CEILING_THREADS * _CEILING_THREAD_WORDS * WORD_BYTES
 
 
 def time_launches(kernels: Kernels, launches: Sequence[Launch], seconds: float = 0.02) -> float:
@@ -34,6 +38,13 @@ def time_launches(kernels: Kernels, launches: Sequence[Launch], seconds: float =
     return statistics.median(batch(replays) for _ in range(3))
 
 
+def launch_read(kernels: Kernels, folded: Buffer, data: Buffer) -> None:
+    """See read_ceiling.cu."""
+    constants = {"kThreads": _CEILING_THREADS, "kThreadWords": _CEILING_THREAD_WORDS}
+    grid = (data.nbytes // _CEILING_BLOCK_BYTES, 1)
+    kernels.launch("read_ceiling", constants, grid, _CEILING_THREADS, folded, data, overlap=False)
+
+
 def read_ceiling(kernels: Kernels, nbytes: int = 2 << 30) -> float:
     """Bytes a second for a kernel that only reads."""
     blocks = min(nbytes, kernels.device.memory()[0] // 2) // _CEILING_BLOCK_BYTES
@@ -41,10 +52,10 @@ def read_ceiling(kernels: Kernels, nbytes: int = 2 << 30) -> float:
     noise = np.random.default_rng(0).integers(0, 256, min(data.nbytes, 8 << 20), np.uint8)
     kernels.device.upload(data, noise)
     for offset in range(len(noise), data.nbytes - len(noise) + 1, len(noise)):
-        kernels.device.copy(data.part(offset), data.part(0, len(noise)))
+        kernels.device.copy(data.region(offset), data.region(0, len(noise)))
     folded = kernels.device.allocate(4)
     with kernels.recording() as launches:
-        kernels.launch("read_ceiling", {}, (blocks, 1), 256, folded, data, overlap=False)
+        launch_read(kernels, folded, data)
     return data.nbytes / time_launches(kernels, launches)
 
 
@@ -70,17 +81,8 @@ class ExpertCounter:
 
 def stage_bytes(model: Model, experts: float, cached_tokens: float) -> dict[str, float]:
     """What each stage of a decode step must read: weights, `experts` experts a layer, and the cache."""
-    config, weights = model.config, model.weights
-    sizes: dict[str, float] = defaultdict(float, head=weights.head.buffer.nbytes)
-    for layer in weights.layers:
-        for matrix in (layer.qkv, layer.out, layer.gate_up, layer.down):
-            share = experts / matrix.shape.experts if matrix.shape.experts else 1
-            sizes[matrix.name] += matrix.buffer.nbytes * share
-        if layer.router:
-            sizes["route"] += config.experts * padded(config.hidden_size) * 4
-    tiles = config.layers * config.kv_heads * cached_tokens / PAGE_TOKENS
-    sizes["attention_decode"] = tiles * model.attention.heads.tile_bytes
-    return dict(sizes)
+    costs = model.costs(Load(rows=0, experts=experts, cached_tokens=cached_tokens))
+    return {stage: cost.bytes for stage, cost in costs.items()}
 
 
 @dataclass(frozen=True)

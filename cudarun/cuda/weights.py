@@ -1,116 +1,88 @@
 """A model's weights on the device."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
-from cudarun.cuda.driver.device import Buffer
-from cudarun.cuda.driver.launch import Kernels, round_up
-from cudarun.cuda.launchers.packing import MatrixShape, PackedMatrix, Packer
-from cudarun.cuda.layout import Format, Heads, padded
-from cudarun.model.config import ModelConfig
-from cudarun.model.tensors import Weights
-from cudarun.progress import tqdm
+from cudarun.cuda.driver.device import Allocate, Buffer
+from cudarun.cuda.driver.launch import Kernels
+from cudarun.cuda.launchers.layout import MatrixShape, PackedMatrix, padded
+from cudarun.cuda.launchers.packing import Packer
+from cudarun.model.config import ModelConfig, Weights
+from cudarun.model.tensors import TensorSpec
+from cudarun.protocol import Floats, RunnerOptions
 
-Allocate = Callable[[int], Buffer]
+_READER_THREADS = 8  # quantised types other than Q8_0 are slow to decode
 
-
-class Arena:
-    """Hands out the parts of one allocation. Without one, it only adds up their sizes."""
-
-    def __init__(self, buffer: Buffer | None = None) -> None:
-        self._buffer = buffer or Buffer(0, 1 << 62)
-        self.used = 0
-
-    def __call__(self, nbytes: int) -> Buffer:
-        part = self._buffer.part(self.used, nbytes)
-        self.used += round_up(nbytes, 256)
-        return part
+ReadFloats = Callable[[str], Floats]  # a float32 tensor of the same layer, by name
+Progress = Callable[[Sequence[int]], Iterable[int]]  # yields the layers, and may show how far it has come
 
 
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Buffer
-    qkv: PackedMatrix
-    rope_parameters: Buffer  # as in kernels/rope.cuh
-    out: PackedMatrix
-    mlp_norm: Buffer
-    router: Buffer | None
-    gate_up: PackedMatrix
-    down: PackedMatrix
-
-
-def pad_columns(values: NDArray[np.float32]) -> NDArray[np.float32]:
+def pad_columns(values: Floats) -> Floats:
     columns = values.shape[-1]
     return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, padded(columns) - columns)])
 
 
+@dataclass(frozen=True)
+class _MatrixLoad:
+    """Row r of the tensor goes to row offset + r * stride of the target."""
+
+    target: PackedMatrix
+    name: str
+    offset: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class _FloatsLoad:
+    target: Buffer
+    values: Callable[[ReadFloats], Floats]
+
+
 class DeviceWeights:
-    """Made with a place for everything; `load` fills them."""
+    """Blocks ask it for a place for each of their weights. `load` then fills them all."""
 
-    def __init__(self, config: ModelConfig, heads: Heads, format: Format, allocate: Allocate) -> None:
-        hidden, row_bytes = config.hidden_size, 4 * padded(config.hidden_size)
+    def __init__(self, config: ModelConfig, options: RunnerOptions, allocate: Allocate) -> None:
+        self._config, self._options, self._allocate = config, options, allocate
+        self._loads: dict[int | None, list[_MatrixLoad | _FloatsLoad]] = defaultdict(list)
 
-        def matrix(name: str, rows: int, columns: int, experts: int = 0) -> PackedMatrix:
-            shape = MatrixShape(format, rows, columns, experts)
-            return PackedMatrix(name, shape, allocate(shape.nbytes))
+    def matrix(self, layer: int | None, stage: str, names: Sequence[str], interleaved: bool) -> PackedMatrix:
+        """Fuses tensors into one matrix: one below the other, or with their rows `interleaved`."""
+        specs: dict[str, TensorSpec] = {tensor.name: tensor for tensor in self._config.tensors(layer)}
+        formats = {self._options.format_of(name, layer) for name in names}
+        assert len(formats) == 1, f"only equal formats can be fused, and those of {names} differ"
+        heights, first = [specs[name].shape[0] for name in names], specs[names[0]]
+        shape = MatrixShape(formats.pop(), sum(heights), first.shape[1], first.experts)
+        target = PackedMatrix(stage, shape, self._allocate(shape.nbytes))
+        for index, name in enumerate(names):
+            offset, stride = (index, len(names)) if interleaved else (sum(heights[:index]), 1)
+            self._loads[layer].append(_MatrixLoad(target, name, offset, stride))
+        return target
 
-        def layer(sparse: bool) -> Layer:
-            experts, width = (config.experts, config.expert_size) if sparse else (0, config.mlp_size)
-            return Layer(
-                attention_norm=allocate(row_bytes),
-                qkv=matrix("qkv", heads.qkv_columns, hidden),
-                rope_parameters=allocate(4 * (2 * heads.size + heads.qkv_columns)),
-                out=matrix("out", hidden, heads.columns),
-                mlp_norm=allocate(row_bytes),
-                router=allocate(experts * row_bytes) if sparse else None,
-                gate_up=matrix("experts gate_up" if sparse else "gate_up", 2 * width, hidden, experts),
-                down=matrix("experts down" if sparse else "down", hidden, width, experts),
-            )
+    def floats(self, layer: int | None, count: int, values: Callable[[ReadFloats], Floats]) -> Buffer:
+        """Room for `count` floats, which start with what `values` works out. The rest are zero."""
+        target = self._allocate(4 * count)
+        self._loads[layer].append(_FloatsLoad(target, values))
+        return target
 
-        self.head = matrix("head", config.vocab_size, hidden)
-        self.embedding = self.head if config.tied_head else matrix("embedding", config.vocab_size, hidden)
-        self.layers = [layer(index in config.sparse_layers) for index in range(config.layers)]
-        self.final_norm = allocate(row_bytes)
-        self._heads = heads
-
-    def load(self, kernels: Kernels, source: Weights) -> None:
+    def load(self, kernels: Kernels, source: Weights, progress: Progress) -> None:
         packer = Packer(kernels)
-        packer.fill(self.embedding, [source.matrix("embedding")])
-        if self.head is not self.embedding:
-            packer.fill(self.head, [source.matrix("head")])
-        kernels.device.upload(self.final_norm, source.floats("final_norm"))
-        with ThreadPoolExecutor(8) as readers:  # other quantised types are slow to decode
-            for index in tqdm(range(len(self.layers)), "Loading", unit="layer", delay=1, disable=None):
-                self._load_layer(kernels, packer, readers, source, index)
+        with ThreadPoolExecutor(_READER_THREADS) as readers:
+            self._load_layer(kernels, packer, readers, source, None)
+            for layer in progress(range(len(self._config.layers))):
+                self._load_layer(kernels, packer, readers, source, layer)
 
     def _load_layer(
-        self, kernels: Kernels, packer: Packer, readers: Executor, source: Weights, index: int
+        self, kernels: Kernels, packer: Packer, readers: Executor, source: Weights, layer: int | None
     ) -> None:
-        layer, heads, upload = self.layers[index], self._heads, kernels.device.upload
-        upload(layer.attention_norm, source.floats("attention_norm", index))
-        mlp_norm = source.floats("mlp_norm", index)
-        upload(layer.mlp_norm, mlp_norm)
-        if layer.router:
-            upload(layer.router, pad_columns(source.floats("router", index) * mlp_norm))
-        if heads.qk_norm:
-            upload(layer.rope_parameters, source.floats("q_norm", index), source.floats("k_norm", index))
-        if heads.qkv_bias:
-            biases = [source.floats(f"{name}_bias", index) for name in "qkv"]
-            upload(layer.rope_parameters.part(8 * heads.size), *biases)
-
-        def fill(target: PackedMatrix, name: str, offset: int = 0, stride: int = 1) -> None:
-            experts = range(target.shape.experts) or [None]
-            packer.fill(target, readers.map(partial(source.matrix, name, index), experts), offset, stride)
-
-        fill(layer.qkv, "q")
-        fill(layer.qkv, "k", heads.columns)
-        fill(layer.qkv, "v", heads.columns + heads.kv_heads * heads.size)
-        fill(layer.out, "out")
-        fill(layer.gate_up, "gate", 0, 2)
-        fill(layer.gate_up, "up", 1, 2)
-        fill(layer.down, "down")
+        for load in self._loads[layer]:
+            if isinstance(load, _FloatsLoad):
+                kernels.device.upload(load.target, load.values(partial(source.floats, layer=layer)))
+            else:
+                experts = range(load.target.shape.experts) or [None]
+                matrices = readers.map(partial(source.matrix, load.name, layer), experts)
+                packer.fill(load.target, matrices, load.offset, load.stride)

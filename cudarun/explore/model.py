@@ -2,10 +2,11 @@
 
 import re
 import sys
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from cudarun.cpu.model import parameter_count
 from cudarun.explore.render import Cells, size
+from cudarun.model.config import ModelConfig
 from cudarun.protocol import PAGE_TOKENS
 
 if TYPE_CHECKING:
@@ -16,23 +17,12 @@ def describe(llm: "LLM") -> tuple[str, Cells]:
     """A title, and a label and a finding for each line."""
     config, options = llm._config, llm._options
     runner: Any = llm._runner
-    sparse, parameters = len(config.sparse_layers), parameter_count(config)
-    unused = (
-        sparse * (config.experts - config.experts_per_token) * 3 * config.expert_size * config.hidden_size
+    parameters, active_parameters = config.count_parameters(), config.count_active_parameters()
+    active = f", {active_parameters / 1e6:,.1f} M for each token" if config.expert_blocks else ""
+    shape = (
+        f"{len(config.layers)} layers, hidden size {config.hidden_size:,}, vocabulary {config.vocab_size:,}"
     )
-    active = f", {(parameters - unused) / 1e6:,.1f} M for each token" if sparse else ""
-    rows = [
-        (
-            "Shape",
-            f"{config.layers} layers, hidden size {config.hidden_size:,}, vocabulary {config.vocab_size:,}",
-        ),
-        ("Attention", f"{config.heads} heads of {config.head_size}, {config.kv_heads} KV heads"),
-    ]
-    if sparse:
-        chosen = f"{config.experts_per_token} of {config.experts}"
-        rows.append(("Experts", f"{chosen}, width {config.expert_size:,}, in {sparse} layers"))
-    if sparse < config.layers:
-        rows.append(("Feed-forward", f"width {config.mlp_size:,}, in {config.layers - sparse} layers"))
+    rows = [("Shape", shape), *_describe_blocks(config)]
     rows += [
         ("Parameters", f"{parameters / 1e6:,.1f} M{active}"),
         ("Limits", f"context {llm._reader.context:,}, batch {options.max_batch:,}"),
@@ -53,6 +43,14 @@ def describe(llm: "LLM") -> tuple[str, Cells]:
         ("Weights", f"{options.weights}, {size(runner.weight_bytes)}"),
         ("KV cache", f"{options.kv_cache}, {cache}"),
     ]
+
+
+def _describe_blocks(config: ModelConfig) -> list[tuple[str, str]]:
+    rows = []
+    for block, count in Counter(block for layer in config.layers for block in layer).items():
+        label, summary = block.describe()
+        rows.append((label, f"{summary}, in {count} layers"))
+    return rows
 
 
 def release_shown(kind: type) -> None:

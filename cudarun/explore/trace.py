@@ -67,22 +67,25 @@ class Trace:
 
 
 def run_trace(worker: Worker, config: ModelConfig, tokenizer: Tokenizer | None, ids: list[int]) -> Trace:
-    shape = config.layers, len(ids)
+    layers, sparse = len(config.layers), config.expert_blocks
+    top_k = max((block.top_k for block in sparse), default=0)
+    most_experts = max((block.experts for block in sparse), default=0)
+    shape = layers, len(ids)
     try:
         residual = np.empty((*shape, config.hidden_size), np.float32)
     except MemoryError as error:
         raise RequestError(f"the trace does not fit in memory ({error}); use a shorter prompt") from None
-    experts = np.full((*shape, config.experts_per_token), -1, np.int32)
+    experts = np.full((*shape, top_k), -1, np.int32)
     gates = np.zeros(experts.shape, np.float32)
-    counts = np.zeros((config.layers, config.experts), np.int64)
-    seen = [0] * config.layers
+    counts = np.zeros((layers, most_experts), np.int64)
+    seen = [0] * layers
 
     def observe(layer: int, stream: Floats, chosen: Ints | None, weights: Floats | None) -> None:
         rows = slice(seen[layer], seen[layer] + len(stream))
         seen[layer], residual[layer, rows] = rows.stop, stream
         if chosen is not None:
             experts[layer, rows], gates[layer, rows] = chosen, weights
-            counts[layer] += np.bincount(chosen.ravel(), minlength=config.experts)
+            counts[layer] += np.bincount(chosen.ravel(), minlength=most_experts)
 
     with_scratch(worker, 1, len(ids), lambda scratch: scratch.prefill(np.array([ids], np.int32), observe))
     tokens = [spelling.decode(errors="backslashreplace") for spelling in spell(tokenizer, ids)]

@@ -1,45 +1,90 @@
 """One description for every model family."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
+
+from cudarun.model.blocks import BlockSpec
+from cudarun.model.blocks.experts import ExpertsSpec
+from cudarun.model.tensors import EMBEDDING_SPREAD, FileNames, Matrix, TensorKey, TensorSpec, norm_tensor
+
+EMBEDDING_NAMES = FileNames(("model.embed_tokens.weight",), ("token_embd.weight",))
+HEAD_NAMES = FileNames(("lm_head.weight",), ("output.weight",))
+
+
+class LayerSpec(NamedTuple):
+    """Two blocks, each of which normalises the residual stream and adds its result to it."""
+
+    mixer: BlockSpec  # lets a token see the tokens before it
+    mlp: BlockSpec  # works on each token alone
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The numbers that define a forward pass. A family is a way to fill these in."""
+    """What defines a forward pass. A family is a way to fill this in."""
 
     family: str
     vocab_size: int
     hidden_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    mlp_size: int  # width of a dense layer's feed-forward network
+    layers: tuple[LayerSpec, ...]
     max_context: int
     norm_epsilon: float
-    attention_scale: float  # multiplies q . k
-    # Radians per position for each pair (i, i + head_size / 2), with any RoPE scaling applied.
-    rope_frequencies: tuple[float, ...]
-    rope_magnitude: float = 1.0  # multiplies cos and sin (YaRN)
-    qk_norm: bool = False
-    qkv_bias: bool = False
     tied_head: bool = False
-    experts: int = 0
-    experts_per_token: int = 0
-    expert_size: int = 0
-    sparse_layers: frozenset[int] = frozenset()
-    renormalize_gates: bool = True  # otherwise gates are the softmax over all experts
     embedding_scale: float = 1.0
-    residual_scale: float = 1.0  # multiplies both branches before they join the residual stream
+    residual_scale: float = 1.0  # multiplies each block's result before it joins the residual stream
     logit_scale: float = 1.0  # multiplies the head's output
     eos_token_ids: frozenset[int] = frozenset()
 
+    @property
+    def expert_blocks(self) -> list[ExpertsSpec]:
+        return [layer.mlp for layer in self.layers if isinstance(layer.mlp, ExpertsSpec)]
 
-def rope_angles(frequencies: ArrayLike, positions: ArrayLike, magnitude: float = 1.0) -> NDArray[np.float32]:
-    """[positions, pairs, (cos, sin)]. The angle is rounded to float32, as in transformers."""
-    angles = np.outer(np.asarray(positions, np.float32), np.asarray(frequencies, np.float32))
-    waves: NDArray[np.float32] = np.stack([np.cos(angles), np.sin(angles)], -1) * np.float32(magnitude)
-    return waves
+    def tensors(self, layer: int | None) -> list[TensorSpec]:
+        """The tensors of a layer or, with None, those outside the layers."""
+        if layer is not None:
+            return [tensor for block in self.layers[layer] for tensor in block.tensors(self.hidden_size)]
+        shape = self.vocab_size, self.hidden_size
+        return [
+            TensorSpec("embedding", shape, EMBEDDING_NAMES, random_spread=EMBEDDING_SPREAD),
+            *([] if self.tied_head else [TensorSpec("head", shape, HEAD_NAMES)]),
+            norm_tensor("final_norm", self.hidden_size, "model.norm.weight", "output_norm.weight"),
+        ]
+
+    def every_tensor(self) -> Iterator[tuple[TensorKey, TensorSpec]]:
+        """Each expert counts on its own. The order gives random weights their seeds."""
+        for layer in (None, *range(len(self.layers))):
+            tensors = self.tensors(layer)
+            for expert in (None, *range(max(tensor.experts for tensor in tensors))):
+                for tensor in tensors:
+                    if not tensor.experts if expert is None else expert < tensor.experts:
+                        yield TensorKey(tensor.name, layer, expert), tensor
+
+    def count_parameters(self) -> int:
+        return sum(math.prod(tensor.shape) for _, tensor in self.every_tensor())
+
+    def count_active_parameters(self) -> int:
+        """Those that one token uses."""
+        unused = sum(
+            (block.experts - block.top_k) * math.prod(tensor.shape)
+            for block in self.expert_blocks
+            for tensor in block.tensors(self.hidden_size)
+            if tensor.experts
+        )
+        return self.count_parameters() - unused
+
+
+class Weights(Protocol):
+    """What a runner sees of a checkpoint. Tensors are read on demand, and their shapes are checked."""
+
+    @property
+    def config(self) -> ModelConfig: ...
+
+    def matrix(self, name: str, layer: int | None = None, expert: int | None = None) -> Matrix:
+        """A tensor that runners quantise, in its stored precision."""
+
+    def floats(self, name: str, layer: int | None = None) -> NDArray[np.float32]:
+        """A tensor that stays in float32: a norm, a bias or a router."""

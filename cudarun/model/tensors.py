@@ -1,32 +1,52 @@
-"""What a runner sees of a checkpoint: a ModelConfig and tensors under family-neutral names.
-
-    name                       shape                              present
-    embedding                  [vocab, hidden]
-    head                       [vocab, hidden]                    unless config.tied_head
-    final_norm                 [hidden]
-  per layer:
-    attention_norm, mlp_norm   [hidden]
-    q, k, v                    [heads or kv_heads x head_size, hidden]
-    q_bias, k_bias, v_bias     [heads or kv_heads x head_size]    config.qkv_bias
-    q_norm, k_norm             [head_size]                        config.qk_norm
-    out                        [hidden, heads x head_size]
-    router                     [experts, hidden]                  sparse layers
-    gate, up                   [width, hidden]                    per expert in sparse layers
-    down                       [hidden, width]                    per expert in sparse layers
-
-The rows of q and k always pair dimension i with i + head_size / 2 for RoPE.
-"""
+"""How a model names its tensors, and what a runner gets when it reads one."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cudarun.model.config import ModelConfig
-
 Q8_BLOCK = 32
 Q8_0 = np.dtype([("scale", "<f2"), ("values", "i1", (Q8_BLOCK,))])
+
+# Standard deviations of random weights. What joins the residual stream is quiet, so the embedding
+# dominates it, and different tokens choose their experts independently.
+EMBEDDING_SPREAD = 1.0
+USUAL_SPREAD = 0.02
+QUIET_SPREAD = 0.002
+
+
+class FileNames(NamedTuple):
+    """What each kind of file may call a tensor, the usual name first.
+
+    A layer's names leave out the layer's prefix. For experts, a name without {expert} stacks them all.
+    Tensors that share a name lie one below the other, in the order in which their block lists them.
+    """
+
+    transformers: tuple[str, ...]
+    gguf: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor of a model, under a name that is the same in every family and file format."""
+
+    name: str
+    shape: tuple[int, ...]  # of one expert, if it has experts
+    file_names: FileNames
+    quantized: bool = True  # otherwise it stays in float32
+    experts: int = 0
+    random_spread: float | None = USUAL_SPREAD  # None makes it all ones, as a norm's weights start
+
+
+def norm_tensor(name: str, size: int, transformers: str, gguf: str) -> TensorSpec:
+    return TensorSpec(name, (size,), FileNames((transformers,), (gguf,)), quantized=False, random_spread=None)
+
+
+class TensorKey(NamedTuple):
+    name: str
+    layer: int | None = None
+    expert: int | None = None
 
 
 @dataclass(frozen=True)
@@ -43,14 +63,14 @@ class RandomMatrix:
 Matrix = NDArray[Any] | RandomMatrix
 
 
-class Weights(Protocol):
-    """Tensors are read on demand, and their shapes are already checked against the config."""
-
-    @property
-    def config(self) -> ModelConfig: ...
-
-    def matrix(self, name: str, layer: int | None = None, expert: int | None = None) -> Matrix:
-        """A matrix that runners quantise, in its stored precision."""
-
-    def floats(self, name: str, layer: int | None = None) -> NDArray[np.float32]:
-        """A tensor that stays in float32: a norm, a bias or a router."""
+def to_float32(matrix: Matrix) -> NDArray[np.float32]:
+    """The matrix's values. A float32 array is returned as it is, so it may be read-only."""
+    if isinstance(matrix, RandomMatrix):
+        values = np.random.default_rng(matrix.seed).standard_normal(matrix.shape, dtype=np.float32)
+        values *= np.float32(matrix.std)
+        return values
+    if matrix.dtype == Q8_0:
+        values = matrix["values"].astype(np.float32)
+        values *= matrix["scale"].astype(np.float32)[..., None]
+        return values.reshape(*matrix.shape[:-1], -1)
+    return matrix.astype(np.float32, copy=False)

@@ -5,14 +5,18 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from cudarun.checkpoint.families import HEAD_SIZE_MULTIPLE, MAX_HEADS_PER_KV_HEAD
 from cudarun.checks import check_choice, check_number
 from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.driver.launch import ceil_div
-from cudarun.cuda.launchers.attention import Attention, AttentionWork, WorkList, plan_attention
-from cudarun.cuda.layout import FORMATS, Heads
+from cudarun.cuda.launchers.attention import AttentionLauncher, CachePlace, Partials
+from cudarun.cuda.launchers.attention_plan import AttentionPlan, WorkList, plan_attention
+from cudarun.cuda.launchers.heads import Heads
+from cudarun.cuda.launchers.layout import Inputs
+from cudarun.cuda.launchers.tables import TableWriter
 from cudarun.errors import RequestError
-from cudarun.model.config import rope_angles
+from cudarun.model.formats import CACHE_FORMATS
+from cudarun.model.limits import HEAD_SIZE_MULTIPLE, MAX_HEADS_PER_KV_HEAD
+from cudarun.model.rope import Rope
 from cudarun.ops.call import Array, Call, calling, check_format
 from cudarun.protocol import PAGE_TOKENS, Ints
 
@@ -27,51 +31,36 @@ class _Cache:
         pages_per_slot, page_bytes = ceil_div(self._length, PAGE_TOKENS), heads.kv_heads * heads.tile_bytes
         pages = call.allocate(batch * pages_per_slot * page_bytes)
         table = pages.address + page_bytes * np.arange(batch * pages_per_slot, dtype=np.uint64)
-        self._nothing = nothing = pages.part(0, 0)
-        self._launcher = Attention(
-            *(call.kernels, heads, FORMATS["q8_0"], 0.0, 1.0, call.put(angles), call.put(table)),
-            *(pages_per_slot, nothing, nothing, nothing),
+        nothing = pages.region(0, 0)
+        self._launcher = AttentionLauncher(
+            kernels=call.kernels,
+            heads=heads,
+            epsilon=0.0,
+            scale=1.0,
+            parameters=nothing,
+            angles=call.put(angles),
+            cache=CachePlace(call.put(table), pages_per_slot, offset=0),
+            queries=nothing,
         )
 
     def fill(self, k: Array, v: Array) -> Buffer:
         """Writes every position, from rows [batch x length, columns]. Returns the turned keys, as f16."""
-        heads = replace(self._launcher.heads, heads=self._launcher.heads.kv_heads)
-        queries = self._call.allocate(len(k) * heads.heads * heads.padded_size * 2)
-        rows, nothing = np.arange(len(k), dtype=np.int32), self._nothing
-        slots, positions, every_row = map(self._call.put, (rows // self._length, rows % self._length, rows))
-        count = self._call.rows(len(k))
-        empty = WorkList(nothing, self._call.rows(0))
-        work = AttentionWork(
-            count, slots, positions, nothing, WorkList(every_row, count), empty, empty, False
-        )
-        launcher = replace(self._launcher, heads=heads, queries=queries)
-        launcher.rope(self._call.put_rows(k, k, v), nothing, 0, work)
+        call, heads = self._call, replace(self._launcher.heads, heads=self._launcher.heads.kv_heads)
+        queries, rows = call.allocate(len(k) * heads.query_bytes), np.arange(len(k), dtype=np.int32)
+        every_row = WorkList(call.put(np.stack([rows, *np.divmod(rows, self._length)], 1)), call.rows(len(k)))
+        replace(self._launcher, heads=heads, queries=queries).rope(call.put_rows(k, k, v), every_row)
         return queries
 
     def attend(self, qkv: Buffer, slots: Ints, positions: Ints, scale: float, format: str) -> Array:
-        call, heads, layout, rows = self._call, self._launcher.heads, check_format(format), len(slots)
-        plan = plan_attention(heads, slots, positions)
-
-        def put(table: Ints) -> Buffer:
-            return call.put(table.astype(np.int32)) if table.size else self._nothing
-
-        rope, prefill, decode = (
-            WorkList(put(entries), call.rows(len(entries)))
-            for entries in (plan.prefill_rows, plan.prefill_items, plan.decode_items)
-        )
-        tables = put(slots), put(positions), put(plan.spans)
-        work = AttentionWork(call.rows(rows), *tables, rope, prefill, decode, plan.needs_merge)
-        launcher = replace(
-            self._launcher,
-            format=layout,
-            scale=scale,
-            queries=call.allocate(rows * heads.heads * heads.padded_size * 2),
-            part_outputs=call.allocate(plan.parts * heads.columns * 4),
-            part_softmaxes=call.allocate(plan.parts * heads.heads * 8),
-        )
-        output = call.allocate(rows * layout.input_row_bytes(heads.columns))
-        launcher(output, qkv, self._nothing, 0, work)
-        return call.get_inputs(layout, output, rows, heads.columns).reshape(rows, heads.heads, heads.size)
+        call, heads, rows = self._call, self._launcher.heads, len(slots)
+        output = Inputs.allocate(call.allocate, check_format(format).inputs, rows, heads.columns)
+        plan = plan_attention(heads, heads.rounds_alone(output.format), slots, positions)
+        writer = TableWriter(call.allocate(AttentionPlan.table_bytes(rows, len(plan.decode_items))))
+        work = plan.write(writer, plan.exact_capacity(most_decode_blocks=len(plan.decode_items)))
+        writer.upload(call.kernels.device)
+        launcher = replace(self._launcher, scale=scale, queries=call.allocate(rows * heads.query_bytes))
+        launcher(output, qkv, work, Partials.allocate(call.allocate, heads, plan.partials))
+        return call.get_inputs(output, rows, heads.columns).reshape(rows, heads.heads, heads.size)
 
 
 def _check_heads(heads: int, kv_heads: int, size: int, kv_cache: str = "f16") -> Heads:
@@ -82,7 +71,7 @@ def _check_heads(heads: int, kv_heads: int, size: int, kv_cache: str = "f16") ->
             f"kv_heads must divide the {heads} query heads into groups of at most "
             f"{MAX_HEADS_PER_KV_HEAD}, and {kv_heads} does not"
         )
-    return Heads(heads, kv_heads, size, check_choice("kv_cache", kv_cache, ("f16", "int8")) == "int8")
+    return Heads(heads, kv_heads, size, check_choice("kv_cache", kv_cache, CACHE_FORMATS) == "int8")
 
 
 def rope(x: Array, positions: Array | None = None, *, theta: float = 1e4, pairing: str = "half") -> Array:
@@ -99,7 +88,7 @@ def rope(x: Array, positions: Array | None = None, *, theta: float = 1e4, pairin
         heads = _check_heads(count, count, size)
         positions = np.arange(tokens) if positions is None else positions
         positions = call.integers("positions", positions, "tokens", 0, _MAX_POSITION)
-        angles = rope_angles(theta ** (-np.arange(0, size, 2) / size), positions)
+        angles = Rope(tuple(theta ** (-np.arange(0, size, 2) / size))).angles(positions)
         rows = (x.reshape(tokens, count, -1, 2).swapaxes(2, 3) if adjacent else x).reshape(tokens, -1)
         queries = _Cache(call, heads, 1, angles).fill(rows, rows)
         turned = call.get(queries, np.float16, tokens, count, -1)[:, :, :size]
@@ -164,7 +153,7 @@ def _attend(
     heads = _check_heads(q.shape[1], kv_heads, size, kv_cache)
     scale = size**-0.5 if scale is None else check_number("scale", scale, 0, 1e6, above=True)
     k, v = (call.xp.asarray(array).reshape(batch * length, -1) for array in (k, v))
-    cache = _Cache(call, heads, batch, rope_angles(np.zeros(size // 2), np.zeros(length)))
+    cache = _Cache(call, heads, batch, Rope((0.0,) * (size // 2)).angles(np.zeros(length)))
     cache.fill(k, v)
     own = call.xp.asarray(slots.astype(np.int64) * length + positions)  # a step brings its rows' k and v
     qkv = call.put_rows(q.reshape(len(q), -1), k[own], v[own])

@@ -11,15 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from cudarun.checkpoint.families import MAX_EXPERTS, MAX_HEAD_SIZE, MAX_VOCAB, MAX_WIDTH
 from cudarun.checks import check_choice
 from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.driver.gpu import Gpu
-from cudarun.cuda.driver.launch import Kernels
-from cudarun.cuda.launchers.matmul import Rows
-from cudarun.cuda.launchers.residual import MAX_HIDDEN
-from cudarun.cuda.layout import FORMATS, Format, padded, slices
+from cudarun.cuda.driver.launch import Constants, Kernels
+from cudarun.cuda.launchers.layout import WARP_LANES, Inputs, Rows, padded, slices, struct_of
 from cudarun.errors import DeviceError, RequestError
+from cudarun.model.formats import WEIGHT_FORMATS, InputFormat, WeightFormat
+from cudarun.model.limits import MAX_EXPERTS, MAX_GPU_HIDDEN, MAX_HEAD_SIZE, MAX_VOCAB, MAX_WIDTH
 
 Array = Any  # of NumPy or of CuPy
 
@@ -30,7 +29,7 @@ _MAX_BUFFER_BYTES = 4 << 31  # kernels count float32 elements with an int
 _AXIS_LIMITS = {
     "tokens": _MAX_TOKENS,
     "batch": _MAX_TOKENS,
-    "hidden": MAX_HIDDEN,
+    "hidden": MAX_GPU_HIDDEN,
     "experts": MAX_EXPERTS,
     "heads": MAX_WIDTH // MAX_HEAD_SIZE,
     "head_size": MAX_HEAD_SIZE,
@@ -63,8 +62,8 @@ def to_host(array: Array) -> NDArray[Any]:
     return np.ascontiguousarray(array.get() if is_cupy(array) else array)
 
 
-def check_format(format: str) -> Format:
-    return FORMATS[check_choice("format", format, FORMATS)]
+def check_format(format: str) -> WeightFormat:
+    return WEIGHT_FORMATS[check_choice("format", format, WEIGHT_FORMATS)]
 
 
 @contextmanager
@@ -175,13 +174,13 @@ class Call:
     def rows(self, count: int) -> Rows:
         return Rows(self.put(np.array([count], np.int32)), count)
 
-    def put_rows(self, *parts: Array) -> Buffer:
+    def put_rows(self, *matrices: Array) -> Buffer:
         """Matrices side by side, as float32 rows padded to whole slices."""
-        width = padded(sum(part.shape[1] for part in parts))
-        rows, first = self.xp.zeros((len(parts[0]), width), np.float32), 0
-        for part in parts:
-            rows[:, first : first + part.shape[1]] = self.xp.asarray(part)
-            first += part.shape[1]
+        width = padded(sum(matrix.shape[1] for matrix in matrices))
+        rows, first = self.xp.zeros((len(matrices[0]), width), np.float32), 0
+        for matrix in matrices:
+            rows[:, first : first + matrix.shape[1]] = self.xp.asarray(matrix)
+            first += matrix.shape[1]
         return self.put(rows)
 
     def get_rows(self, buffer: Buffer, columns: int) -> Array:
@@ -192,19 +191,24 @@ class Call:
         return self.xp.ascontiguousarray(rows).reshape(*self._leading, rows.shape[-1])
 
     def convert(
-        self, kernel: str, format: Format, target: Buffer, source: Buffer, rows: int, columns: int
+        self,
+        kernel: str,
+        format: InputFormat | WeightFormat,
+        target: Buffer,
+        source: Buffer,
+        rows: int,
+        columns: int,
     ) -> None:
         """Launches pack_inputs.cu, unpack_inputs.cu or unpack.cu."""
-        constants = {**format.constants, "kSlices": slices(columns)}
-        self.kernels.launch(kernel, constants, (rows, slices(columns)), 32, target, source)
+        constants: Constants = {"Format": struct_of(format), "kSlices": slices(columns)}
+        self.kernels.launch(kernel, constants, (rows, slices(columns)), WARP_LANES, target, source)
 
-    def put_inputs(self, format: Format, x: Array) -> Buffer:
-        """Rows, rounded and laid out as matmuls read them."""
-        inputs = self.allocate(len(x) * format.input_row_bytes(x.shape[1]))
-        self.convert("pack_inputs", format, inputs, self.put_rows(x), *x.shape)
+    def put_inputs(self, format: InputFormat, x: Array) -> Inputs:
+        inputs = Inputs.allocate(self.allocate, format, *x.shape)
+        self.convert("pack_inputs", format, inputs.buffer, self.put_rows(x), *x.shape)
         return inputs
 
-    def get_inputs(self, format: Format, inputs: Buffer, rows: int, columns: int) -> Array:
+    def get_inputs(self, inputs: Inputs, rows: int, columns: int) -> Array:
         values = self.allocate(rows * padded(columns) * 4)
-        self.convert("unpack_inputs", format, values, inputs, rows, columns)
+        self.convert("unpack_inputs", inputs.format, values, inputs.buffer, rows, columns)
         return self.get_rows(values, columns)

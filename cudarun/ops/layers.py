@@ -2,48 +2,54 @@
 
 import numpy as np
 
-from cudarun.checkpoint.families import MAX_EXPERTS_PER_TOKEN
 from cudarun.checks import check_flag, check_integer, check_number
-from cudarun.cuda.launchers.matmul import Epilogue, Routing, matmul
-from cudarun.cuda.launchers.residual import Stream
-from cudarun.cuda.layout import Format, padded
+from cudarun.cuda.launchers.layout import WARP_LANES, Inputs, padded
+from cudarun.cuda.launchers.matmul import Epilogue, matmul
+from cudarun.cuda.launchers.residual import Mixture, Norm, Residual
+from cudarun.cuda.launchers.routing import Routing, norm_and_route
+from cudarun.model.formats import WeightFormat
+from cudarun.model.limits import MAX_EXPERTS_PER_TOKEN
 from cudarun.ops.call import Array, Call, calling, check_format
 from cudarun.ops.matrices import pack
 
-_SOFTMAX_THREADS = 256
+_SOFTMAX_WARPS = 8
 
 
-class _Residual:
-    """The rows of x as a residual stream on the device, with the weights of its norm."""
+class _Rows:
+    """The rows of x as a residual stream on the device, with a norm."""
 
-    def __init__(self, call: Call, x: Array, norm: Array | None, epsilon: float, format: Format) -> None:
+    def __init__(
+        self, call: Call, x: Array, norm: Array | None, epsilon: float, format: WeightFormat
+    ) -> None:
         x = call.floats("x", x, "...", "hidden")
         tokens, hidden = x.shape
         norm = np.ones(hidden, np.float32) if norm is None else call.floats("norm", norm, "hidden")
-        epsilon = check_number("epsilon", epsilon, 0, 1)
-        normalized = call.allocate(tokens * format.input_row_bytes(hidden))
-        self.stream = Stream(call.kernels, format, hidden, epsilon, call.put_rows(x), normalized)
-        self.rows, self.norm = call.rows(tokens), call.put_rows(norm[None])
+        self.residual = Residual(
+            call.kernels, hidden, check_number("epsilon", epsilon, 0, 1), call.put_rows(x)
+        )
+        self.norm = Norm(
+            call.put_rows(norm[None]), Inputs.allocate(call.allocate, format.inputs, tokens, hidden)
+        )
+        self.count = call.rows(tokens)
         self._call, self._norm_array = call, norm
 
     def route(self, router: Array, top_k: int, renormalize: bool) -> Routing:
-        call, tokens = self._call, self.rows.capacity
+        call = self._call
         router = call.floats("router", router, "experts", "hidden")
         experts, renormalize = len(router), check_flag("renormalize", renormalize)
         top_k = check_integer("top_k", top_k, 1, min(experts, MAX_EXPERTS_PER_TOKEN))
-        routing = Routing(experts, top_k, tokens, *map(call.allocate, Routing.sizes(experts, top_k, tokens)))
+        routing = Routing.allocate(call.allocate, experts, top_k, self.count.capacity)
         scaled = call.put_rows(call.xp.asarray(router) * call.xp.asarray(self._norm_array))
-        self.stream.norm_and_route(routing, scaled, self.norm, self.rows, renormalize)
+        norm_and_route(self.residual, self.norm, scaled, routing, self.count, renormalize)
         return routing
 
 
 def rms_norm(x: Array, norm: Array | None = None, *, epsilon: float = 1e-6, format: str = "q8_0") -> Array:
     """x / sqrt(mean(x * x) + epsilon) * norm over the last axis, rounded as `round_activations` does."""
     with calling(x, norm) as call:
-        residual = _Residual(call, x, norm, epsilon, check_format(format))
-        stream = residual.stream
-        stream.norm(residual.norm, residual.rows)
-        return call.get_inputs(stream.format, stream.normalized, residual.rows.capacity, stream.hidden)
+        rows = _Rows(call, x, norm, epsilon, check_format(format))
+        rows.residual.normalize(rows.norm, rows.count)
+        return call.get_inputs(rows.norm.output, rows.count.capacity, rows.residual.hidden)
 
 
 def softmax(x: Array) -> Array:
@@ -51,7 +57,14 @@ def softmax(x: Array) -> Array:
     with calling(x) as call:
         x = call.floats("x", x, "...", "classes")
         values = call.put(x)
-        call.kernels.launch("softmax", {}, (len(x), 1), _SOFTMAX_THREADS, values, x.shape[1])
+        call.kernels.launch(
+            "softmax",
+            {"kWarps": _SOFTMAX_WARPS},
+            (len(x), 1),
+            _SOFTMAX_WARPS * WARP_LANES,
+            values,
+            x.shape[1],
+        )
         return call.result(call.get(values, np.float32, *x.shape))
 
 
@@ -70,7 +83,7 @@ def route(
     are their softmax over the chosen experts, or without `renormalize` over all.
     """
     with calling(x, router, norm) as call:
-        routing = _Residual(call, x, norm, epsilon, check_format("q8_0")).route(router, top_k, renormalize)
+        routing = _Rows(call, x, norm, epsilon, check_format("q8_0")).route(router, top_k, renormalize)
         experts = call.get(routing.choices, np.int32, -1, routing.top_k)
         return call.result(experts), call.result(call.get(routing.gates, np.float32, -1, routing.top_k))
 
@@ -95,17 +108,17 @@ def moe(
     """
     with calling(x, router, gate, up, down, norm) as call:
         layout = check_format(format)
-        residual = _Residual(call, x, norm, epsilon, layout)
-        routing, stream, rows = residual.route(router, top_k, renormalize), residual.stream, residual.rows
+        rows = _Rows(call, x, norm, epsilon, layout)
+        routing, residual, count = rows.route(router, top_k, renormalize), rows.residual, rows.count
         gate = call.floats("gate", gate, "experts", "width", "hidden")
         up = call.floats("up", up, "experts", "width", "hidden")
         down = call.floats("down", down, "experts", "hidden", "width")
         gate_up, down = pack(call, layout, gate, up), pack(call, layout, down)
 
-        kernels, pairs = call.kernels, rows.capacity * routing.top_k
-        hidden = call.allocate(pairs * layout.input_row_bytes(gate.shape[1]))
-        outputs = call.allocate(pairs * padded(stream.hidden) * 4)
-        matmul(kernels, hidden, gate_up, stream.normalized, rows, Epilogue.SWIGLU, routing=routing)
-        matmul(kernels, outputs, down, hidden, rows, routing=routing)
-        stream.combine_and_norm(outputs, routing, 1.0, residual.norm, rows)
-        return call.get_rows(stream.residual, stream.hidden)
+        kernels, pairs = call.kernels, count.capacity * routing.top_k
+        hidden = Inputs.allocate(call.allocate, layout.inputs, pairs, gate.shape[1])
+        outputs = call.allocate(pairs * padded(residual.hidden) * 4)
+        matmul(kernels, hidden, gate_up, rows.norm.output, count, Epilogue.SWIGLU, routing=routing)
+        matmul(kernels, outputs, down, hidden, count, routing=routing)
+        residual.normalize(rows.norm, count, adding=Mixture(outputs, routing.gates, routing.top_k, 1.0))
+        return call.get_rows(residual.buffer, residual.hidden)

@@ -4,13 +4,14 @@ import numpy as np
 
 from cudarun.checks import check_choice
 from cudarun.cuda.driver.launch import Kernels
+from cudarun.cuda.launchers.layout import Inputs, MatrixShape, PackedMatrix, padded
 from cudarun.cuda.launchers.matmul import Epilogue
 from cudarun.cuda.launchers.matmul import matmul as launch_matmul
-from cudarun.cuda.launchers.packing import MatrixShape, PackedMatrix, Packer
-from cudarun.cuda.launchers.residual import score_experts
+from cudarun.cuda.launchers.packing import Packer
+from cudarun.cuda.launchers.routing import score_experts
 from cudarun.cuda.launchers.tiling import Tiling, choose_tiling
-from cudarun.cuda.layout import Format, padded
 from cudarun.errors import RequestError
+from cudarun.model.formats import WeightFormat
 from cudarun.ops.call import Array, Call, calling, check_format, to_host
 
 _STAGING_BYTES = 16 << 20
@@ -37,7 +38,7 @@ class Quantized:
         return self._packed
 
 
-def pack(call: Call, format: Format, *matrices: Array) -> PackedMatrix:
+def pack(call: Call, format: WeightFormat, *matrices: Array) -> PackedMatrix:
     """Interleaves the rows of matrices, or of stacks of experts, through the loader's own path."""
     *experts, rows, columns = matrices[0].shape
     shape = MatrixShape(format, rows * len(matrices), columns, *experts)
@@ -71,7 +72,7 @@ def round_activations(x: Array, format: str = "q8_0") -> Array:
     """x [..., columns] as a matmul sees it: int8 with a float32 scale for every 32 columns, or bf16."""
     with calling(x) as call:
         x, layout = call.floats("x", x, "...", "columns"), check_format(format)
-        return call.get_inputs(layout, call.put_inputs(layout, x), *x.shape)
+        return call.get_inputs(call.put_inputs(layout.inputs, x), *x.shape)
 
 
 def matmul(x: Array, matrix: Quantized | Array, kernel: str = "auto") -> Array:
@@ -90,7 +91,7 @@ def matmul(x: Array, matrix: Quantized | Array, kernel: str = "auto") -> Array:
         packed = matrix._for(call)
         shape, tiling = packed.shape, _tiling(call, matrix, kernel)
         output = call.allocate(len(x) * padded(shape.rows) * 4)
-        inputs = call.put_inputs(shape.format, x)
+        inputs = call.put_inputs(shape.format.inputs, x)
         launch_matmul(call.kernels, output, packed, inputs, call.rows(len(x)), tiling=tiling)
         return call.get_rows(output, shape.rows)
 
@@ -99,8 +100,7 @@ def _tiling(call: Call, matrix: Quantized, kernel: str) -> Tiling | None:
     if kernel == "auto":
         return None
     name, tokens = _KERNELS[kernel]
-    device = call.kernels.device
-    tiling = choose_tiling(matrix._packed.shape, tokens, False, device.shared_limit, device.multiprocessors)
+    tiling = choose_tiling(matrix._packed.shape, tokens, False, call.kernels.device.architecture)
     if tiling.kernel != name:
         raise RequestError(
             f"kernel={kernel!r} cannot multiply a {matrix.format} matrix of {list(matrix.shape)}; use 'auto'"
@@ -124,7 +124,7 @@ def swiglu(x: Array, gate: Array, up: Array, *, format: str = "q8_0") -> Array:
     with calling(x, gate, up) as call:
         x, layout = call.floats("x", x, "...", "columns"), check_format(format)
         gate, up = call.floats("gate", gate, "width", "columns"), call.floats("up", up, "width", "columns")
-        output = call.allocate(len(x) * layout.input_row_bytes(len(gate)))
-        matrix, inputs = pack(call, layout, gate, up), call.put_inputs(layout, x)
+        output = Inputs.allocate(call.allocate, layout.inputs, len(x), len(gate))
+        matrix, inputs = pack(call, layout, gate, up), call.put_inputs(layout.inputs, x)
         launch_matmul(call.kernels, output, matrix, inputs, call.rows(len(x)), Epilogue.SWIGLU)
-        return call.get_inputs(layout, output, len(x), len(gate))
+        return call.get_inputs(output, len(x), len(gate))

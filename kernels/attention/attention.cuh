@@ -7,7 +7,6 @@
 #include "format.cuh"
 #include "kv_cache.cuh"
 
-constexpr int kChunkTiles = 4;
 constexpr int kColumns = kHeads * kHeadSize;  // of the result, a matmul input row
 constexpr int kInputSlices = (kColumns + kSliceColumns - 1) / kSliceColumns;
 constexpr int kKeyWords = kKeyGroups * 8;

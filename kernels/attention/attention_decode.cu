@@ -1,8 +1,8 @@
 // Split-K attention for rows that are their sequence's only one in the step, with RoPE and the
-// cache write of rope.cuh. Each item of the work list is one chunk of one row, and gives one part.
-// `inputs` may be given only if no row has a second part; see Destination.
-// blockIdx.y is the KV head, and blocks take the items in turn. A warp takes one tile, from global
-// memory straight into registers; the KV head's query heads are the rows of its mma.
+// cache write of rope.cuh. Each item of the work list is one chunk of one row, and gives one
+// partial. `inputs` may be given only if no row has a second partial; see Destination. blockIdx.y
+// is the KV head, and blocks take the items in turn. A warp takes one tile, from global memory
+// straight into registers; the KV head's query heads are the rows of its mma.
 #include "attention_results.cuh"
 #include "rope.cuh"
 
@@ -66,21 +66,21 @@ __device__ __forceinline__ Octet fold_tiles(Softmax& softmax, const TileResult* 
 }
 
 extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, kResidentBlocks)
-    attention_decode(float* part_outputs, Softmax* part_softmaxes, int4* inputs,
-                     CacheTile* const* page_table, const float* qkv, const float* parameters,
-                     const float2* angles, const Item* items, const int* item_count,
-                     int pages_per_slot, int layer, float epsilon, float scale) {
+    attention_decode(float* partial_outputs, Softmax* partial_softmaxes, int4* inputs,
+                     char* const* page_table, int pages_per_slot, int page_offset, const float* qkv,
+                     const float* parameters, const float2* angles, const Item* items,
+                     const int* item_count, float epsilon, float scale) {
   static_assert(kGroup <= 16, "the query heads fit one mma");
   __shared__ __align__(16) Bits16 queries[kGroup][kPaddedHead];
   __shared__ TileResult results[kChunkTiles];
-  const Destination destination = {part_outputs, part_softmaxes, inputs};
-  const Cache cache = {page_table, pages_per_slot, layer};
+  const Destination destination = {partial_outputs, partial_softmaxes, inputs};
+  const Cache cache = {page_table, pages_per_slot, page_offset};
   const int kv_head = blockIdx.y;
-  const int parts = *item_count;
+  const int partials = *item_count;
   let_next_kernel_start();
 
-  for (int part = blockIdx.x; part < parts; part += gridDim.x) {
-    const Item item = items[part];
+  for (int partial = blockIdx.x; partial < partials; partial += gridDim.x) {
+    const Item item = items[partial];
     const int first_page = item.chunk * kChunkTiles;
     const int last_page = item.position / kPageTokens;
     const int page = first_page + warp_index();
@@ -110,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, kResidentBlocks)
       const int column = (first + lane_index()) % kOutputWords * 8;
       Softmax softmax = {kNoMaximum, 0.f};
       const Octet output = fold_tiles(softmax, results, last_page - first_page + 1, head, column);
-      destination.write(item.row, part, kv_head * kGroup + head, column, output, softmax, live);
+      destination.write(item.row, partial, kv_head * kGroup + head, column, output, softmax, live);
     }
   }
 }

@@ -1,12 +1,12 @@
 // Tiled causal attention for runs of rows at consecutive positions. Each row is finished, or if
-// `inputs` is null gives one part, with all its chunks already folded; see Destination.
+// `inputs` is null gives one partial, with all its chunks already folded; see Destination.
 //   queries  [rows, kHeads, kPaddedHead] f16
 // A block takes one item and one KV head. Its kWarps x 16 queries are the item's rows times that
 // head's query heads. It walks the cache tiles in order, through kStages stages of shared memory.
 #include "attention_results.cuh"
 #include "attention_staged.cuh"
 
-constexpr int kWarps = 8;  // two teams of four
+static_assert(kWarps == 8, "two teams of four");
 // Given a stage to spare, the second team runs half a tile behind the first, so that one's softmax
 // overlaps the other's matrix products. Either way each team calls publish once for each tile.
 constexpr bool kStaggered = kStages > 2;
@@ -17,7 +17,7 @@ struct Item {
   int rows;  // at most kWarps * 16 / kGroup
   int slot;
   int first_position;
-  int first_part;
+  int first_partial;
 };
 
 // The state of a lane's two queries.
@@ -100,7 +100,7 @@ __device__ __forceinline__ void write_results(const Destination& destination,
       const int index = (first + lane_index()) / kOutputWords;
       const int column = (first + lane_index()) % kOutputWords * 8;
       const int row = row_of(half * 8 + index);
-      destination.write(item.first_row + row, item.first_part + row, head_of(half * 8 + index),
+      destination.write(item.first_row + row, item.first_partial + row, head_of(half * 8 + index),
                         column, load_octet(&results.outputs[index % 8][column]),
                         results.softmaxes[index % 8], index < 8 && row < item.rows);
     }
@@ -109,12 +109,13 @@ __device__ __forceinline__ void write_results(const Destination& destination,
 }
 
 extern "C" __global__ void __launch_bounds__(kWarps * 32)
-    attention_prefill(float* part_outputs, Softmax* part_softmaxes, int4* inputs,
-                      CacheTile* const* page_table, const Bits16* queries, const Item* items,
-                      const int* item_count, int pages_per_slot, int layer, float scale) {
+    attention_prefill(float* partial_outputs, Softmax* partial_softmaxes, int4* inputs,
+                      char* const* page_table, int pages_per_slot, int page_offset,
+                      const Bits16* queries, const Item* items, const int* item_count,
+                      float scale) {
   let_next_kernel_start();
   if (blockIdx.x / kKvHeads >= *item_count) return;
-  const Cache cache = {page_table, pages_per_slot, layer};
+  const Cache cache = {page_table, pages_per_slot, page_offset};
   const Item item = items[blockIdx.x / kKvHeads];
   const int pages = (item.first_position + item.rows - 1) / kPageTokens + 1;
   const auto tile_of = [&](int page) {
@@ -167,5 +168,5 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32)
     total.fold_in<1>(chunk.softmax,
                      [&](auto& words, int first) { words[0] = chunk.output[first]; });
   }
-  write_results({part_outputs, part_softmaxes, inputs}, total, item);
+  write_results({partial_outputs, partial_softmaxes, inputs}, total, item);
 }

@@ -1,5 +1,5 @@
 // How attention's results leave a block: from a warp's fragments through shared memory, and then an
-// octet a thread, either as a part for attention_merge.cu or finished.
+// octet a thread, either as a partial for attention_merge.cu or finished.
 #pragma once
 #include "attention.cuh"
 
@@ -22,22 +22,22 @@ struct __align__(16) Results {
 };
 
 struct Destination {
-  float* part_outputs;      // [parts, kHeads, kHeadSize], not yet divided by the sum
-  Softmax* part_softmaxes;  // [parts, kHeads]
-  int4* inputs;             // [rows] matmul input rows, or null to write parts
+  float* partial_outputs;      // [partials, kHeads, kHeadSize], not yet divided by the sum
+  Softmax* partial_softmaxes;  // [partials, kHeads]
+  int4* inputs;                // [rows] matmul input rows, or null to write partials
 
-  // The whole warp calls this. For `inputs`, a quad holds one block of 32 columns.
-  __device__ __forceinline__ void write(int row, int part, int head, int column, Octet output,
+  // The whole warp calls this. For `inputs`, adjacent lanes hold each block of the format.
+  __device__ __forceinline__ void write(int row, int partial, int head, int column, Octet output,
                                         const Softmax& softmax, bool live) const {
     if (inputs) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) output.value[i] *= fast_reciprocal(softmax.sum);
-      store_input(inputs + row * kInputRowWords<kInputSlices>, kInputSlices,
-                  head * kHeadSize + column, output, live);
+      Inputs::store(input_row<Inputs, kInputSlices>(inputs, row), kInputSlices,
+                    head * kHeadSize + column, output, live);
     } else if (live) {
-      const size_t query = static_cast<size_t>(part) * kHeads + head;
-      store_octet(part_outputs + query * kHeadSize + column, output);
-      if (column == 0) part_softmaxes[query] = softmax;
+      const size_t query = static_cast<size_t>(partial) * kHeads + head;
+      store_octet(partial_outputs + query * kHeadSize + column, output);
+      if (column == 0) partial_softmaxes[query] = softmax;
     }
   }
 };

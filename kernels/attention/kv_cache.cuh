@@ -1,4 +1,5 @@
-// The KV cache. A page holds 64 positions, as [layer][KV head] tiles in mma fragment order:
+// The KV cache. A page holds 64 positions, and each layer has a range of it. That
+// is a tile for each KV head, in mma fragment order:
 //   keys    [kKeyGroups of 32 dimensions][64 positions][32]
 //   values  [2 halves of 32 positions][kHeadSize][32, in value_slot order]
 //   ranges  int8 only: the largest magnitude of each key, then of each value; f16, in slot order
@@ -7,7 +8,7 @@
 #pragma once
 #include "common.cuh"
 
-constexpr int kPageTokens = 64;
+static_assert(kPageTokens == 64, "the layout of a tile assumes it");
 constexpr int kHeadSize = HEAD_SIZE;
 constexpr int kGroup = kHeads / kKvHeads;  // query heads per KV head
 constexpr int kKeyGroups = (kHeadSize + 31) / 32;
@@ -32,12 +33,13 @@ struct __align__(16) CacheTile {
 
 // page_table is [slots, pages_per_slot] of page addresses.
 struct Cache {
-  CacheTile* const* page_table;
+  char* const* page_table;
   int pages_per_slot;
-  int layer;
+  int offset;  // of this layer's tiles in a page
 
   __device__ __forceinline__ CacheTile* tile(int slot, int page, int kv_head) const {
-    return as_global(page_table[slot * pages_per_slot + page]) + layer * kKvHeads + kv_head;
+    char* tiles = as_global(page_table[slot * pages_per_slot + page]) + offset;
+    return reinterpret_cast<CacheTile*>(tiles) + kv_head;
   }
 };
 

@@ -6,8 +6,8 @@ struct Entry {
   Bits64 address;
 };
 
-extern "C" __global__ void __launch_bounds__(128)
+extern "C" __global__ void __launch_bounds__(kThreads)
     scatter(Bits64* page_table, const Entry* entries, int count) {
-  const int entry = blockIdx.x * 128 + threadIdx.x;
+  const int entry = blockIdx.x * kThreads + threadIdx.x;
   if (entry < count) page_table[entries[entry].index] = entries[entry].address;
 }

@@ -1,5 +1,6 @@
 // Small tools that most kernels use. Constants that no file defines, such as kHidden, are the
-// model's dimensions and the launcher's tile sizes: cudarun/cuda/ puts them in front of the source.
+// model's dimensions and the launcher's tile sizes, and types such as Weights and Inputs are
+// formats. cudarun/cuda/launchers/ puts them in front of the source.
 #pragma once
 #include "ptx.cuh"
 

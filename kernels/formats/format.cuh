@@ -1,23 +1,42 @@
-// How weights and matmul inputs are stored and multiplied. Both formats offer the same names.
+// How weights and matmul inputs are stored and multiplied.
 //
-// A matrix is [tile of 16 rows][slice of 256 columns], padded with zeros, and each of these units
-// is kUnitWords 16-byte words in mma fragment order. Quad g holds rows 2g and 2g + 1 of the tile.
-// An input row is the value words of all its slices, then their scale words.
+// A matrix is [tile of 16 rows][slice of 256 columns], padded with zeros. Each of these units is
+// some 16-byte words, in the order in which the lanes of a warp load them for mma.sync. Quad g
+// holds rows 2g and 2g + 1 of the tile. An input row is the value words of all its slices, and then
+// their scale words.
 //
 // Every matmul computes an output in one order: each slice is summed from zero, half by half, and
 // the slices are added from first to last. So the bits do not depend on the kernel or the batch.
+//
+// A format is a struct in a file of its own, which the launcher names (cudarun/model/formats/).
+// An input format has:
+//   kValueWords, kScaleWords, kSliceWords   the size of one slice of one row
+//   kBlockColumns                           how many adjacent columns are rounded together
+//   Half, load_half                         a lane's share of half a slice of 8 tokens
+//   store, load                             an octet of a row, from floats and back
+// A weight format has:
+//   Inputs, kUnitWords                      the format that it multiplies, and the size of a unit
+//   Half, load_half                         a lane's share of half a unit
+//   multiply, and perhaps multiply_dp4a     the product of two such halves
+//   store, load                             a row of a unit, from floats and back
+//   kHoldsQ8, and if so store_q8            whether Q8_0 blocks from a file are kept as they are
 #pragma once
 #include "common.cuh"
 
 constexpr int kTileRows = 16;
 constexpr int kSliceColumns = 256;
 
-#if BF16_WEIGHTS
-#include "format_bf16.cuh"
-#else
-#include "format_q8.cuh"
-#endif
-
 // The stride of input rows: whole 128-byte lines.
-template <int kRowSlices>
-constexpr int kInputRowWords = (kRowSlices * (kValueWords + kScaleWords) + 7) / 8 * 8;
+template <class Format, int kRowSlices>
+constexpr int kInputRowWords = (kRowSlices * Format::kSliceWords + 7) / 8 * 8;
+
+// Row `row` of input rows that have kRowSlices slices.
+template <class Format, int kRowSlices, class Word>
+__device__ __forceinline__ Word* input_row(Word* rows, size_t row) {
+  return rows + row * kInputRowWords<Format, kRowSlices>;
+}
+
+template <class Vector>
+__device__ __forceinline__ auto element(const Vector& vector, int index) {
+  return index == 0 ? vector.x : index == 1 ? vector.y : index == 2 ? vector.z : vector.w;
+}

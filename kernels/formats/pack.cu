@@ -8,7 +8,6 @@
 
 enum Source { kFloat32, kFloat16, kBfloat16, kQ8, kRandom };
 
-constexpr int kPackWarps = 8;
 constexpr int kQ8BlockHalves = 17;  // a scale and 32 bytes
 
 __device__ __forceinline__ float read_value(const void* source, size_t index, int seed, float std) {
@@ -24,32 +23,39 @@ __device__ __forceinline__ float read_value(const void* source, size_t index, in
   return static_cast<int>(hash(hash(0, seed), index) >> 32) * kUnitVariance * std;
 }
 
-extern "C" __global__ void __launch_bounds__(kPackWarps * 32)
+// Moves the lane's octet of a Q8_0 source without rounding, if the format can hold that.
+template <class Format>
+__device__ __forceinline__ bool move_q8(int4* unit, int row, const void* source, size_t index,
+                                        bool live) {
+  if constexpr (Format::kHoldsQ8) {
+    if (live) {
+      const Bits16* block = static_cast<const Bits16*>(source) + index / 32 * kQ8BlockHalves;
+      const Bits16* pairs = block + 1 + quad_lane() * 4;
+      Format::store_q8(unit, row, {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16}, block[0]);
+    }
+  }
+  return Format::kHoldsQ8;
+}
+
+extern "C" __global__ void __launch_bounds__(kWarps * 32)
     pack(int4* packed, const void* source, int first, int count, int rows, int columns,
          int padded_rows, int offset, int stride, int seed, float std) {
-  const int source_row = blockIdx.x * kPackWarps + warp_index();
+  const int source_row = blockIdx.x * kWarps + warp_index();
   if (source_row >= count) return;
   const int expert = (first + source_row) / rows;
   const int row = offset + (first + source_row) % rows * stride;
   const size_t tile = (static_cast<size_t>(expert) * padded_rows + row) / kTileRows;
-  int4* unit = packed + (tile * gridDim.y + blockIdx.y) * kUnitWords;
+  int4* unit = packed + (tile * gridDim.y + blockIdx.y) * Weights::kUnitWords;
   const int column = blockIdx.y * kSliceColumns + lane_index() * 8;
   const size_t index = static_cast<size_t>(source_row) * columns + column;
 
-#if !BF16_WEIGHTS
-  if (kSource == kQ8) {  // moved without rounding
-    if (column >= columns) return;
-    const Bits16* block = static_cast<const Bits16*>(source) + index / 32 * kQ8BlockHalves;
-    const Bits16* pairs = block + 1 + quad_lane() * 4;
-    store_quantized(unit, row % kTileRows, {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16},
-                    block[0]);
+  if (kSource == kQ8 && move_q8<Weights>(unit, row % kTileRows, source, index, column < columns)) {
     return;
   }
-#endif
   Octet octet;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     octet.value[i] = column + i < columns ? read_value(source, index + i, seed, std) : 0.f;
   }
-  store_weights(unit, row % kTileRows, octet);
+  Weights::store(unit, row % kTileRows, octet);
 }

@@ -5,7 +5,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
     gemm_split_k(void* output, const int4* weights, const int4* inputs, const int* counts,
                  const int* members, int capacity, float scale) {
   split_k_matmul({output, weights, inputs, counts, members, capacity, scale},
-                 [](float4& sum, const WeightHalf& weight_half, const InputHalf& input_half) {
-                   multiply_half(sum, weight_half, input_half);
+                 [](float4& sum, const Weights::Half& weight_half, const Inputs::Half& input_half) {
+                   Weights::multiply(sum, weight_half, input_half);
                  });
 }

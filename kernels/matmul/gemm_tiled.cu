@@ -46,8 +46,8 @@ struct WeightCopier {
   }
 };
 
-// A thread's share in copying one part of the tokens' slices: kWords words, which start at word
-// kInRow of an input row and kInStage of a token's place in a stage.
+// A thread's share in copying the values or the scales of the tokens' slices: kWords words, which
+// start at word kInRow of an input row and kInStage of a token's place in a stage.
 template <int kWords, int kInRow, int kInStage>
 struct InputCopier {
   static constexpr int kTokenThreads = kWords >= 8 ? 8 : 2;
@@ -93,19 +93,19 @@ __device__ __forceinline__ void multiply_stage(Sums& total, const int4* units, c
   Sums slice = {};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    WeightHalf weights[kWarpTiles];
+    Weights::Half weights[kWarpTiles];
 #pragma unroll
     for (int tile = 0; tile < kWarpTiles; ++tile) {
-      weights[tile] = load_weight_half(units + tile * kUnitWords, half, LoadShared());
+      weights[tile] = Weights::load_half(units + tile * kUnitWords, half, LoadShared());
     }
 #pragma unroll
     for (int column = 0; column < kColumns; ++column) {
       const int4* values = tokens + (column * 8 + quad_index()) * kTokenWords;
       const int4* even = tokens + (column * 8 + quad_lane() * 2) * kTokenWords + kValueWords;
-      const InputHalf inputs = load_input_half(values, even, even + kTokenWords, half);
+      const Inputs::Half inputs = Inputs::load_half(values, even, even + kTokenWords, half);
 #pragma unroll
       for (int tile = 0; tile < kWarpTiles; ++tile) {
-        multiply_half(slice[tile][column], weights[tile], inputs);
+        Weights::multiply(slice[tile][column], weights[tile], inputs);
         if (half == 1) add_slice(total[tile][column], slice[tile][column]);
       }
     }

@@ -7,10 +7,15 @@
 #pragma once
 #include "format.cuh"
 
+using Inputs = Weights::Inputs;
+constexpr int kUnitWords = Weights::kUnitWords;
+constexpr int kValueWords = Inputs::kValueWords;
+constexpr int kScaleWords = Inputs::kScaleWords;
+
 enum Epilogue {
   kStore,       // output [tokens, kOutputWidth] f32 = scale * product
   kAccumulate,  // output += scale * product
-  kSwiGlu,      // even rows gate odd rows; output is matmul input rows of kOutputWidth columns
+  kSwiGlu,      // even rows gate odd rows; output is input rows in the format Outputs
 };
 
 // The kernel just before the gate and up matmul writes the routing. The down matmul starts only
@@ -70,7 +75,7 @@ __device__ __forceinline__ int member(const Operands& operands, const Group& gro
 }
 
 __device__ __forceinline__ int input_offset(int output_row) {
-  return static_cast<unsigned>(output_row) / kFanOut * kInputRowWords<kSlices>;
+  return static_cast<unsigned>(output_row) / kFanOut * kInputRowWords<Inputs, kSlices>;
 }
 
 __device__ __forceinline__ const int4* tile_weights(const Operands& operands, const Group& group,
@@ -88,10 +93,12 @@ __device__ __forceinline__ float swiglu(float gate, float up) {
 }
 
 // Writes the results of kBlockTiles adjacent tiles for a group of up to kTokens tokens. SwiGLU's
-// pass through shared memory, because a block of 32 quantised outputs spans four tiles.
+// pass through shared memory, because a block of outputs that are rounded together spans several
+// tiles.
 template <int kBlockTiles, int kTokens, int kBlockThreads>
 struct Writer {
-  static_assert(kEpilogue != kSwiGlu || kBlockTiles % 4 == 0, "whole blocks of outputs");
+  static_assert(kEpilogue != kSwiGlu || kBlockTiles * 8 % Outputs::kBlockColumns == 0,
+                "whole blocks of outputs");
   static constexpr int kStagedStride = kBlockTiles * 8 + 4;
   static constexpr int kPaddedTokens = (kTokens + 7) / 8 * 8;
 
@@ -167,10 +174,10 @@ struct Writer {
       if (first + warp_index() * 32 >= group.size * kBlockTiles) break;
       const int token = (first + threadIdx.x) / kBlockTiles;
       const int tile = (first + threadIdx.x) % kBlockTiles;
-      int4* row =
-          output_row(static_cast<int4*>(operands.output), kInputRowWords<kOutputSlices>, token);
-      store_input(row, kOutputSlices, (first_tile + tile) * 8,
-                  load_octet(staged + token * kStagedStride + tile * 8), token < group.size);
+      int4* row = output_row(static_cast<int4*>(operands.output),
+                             kInputRowWords<Outputs, kOutputSlices>, token);
+      Outputs::store(row, kOutputSlices, (first_tile + tile) * 8,
+                     load_octet(staged + token * kStagedStride + tile * 8), token < group.size);
     }
   }
 };

@@ -10,7 +10,7 @@ struct LoadStreaming {
   __device__ int4 operator()(const int4* address) const { return load_streaming(address); }
 };
 
-constexpr int kRowWords = kSlices * (kValueWords + kScaleWords);
+constexpr int kRowWords = kSlices * Inputs::kSliceWords;
 constexpr int kSharedRowWords = kRowWords + 1;  // an odd stride spreads the tokens over the banks
 
 // By one warp.
@@ -22,7 +22,7 @@ __device__ __forceinline__ void copy_row(int4* shared, const int4* global) {
   }
 }
 
-// multiply(sum, weights, inputs) adds half a slice, as multiply_half does.
+// multiply(sum, weights, inputs) adds half a slice, as Weights::multiply does.
 template <class Multiply>
 __device__ __forceinline__ void split_k_matmul(const Operands& operands, Multiply multiply) {
   static_assert(kGroupSize <= 32, "a lane keeps one token");
@@ -39,12 +39,12 @@ __device__ __forceinline__ void split_k_matmul(const Operands& operands, Multipl
   if (group.size <= 0) return;
   const int first_tile = blockIdx.x * kTiles;
   const int4* own_units = tile_weights(operands, group, first_tile) + warp_index() * kUnitWords;
-  WeightHalf ring[kDepth][2];
+  Weights::Half ring[kDepth][2];
   const auto fetch = [&](int round) {
     if (round >= kRounds || !has_unit(round)) return;
     const int4* unit = own_units + round * kWarps * kUnitWords;
-    ring[round % kDepth][0] = load_weight_half(unit, 0, LoadStreaming());
-    ring[round % kDepth][1] = load_weight_half(unit, 1, LoadStreaming());
+    ring[round % kDepth][0] = Weights::load_half(unit, 0, LoadStreaming());
+    ring[round % kDepth][1] = Weights::load_half(unit, 1, LoadStreaming());
   };
 #pragma unroll
   for (int round = 0; round < kDepth; ++round) fetch(round);
@@ -56,7 +56,7 @@ __device__ __forceinline__ void split_k_matmul(const Operands& operands, Multipl
   const Writer<kTiles, kGroupSize, kWarps * 32> writer(operands, group);
   float4* sums = reinterpret_cast<float4*>(dynamic_shared());  // [kColumns, kUnits, 32]
   int4* shared_rows = dynamic_shared() + kColumns * kUnits * 32;
-  const auto input_row = [&](int token) -> const int4* {
+  const auto token_row = [&](int token) -> const int4* {
     return kSharesInputs ? shared_rows + token * kSharedRowWords : global_row(token);
   };
   wait_for_previous_kernel();
@@ -78,12 +78,12 @@ __device__ __forceinline__ void split_k_matmul(const Operands& operands, Multipl
 #pragma unroll
     for (int column = 0; column < kColumns; ++column) {
       if (!kSharesInputs && column > 0 && column * 8 >= group.size) break;
-      const int4* values = input_row(column * 8 + quad_index()) + slice * kValueWords;
-      const int4* even = input_row(column * 8 + quad_lane() * 2) + scales;
-      const int4* odd = input_row(column * 8 + quad_lane() * 2 + 1) + scales;
+      const int4* values = token_row(column * 8 + quad_index()) + slice * kValueWords;
+      const int4* even = token_row(column * 8 + quad_lane() * 2) + scales;
+      const int4* odd = token_row(column * 8 + quad_lane() * 2 + 1) + scales;
       float4 sum = {};
-      multiply(sum, ring[round % kDepth][0], load_input_half(values, even, odd, 0));
-      multiply(sum, ring[round % kDepth][1], load_input_half(values, even, odd, 1));
+      multiply(sum, ring[round % kDepth][0], Inputs::load_half(values, even, odd, 0));
+      multiply(sum, ring[round % kDepth][1], Inputs::load_half(values, even, odd, 1));
       sums[(column * kUnits + unit) * 32 + lane_index()] = sum;
     }
     fetch(round + kDepth);

@@ -14,7 +14,7 @@ extern "C" __global__ void __launch_bounds__(kSlices * 32)
   if (row >= *row_count) return;
   const int token = tokens[row] < 0 ? last_samples[slots[row]] : tokens[row];
   const size_t unit = static_cast<size_t>(token / kTileRows) * kSlices + warp_index();
-  Octet octet = load_weights(table + unit * kUnitWords, token % kTileRows);
+  Octet octet = Weights::load(table + unit * Weights::kUnitWords, token % kTileRows);
 #pragma unroll
   for (int i = 0; i < 8; ++i) octet.value[i] *= scale;
   store_octet(residual + (row * kSlices * 32 + threadIdx.x) * 8, octet);

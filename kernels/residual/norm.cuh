@@ -16,6 +16,6 @@ __device__ __forceinline__ float normalize(int4* inputs, Octet octet, const Octe
   const float inverse_rms = fmaf(0.f, total, fast_rsqrt(fmaf(total, 1.f / kHidden, epsilon)));
 #pragma unroll
   for (int i = 0; i < 8; ++i) octet.value[i] = octet.value[i] * inverse_rms * weights.value[i];
-  store_input(inputs + blockIdx.x * kInputRowWords<kSlices>, kSlices, threadIdx.x * 8, octet);
+  Inputs::store(input_row<Inputs, kSlices>(inputs, blockIdx.x), kSlices, threadIdx.x * 8, octet);
   return inverse_rms;
 }

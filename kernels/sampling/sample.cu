@@ -6,7 +6,6 @@
 // tests a draw against fixed-point mass, whose sum has no order.
 #include "sampling.cuh"
 
-constexpr int kSampleWarps = 32;
 constexpr int kSampleThreads = kSampleWarps * 32;
 
 struct Result {
@@ -118,29 +117,30 @@ __device__ __forceinline__ int draw_filtered(const float* logits, const Request&
 
 extern "C" __global__ void __launch_bounds__(kSampleThreads)
     sample(Result* results, Result* top_results, int* last_samples, const float* logits,
-           const Part* parts, const Request* requests, const int* output_count) {
+           const Summary* summaries, const Request* requests, const int* output_count) {
   const size_t output = blockIdx.x;
   if (output >= *output_count) return;
   const Request request = requests[output];
   logits += output * kLogitWidth;
-  parts += output * kParts;
+  summaries += output * kSegments;
   wait_for_previous_kernel();
 
-  // Every warp folds the parts for itself.
+  // Every warp folds the summaries for itself.
   float maximum = minus_infinity();
   Rank best = 0;
   Rank drawn = 0;
-  for (int part = lane_index(); part < kParts; part += 32) {
-    maximum = fmaxf(maximum, parts[part].maximum);
-    best = Max()(best, parts[part].best);
-    drawn = Max()(drawn, parts[part].drawn);
+  for (int segment = lane_index(); segment < kSegments; segment += 32) {
+    maximum = fmaxf(maximum, summaries[segment].maximum);
+    best = Max()(best, summaries[segment].best);
+    drawn = Max()(drawn, summaries[segment].drawn);
   }
   maximum = reduce_lanes(maximum, Max());
   best = reduce_lanes(best, Max());
   drawn = reduce_lanes(drawn, Max());
   float sum = 0.f;
-  for (int part = lane_index(); part < kParts; part += 32) {
-    sum = fmaf(parts[part].sum, fast_exp2((parts[part].maximum - maximum) * kLog2E), sum);
+  for (int segment = lane_index(); segment < kSegments; segment += 32) {
+    sum = fmaf(summaries[segment].sum, fast_exp2((summaries[segment].maximum - maximum) * kLog2E),
+               sum);
   }
   const float log_sum = logf(reduce_lanes(sum, Add()));
   const auto result_of = [&](int token) {

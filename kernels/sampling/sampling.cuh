@@ -5,9 +5,8 @@
 #pragma once
 #include "common.cuh"
 
-constexpr int kPartThreads = 256;
-constexpr int kPartTokens = kPartThreads * 8;
-constexpr int kParts = (kVocab + kPartTokens - 1) / kPartTokens;
+constexpr int kSegmentThreads = kSegmentTokens / 8;
+constexpr int kSegments = (kVocab + kSegmentTokens - 1) / kSegmentTokens;
 
 struct __align__(8) Adjustment {
   float bias;
@@ -42,8 +41,8 @@ __device__ __forceinline__ Rank rank_of(float value, int token) {
 __device__ __forceinline__ int token_of(Rank rank) { return kLastId - (rank & kLastId); }
 __device__ __forceinline__ float value_of(Rank rank) { return from_ordered(rank >> kIdBits); }
 
-// The summary of kPartTokens logits.
-struct Part {
+// The summary of a segment of the logits.
+struct Summary {
   float maximum;
   float sum;  // of exp(logit - maximum); NaN if a logit is not finite
   Rank best;  // by score

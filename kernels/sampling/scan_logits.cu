@@ -1,18 +1,18 @@
 // Summarises the logits for sample.cu: the softmax, the best token and an unfiltered draw.
-//   parts  [outputs, kParts]
-// One block per part, so that a single sequence's vocabulary spreads over the GPU.
+//   summaries  [outputs, kSegments]
+// One block per segment, so that a single sequence's vocabulary spreads over the GPU.
 #include "sampling.cuh"
 
-extern "C" __global__ void __launch_bounds__(kPartThreads)
-    scan_logits(Part* parts, const float* logits, const Request* requests,
+extern "C" __global__ void __launch_bounds__(kSegmentThreads)
+    scan_logits(Summary* summaries, const float* logits, const Request* requests,
                 const int* output_count) {
-  constexpr int kPartWarps = kPartThreads / 32;
+  constexpr int kSegmentWarps = kSegmentThreads / 32;
   let_next_kernel_start();
   const size_t output = blockIdx.y;
   if (output >= *output_count) return;
   const Request request = requests[output];
   const Noise noise(request);
-  const int first = blockIdx.x * kPartTokens + threadIdx.x * 8;
+  const int first = blockIdx.x * kSegmentTokens + threadIdx.x * 8;
   wait_for_previous_kernel();
 
   const Octet own = first < kVocab ? load_octet(logits + output * kLogitWidth + first) : Octet{};
@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(kPartThreads)
     best = Max()(best, rank_of(score, first + i));
     if (request.temperature > 0.f) drawn = Max()(drawn, noise.rank(score, first + i));
   }
-  maximum = reduce_block<kPartWarps>(maximum, Max());
+  maximum = reduce_block<kSegmentWarps>(maximum, Max());
   float sum = 0.f;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -35,8 +35,8 @@ extern "C" __global__ void __launch_bounds__(kPartThreads)
     const float logit = own.value[i];
     sum += logit > minus_infinity() ? fast_exp2((logit - maximum) * kLog2E) : not_a_number();
   }
-  sum = reduce_block<kPartWarps>(sum, Add());
-  best = reduce_block<kPartWarps>(best, Max());
-  drawn = reduce_block<kPartWarps>(drawn, Max());
-  if (threadIdx.x == 0) parts[output * kParts + blockIdx.x] = {maximum, sum, best, drawn};
+  sum = reduce_block<kSegmentWarps>(sum, Add());
+  best = reduce_block<kSegmentWarps>(best, Max());
+  drawn = reduce_block<kSegmentWarps>(drawn, Max());
+  if (threadIdx.x == 0) summaries[output * kSegments + blockIdx.x] = {maximum, sum, best, drawn};
 }

@@ -8,5 +8,5 @@ extern "C" __global__ void __launch_bounds__(32) pack_inputs(int4* inputs, const
   const size_t row = blockIdx.x;
   const int column = blockIdx.y * kSliceColumns + lane_index() * 8;
   const Octet octet = load_octet(values + row * kSlices * kSliceColumns + column);
-  store_input(inputs + row * kInputRowWords<kSlices>, kSlices, column, octet);
+  Format::store(input_row<Format, kSlices>(inputs, row), kSlices, column, octet);
 }

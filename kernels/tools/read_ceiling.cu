@@ -1,14 +1,14 @@
-// Reads 32 KB a block and does nothing with it: the bandwidth that other kernels are held against.
+// Reads memory and does nothing with it: the bandwidth that other kernels are held against.
 #include "common.cuh"
 
-extern "C" __global__ void __launch_bounds__(256) read_ceiling(int* folded, const int4* words) {
-  int4 word[8];
+extern "C" __global__ void __launch_bounds__(kThreads)
+    read_ceiling(int* folded, const int4* words) {
+  words += static_cast<size_t>(blockIdx.x) * kThreadWords * kThreads + threadIdx.x;
+  int4 word[kThreadWords];
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    word[i] = load_streaming(words + (static_cast<size_t>(blockIdx.x) * 8 + i) * 256 + threadIdx.x);
-  }
+  for (int i = 0; i < kThreadWords; ++i) word[i] = load_streaming(words + i * kThreads);
   int bits = 0;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) bits ^= word[i].x ^ word[i].y ^ word[i].z ^ word[i].w;
+  for (int i = 0; i < kThreadWords; ++i) bits ^= word[i].x ^ word[i].y ^ word[i].z ^ word[i].w;
   if (bits == 0x5eed) *folded = bits;  // keeps the loads alive
 }

@@ -4,21 +4,20 @@
 // One block per row.
 #include "common.cuh"
 
-constexpr int kSoftmaxWarps = 8;
-constexpr int kSoftmaxThreads = kSoftmaxWarps * 32;
+constexpr int kThreads = kWarps * 32;
 
-extern "C" __global__ void __launch_bounds__(kSoftmaxThreads) softmax(float* values, int columns) {
+extern "C" __global__ void __launch_bounds__(kThreads) softmax(float* values, int columns) {
   float* row = values + static_cast<size_t>(blockIdx.x) * columns;
   float maximum = minus_infinity();
-  for (int column = threadIdx.x; column < columns; column += kSoftmaxThreads) {
+  for (int column = threadIdx.x; column < columns; column += kThreads) {
     maximum = fmaxf(maximum, row[column]);
   }
-  maximum = reduce_block<kSoftmaxWarps>(maximum, Max());
+  maximum = reduce_block<kWarps>(maximum, Max());
   float sum = 0.f;
-  for (int column = threadIdx.x; column < columns; column += kSoftmaxThreads) {
+  for (int column = threadIdx.x; column < columns; column += kThreads) {
     row[column] = fast_exp2((row[column] - maximum) * kLog2E);
     sum += row[column];
   }
-  sum = reduce_block<kSoftmaxWarps>(sum, Add());
-  for (int column = threadIdx.x; column < columns; column += kSoftmaxThreads) row[column] /= sum;
+  sum = reduce_block<kWarps>(sum, Add());
+  for (int column = threadIdx.x; column < columns; column += kThreads) row[column] /= sum;
 }

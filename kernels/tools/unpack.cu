@@ -6,7 +6,7 @@
 
 extern "C" __global__ void __launch_bounds__(32) unpack(float* values, const int4* packed) {
   const size_t row = blockIdx.x;
-  const int4* unit = packed + (row / kTileRows * kSlices + blockIdx.y) * kUnitWords;
+  const int4* unit = packed + (row / kTileRows * kSlices + blockIdx.y) * Format::kUnitWords;
   const int column = blockIdx.y * kSliceColumns + lane_index() * 8;
-  store_octet(values + row * kSlices * kSliceColumns + column, load_weights(unit, row % kTileRows));
+  store_octet(values + row * kSlices * kSliceColumns + column, Format::load(unit, row % kTileRows));
 }

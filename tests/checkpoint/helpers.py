@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 import cudarun
-from cudarun.checkpoint.quantize import to_float32
+from cudarun.model.tensors import to_float32
 
 IDS = np.random.default_rng(0).integers(0, 259, 40).tolist()
 F32 = gguf.GGMLQuantizationType.F32
@@ -35,8 +35,8 @@ def assert_matches(path, model):
 
 
 def assert_same_weights(first, second):
-    assert first.parts.keys() == second.parts.keys()
-    for key in first.parts:
+    assert first.sources.keys() == second.sources.keys()
+    for key in first.sources:
         np.testing.assert_array_equal(
             to_float32(first.matrix(*key)), to_float32(second.matrix(*key)), str(key)
         )

@@ -60,8 +60,10 @@ def test_yarn_uses_its_stated_factor(tmp_path, positions):
     reference.save_pretrained(tmp_path)
     config = open_checkpoint(tmp_path, random_weights=True).config
     assert config.max_context == 131072
-    assert config.rope_magnitude == pytest.approx(1.138629)
-    np.testing.assert_allclose(config.rope_frequencies, LlamaRotaryEmbedding(reference).inv_freq, rtol=3e-7)
+    assert config.layers[0].mixer.rope.magnitude == pytest.approx(1.138629)
+    np.testing.assert_allclose(
+        config.layers[0].mixer.rope.frequencies, LlamaRotaryEmbedding(reference).inv_freq, rtol=3e-7
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*sliding window")

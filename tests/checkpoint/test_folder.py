@@ -7,7 +7,7 @@ import torch
 
 from cudarun import CheckpointError
 from cudarun.checkpoint import open_checkpoint
-from cudarun.checkpoint.quantize import to_float32
+from cudarun.model.tensors import to_float32
 from tests.checkpoint.helpers import (
     assert_matches,
     assert_same_weights,

@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType as TensorType
 
 from cudarun import CheckpointError
 from cudarun.checkpoint import open_checkpoint, stored
-from cudarun.checkpoint.quantize import quantize_q8_0
+from cudarun.model.formats.q8_0 import quantize_q8_0
 from tests.checkpoint.helpers import (
     F32,
     LLAMA3_ROPE,
@@ -213,6 +213,6 @@ def test_any_damaged_header_byte_gives_no_other_error(tmp_path, llama):
         original = data[position]
         data[position] ^= random.integers(1, 256, dtype=np.uint8)
         with contextlib.suppress(CheckpointError):
-            opened += open_checkpoint(path).config.layers == 2
+            opened += len(open_checkpoint(path).config.layers) == 2
         data[position] = original
     assert 0 < opened < 300

@@ -7,7 +7,7 @@ import pytest
 
 from cudarun import CheckpointError
 from cudarun.checkpoint import open_checkpoint
-from cudarun.checkpoint.quantize import to_float32
+from cudarun.model.tensors import to_float32
 from tests.checkpoint.helpers import edit_config, logits
 
 WEIGHTS = Path(__file__).parents[2] / "weights"
@@ -24,9 +24,10 @@ def shrink(name, folder):
 
 @pytest.mark.parametrize(("name", "billions"), [("qwen3-30b-a3b", 30.5), ("qwen3-8b", 8.2)])
 def test_benchmark_shape_needs_only_its_config(name, billions):
-    parts = open_checkpoint(WEIGHTS / name, random_weights=True).parts.values()
-    assert round(sum(part.shape[0] * part.shape[1] for part in parts) / 1e9, 1) == billions
-    assert len({part.seed for part in parts}) == len(parts)
+    checkpoint = open_checkpoint(WEIGHTS / name, random_weights=True)
+    assert round(checkpoint.config.count_parameters() / 1e9, 1) == billions
+    drawn = [source for key, source in checkpoint.sources.items() if not key.name.endswith("norm")]
+    assert len({matrix.seed for matrix in drawn}) == len(drawn)
 
 
 @pytest.mark.parametrize("as_gguf", [False, True])
@@ -58,9 +59,9 @@ def test_random_gguf_runs_and_repeats_nothing(tmp_path, name):
         open_checkpoint(tmp_path / "random.gguf"),
         open_checkpoint(tmp_path, random_weights=True),
     )
-    assert checkpoint.config.rope_frequencies == source.config.rope_frequencies
-    assert checkpoint.parts.keys() == source.parts.keys()
-    matrices = [checkpoint.matrix(*key) for key in checkpoint.parts if key[0] in ("gate", "up", "down")]
+    assert checkpoint.config.layers == source.config.layers
+    assert checkpoint.sources.keys() == source.sources.keys()
+    matrices = [checkpoint.matrix(*key) for key in checkpoint.sources if key[0] in ("gate", "up", "down")]
     assert len({matrix["values"].tobytes() for matrix in matrices}) == len(matrices)
     assert all((matrix["scale"] > 0).all() for matrix in matrices)
     assert len({row.tobytes() for row in checkpoint.matrix("embedding")}) == 2000

@@ -4,12 +4,14 @@ import torch
 import transformers
 
 from cudarun.checkpoint import open_checkpoint
-from cudarun.checkpoint.quantize import quantize_q8_0, to_float32
+from cudarun.cpu.blocks.attention import attend, round_to_int8
+from cudarun.cpu.blocks.experts import route
 from cudarun.cpu.memory import free_host_bytes
-from cudarun.cpu.model import attend, round_to_int8, round_to_q8_0, route
 from cudarun.cpu.runner import CpuRunner
 from cudarun.cpu.sampler import sample
 from cudarun.errors import DeviceError
+from cudarun.model.formats.q8_0 import quantize_q8_0, round_to_q8_0
+from cudarun.model.tensors import to_float32
 from cudarun.protocol import LAST_SAMPLE, PAGE_TOKENS, SAMPLE, RunnerOptions, SlotStart, Step
 from cudarun.sampling import Sampling
 from tests.tiny import FAMILIES, save_tiny
@@ -129,7 +131,9 @@ def test_the_observer_sees_each_layer_as_transformers_does(moe):
 
 
 def test_router_ties_go_to_the_lower_expert(moe):
-    experts, gates = route(np.array([[0, 1, 1, 1]], np.float32), open_checkpoint(moe[0]).config)
+    experts, gates = route(
+        np.array([[0, 1, 1, 1]], np.float32), open_checkpoint(moe[0]).config.expert_blocks[0]
+    )
     assert (experts.tolist(), gates.tolist()) == ([[1, 2]], [[0.5, 0.5]])
 
 

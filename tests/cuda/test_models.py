@@ -13,11 +13,11 @@ import torch
 
 from cudarun import Sampling, load, ops
 from cudarun.cuda.driver.device import Buffer
-from cudarun.cuda.layout import Heads
+from cudarun.cuda.launchers.heads import Heads
 from cudarun.errors import CheckpointError, DeviceError
 from cudarun.protocol import LAST_SAMPLE, PAGE_TOKENS, SAMPLE, SlotStart, Step
 from tests.cuda.test_same_bits import job, run
-from tests.devices import SHAPE_30B, RecordingDevice, load_on
+from tests.devices import H200, SHAPE_30B, RecordingDevice, load_on
 from tests.harness import HarnessDevice
 from tests.tiny import FAMILIES, save_tiny
 
@@ -116,13 +116,15 @@ def test_a_compile_error_in_kernel_dir_names_its_file_and_line(device, moe, tmp_
         load_on(device, moe, kernel_dir=str(tmp_path)).logits(TOKENS)
 
 
-def test_attention_parts_grow_while_graphs_are_live(device, tmp_path):
+def test_attentions_partials_grow_while_graphs_are_live(device, tmp_path):
     save_tiny(tmp_path, "qwen3", num_hidden_layers=1, max_position_embeddings=2048)
     prompt, sampling = job(1, 5 * 256 - 3, 6)  # the sixth chunk comes in the middle of decoding
     with load_on(device, tmp_path, max_rows=16, max_batch=16) as llm:
-        parts = llm._runner._parts
+        (planner,) = llm._runner.model.planners
+        llm.generate(prompt[:3], max_tokens=3)
+        partials = planner.partials.count
         samples = llm.generate(prompt, 16, sampling=sampling)
-        assert llm._runner._parts > parts
+        assert planner.partials.count > partials
         score = llm.score(prompt + samples[-1].token_ids)[0]
     assert score.logprobs[-6:] == samples[-1].logprobs
 
@@ -143,7 +145,7 @@ def live_buffers(device):
 
 @pytest.mark.parametrize("total", [40 * 10**9, 80 * 10**9])  # the cache limits the context, or does not
 def test_a_full_cache_leaves_room_for_a_whole_batch_that_shares_the_longest_context(total):
-    device = RecordingDevice(227 * 1024)
+    device = RecordingDevice(H200)
     device.memory = lambda: (total, total)
     with live_buffers(device) as live, load_on(device, SHAPE_30B, random_weights=True, max_batch=256) as llm:
         runner = llm._runner
@@ -189,7 +191,7 @@ def test_a_short_batch_in_the_graph_of_a_long_one_changes_only_its_own_slots(dev
         outputs = np.arange(len(slots), dtype=np.int32), slots, np.full_like(slots, SAMPLE)
         runner.submit(Step(starts * first, [], table * first, slots, positions, tokens, *outputs))
         result, last = runner.collect(), runner.model.sampler.last_samples
-        buffers = [(runner._pages.pages[slot], last.part(4 * slot, 4)) for slot in range(full)]
+        buffers = [(runner.model.pages.pages[slot], last.region(4 * slot, 4)) for slot in range(full)]
         state = [[device.download(buffer)().tobytes() for buffer in pair] for pair in buffers]
         return result.tokens.tolist(), result.logprobs.tolist(), state
 
@@ -197,12 +199,12 @@ def test_a_short_batch_in_the_graph_of_a_long_one_changes_only_its_own_slots(dev
     for use_graphs in (True, False):
         with load_on(device, moe) as llm:
             runner = llm._runner
-            runner.use_graphs = use_graphs
+            runner.graphs.enabled = use_graphs
             runner.grow(full)
             before = decode(runner, range(full), 0)[2]
-            with mock.patch("cudarun.cuda.runner._bucket", lambda count: count and full):
+            with mock.patch("cudarun.cuda.graphs._bucket", lambda count: count and full):
                 results.append(decode(runner, range(full - short, full), 1))
-            assert len(runner._graphs) == use_graphs
+            assert len(runner.graphs.captured) == use_graphs
         changed = [slot for slot in range(full) if results[-1][2][slot] != before[slot]]
         assert changed == list(range(full - short, full))
     assert results[0] == results[1]
@@ -237,26 +239,26 @@ def test_prompts_of_like_lengths_share_a_graph_and_keep_their_bits(device, moe):
     prompts = [TOKENS[:length] for length in (64, 49, 60)]
     with load_on(device, moe) as llm:
         graphed = [llm.generate(prompt, max_tokens=1) for prompt in prompts]
-        assert [capacity.rows for capacity, _ in llm._runner._graphs] == [64]
-        llm._runner.use_graphs = False
+        assert [capacity.rows for capacity in llm._runner.graphs.captured] == [64]
+        llm._runner.graphs.enabled = False
         eager = [llm.generate(prompt, max_tokens=1) for prompt in prompts]
     assert [out[0].logprobs for out in graphed] == [out[0].logprobs for out in eager]
 
 
 @pytest.mark.parametrize("limit", ["_SMALL_LAYER_BYTES", "_MOST_GRAPHS"])
 def test_only_decode_gets_graphs_in_a_large_model_or_once_there_are_many(device, moe, limit):
-    with mock.patch(f"cudarun.cuda.runner.{limit}", 0), load_on(device, moe) as llm:
+    with mock.patch(f"cudarun.cuda.graphs.{limit}", 0), load_on(device, moe) as llm:
         llm.generate(TOKENS, max_tokens=3, ignore_eos=True)
-        assert [capacity.rows for capacity, _ in llm._runner._graphs] == [1]
+        assert [capacity.rows for capacity in llm._runner.graphs.captured] == [1]
 
 
 def test_a_step_runs_without_its_graph_if_the_capture_is_spoilt(device, moe):
     with load_on(device, moe) as llm:
         with mock.patch.object(device, "capture", side_effect=DeviceError("spoilt")):
             eager = run(llm, [job(0, 5, 3)])
-        assert not llm._runner._graphs
+        assert not llm._runner.graphs.captured
         assert run(llm, [job(0, 5, 3)]) == eager
-        assert llm._runner._graphs
+        assert llm._runner.graphs.captured
 
 
 @pytest.mark.parametrize("head_size", [32, 64, 80, 96, 128])

@@ -33,7 +33,10 @@ def run(llm, jobs):
 @contextlib.contextmanager
 def without_overlap(llm):
     runner = llm._runner
-    with mock.patch.object(runner.model.kernels, "overlap", False), mock.patch.object(runner, "_graphs", {}):
+    with (
+        mock.patch.object(runner.model.kernels, "overlap", False),
+        mock.patch.object(runner.graphs, "captured", {}),
+    ):
         yield
         runner.device.synchronize()
 
@@ -97,8 +100,8 @@ class SameBits:
         assert scores[0].top_logprobs[-len(alone[0].logprobs) :] == alone[0].top_logprobs
 
     def test_graph_against_eager(self, llm, mixed_jobs, alone):
-        assert llm._runner._graphs
-        with mock.patch.object(llm._runner, "use_graphs", False):
+        assert llm._runner.graphs.captured
+        with mock.patch.object(llm._runner.graphs, "enabled", False):
             assert run(llm, mixed_jobs) == alone
 
     def test_run_against_run_with_overlap_on_and_off(self, llm, short_jobs):

@@ -4,7 +4,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from cudarun import DeviceError, RequestError, ops
-from cudarun.cpu import model as reference
+from cudarun.cpu.blocks.attention import attend, round_to_int8
+from cudarun.cpu.blocks.base import softmax
+from cudarun.model.formats.q8_0 import round_to_q8_0
 from cudarun.ops import call
 
 pytestmark = pytest.mark.usefixtures("ops_device")
@@ -30,7 +32,7 @@ def norm_of(x, weights):
 
 def test_quantize_has_llama_cpps_bits_and_bf16_rounds_to_nearest():
     matrix = normal(37, 300)
-    assert_array_equal(ops.dequantize(ops.quantize(matrix)), reference.round_to_q8_0(matrix))
+    assert_array_equal(ops.dequantize(ops.quantize(matrix)), round_to_q8_0(matrix))
     packed = ops.quantize(matrix, "bf16")
     assert_array_equal(ops.dequantize(packed), matrix.astype(ml_dtypes.bfloat16).astype(np.float32))
     assert (packed.shape, packed.format) == ((37, 300), "bf16")
@@ -38,7 +40,7 @@ def test_quantize_has_llama_cpps_bits_and_bf16_rounds_to_nearest():
 
 def test_activations_round_to_int8_in_blocks_or_to_bf16():
     x = normal(2, 3, 320)
-    expected = reference.round_to_int8(x.reshape(-1, 32)).reshape(x.shape)
+    expected = round_to_int8(x.reshape(-1, 32)).reshape(x.shape)
     assert_allclose(ops.round_activations(x), expected, rtol=1e-6)
     assert_array_equal(ops.round_activations(x, "bf16"), x.astype(ml_dtypes.bfloat16).astype(np.float32))
 
@@ -75,13 +77,13 @@ def test_softmax_takes_large_and_masked_scores_and_leaves_its_argument_alone():
     x = normal(2, 3, 1001, std=3) + 1e3
     x[0, :, 500:] = -np.inf
     before = x.copy()
-    assert_allclose(ops.softmax(x), reference.softmax(x.astype(np.float64)), rtol=1e-5)
+    assert_allclose(ops.softmax(x), softmax(x.astype(np.float64)), rtol=1e-5)
     assert_array_equal(x, before)
 
 
 def test_swiglu_gates_one_product_by_the_other():
     x, gate, up = normal(5, 300), normal(70, 300, std=0.1), normal(70, 300, seed=1, std=0.1)
-    gated, plain = (ops.round_activations(x) @ reference.round_to_q8_0(matrix).T for matrix in (gate, up))
+    gated, plain = (ops.round_activations(x) @ round_to_q8_0(matrix).T for matrix in (gate, up))
     assert_rounded(ops.swiglu(x, gate, up), gated / (1 + np.exp(-gated)) * plain)
 
 
@@ -105,7 +107,7 @@ def test_prefill_attention_is_causal_and_decode_gives_its_bits(kv_cache, format,
     q, k, v = normal(60, 6, 40), normal(300, 2, 40), normal(300, 2, 40, seed=1)
     options = {"kv_cache": kv_cache, "format": format}
     prefilled = ops.prefill_attention(q, k, v, **options)
-    assert_rounded(prefilled, reference.attend(q * 40**-0.5, k.swapaxes(0, 1), v.swapaxes(0, 1)), extra)
+    assert_rounded(prefilled, attend(q * 40**-0.5, k.swapaxes(0, 1), v.swapaxes(0, 1)), extra)
 
     rows, signs = np.r_[0, 10:17, 59], np.array([1, -1] * 5, np.float32)[:9, None, None]
     keys, values = np.stack([k] * 9), np.stack([v] * 9) * signs[:, None]
@@ -118,7 +120,7 @@ def test_prefill_attention_is_causal_and_decode_gives_its_bits(kv_cache, format,
 def test_route_picks_the_best_experts_with_ties_to_the_lower(renormalize):
     x, router, weights = normal(7, 300), normal(6, 300, std=0.1), normal(300)
     router[4] = router[1]
-    probabilities = reference.softmax(norm_of(x, weights) @ router.T)
+    probabilities = softmax(norm_of(x, weights) @ router.T)
     probabilities[:, 4] = probabilities[:, 1]
     best = np.argsort(-probabilities, kind="stable")[:, :3]
     expected = np.take_along_axis(probabilities, best, 1)

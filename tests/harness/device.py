@@ -7,7 +7,7 @@ import weakref
 
 import numpy as np
 
-from cudarun.cuda.driver.device import Buffer
+from cudarun.cuda.driver.device import Architecture, Buffer
 from cudarun.errors import DeviceError
 from tests.harness.build import load_kernel, load_launch
 from tests.harness.memory import Heap
@@ -33,10 +33,9 @@ class HarnessDevice:
     """With `reverse`, blocks, warps and lanes run last to first. `time_limit` is CPU seconds a launch."""
 
     name = "CPU harness"
-    multiprocessors = 2
 
     def __init__(self, *, shared_limit=227 * 1024, total_memory=4 << 30, reverse=False, time_limit=60.0):
-        self.shared_limit = shared_limit
+        self.architecture = Architecture((8, 0), multiprocessors=2, shared_limit=shared_limit)
         self.reverse = reverse
         self.time_limit = time_limit
         self._heap = Heap(total_memory)
@@ -59,7 +58,7 @@ class HarnessDevice:
     def upload(self, destination, *arrays):
         self._refuse_in_capture("upload")
         data = b"".join(array.tobytes() for array in arrays)
-        ctypes.memmove(destination.part(0, len(data)).address, data, len(data))
+        ctypes.memmove(destination.region(0, len(data)).address, data, len(data))
 
     def download(self, source):
         self._refuse_in_capture("download")
@@ -68,16 +67,16 @@ class HarnessDevice:
         return lambda: data
 
     def copy(self, destination, source):
-        operands = destination.part(0, source.nbytes).address, source.address, source.nbytes
+        operands = destination.region(0, source.nbytes).address, source.address, source.nbytes
         self._enqueue(lambda: ctypes.memmove(*operands), [destination, source])
 
     def compile(self, source, entry, shared_bytes):
         info = load_kernel(source, entry)
         static_bytes = info.shared_end - info.shared_begin
-        if static_bytes > STATIC_SHARED_LIMIT or static_bytes + shared_bytes > self.shared_limit:
+        if static_bytes > STATIC_SHARED_LIMIT or static_bytes + shared_bytes > self.architecture.shared_limit:
             raise DeviceError(
                 f"{entry} needs {static_bytes:,} static and {shared_bytes:,} dynamic bytes of shared memory; "
-                f"the limits are {STATIC_SHARED_LIMIT:,} static and {self.shared_limit:,} in all"
+                f"the limits are {STATIC_SHARED_LIMIT:,} static and {self.architecture.shared_limit:,} in all"
             )
         parameters = info.parameters.decode()
 

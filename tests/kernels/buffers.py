@@ -3,12 +3,12 @@
 import ml_dtypes
 import numpy as np
 
-from cudarun.checkpoint.quantize import quantize_q8_0, to_float32
-from cudarun.cuda.launchers.matmul import Rows
-from cudarun.cuda.launchers.packing import MatrixShape, PackedMatrix, Packer
-from cudarun.cuda.layout import padded
+from cudarun.cuda.launchers.layout import MatrixShape, PackedMatrix, Rows, input_row_bytes, padded
+from cudarun.cuda.launchers.packing import Packer
 from cudarun.cuda.weights import pad_columns
 from cudarun.errors import DeviceError
+from cudarun.model.formats.q8_0 import quantize_q8_0
+from cudarun.model.tensors import to_float32
 from tests.harness.memory import GUARD
 
 POISON = 0xFF  # in every byte: NaN as any float, and -1 as an integer
@@ -28,10 +28,10 @@ class GuardedDevice:
     def allocate(self, nbytes):
         size = len(self._PATTERN)
         whole = self._device.allocate(nbytes + 2 * size)
-        for guard in (whole.part(0, size), whole.part(size + nbytes)):
+        for guard in (whole.region(0, size), whole.region(size + nbytes)):
             self._device.upload(guard, self._PATTERN)
             self._guards.append((nbytes, guard))
-        return whole.part(size, nbytes)
+        return whole.region(size, nbytes)
 
     def check_guards(self):
         guards, self._guards = self._guards, []
@@ -90,7 +90,7 @@ def assert_close(actual, expected, tolerance):
 
 def as_stored(format, weights):
     """The weights after their rounding to the format."""
-    if format.bf16:
+    if format.name == "bf16":
         return weights.astype(ml_dtypes.bfloat16).astype(np.float32)
     return to_float32(quantize_q8_0(weights))[..., : weights.shape[-1]]
 
@@ -104,15 +104,15 @@ def pack(kernels, format, weights):
 
 
 def _swap_blocks_and_lanes(values):
-    """Between the natural order of a Q8_0 input row and that of kernels/format_q8.cuh."""
+    """Between the natural order of a Q8_0 input row and that of inputs_q8.cuh."""
     return values.reshape(len(values), -1, 4, 4, 8).swapaxes(2, 3).reshape(len(values), -1)
 
 
 def encode_inputs(format, values):
     """The bytes of matmul input rows."""
-    count, stride = len(values), format.input_row_bytes(values.shape[1])
+    count, stride = len(values), input_row_bytes(format.inputs, values.shape[1])
     values = pad_columns(values)
-    if format.bf16:
+    if format.name == "bf16":
         parts = [values.astype(ml_dtypes.bfloat16)]
     else:
         blocks = values.reshape(count, -1, 32)
@@ -126,7 +126,7 @@ def encode_inputs(format, values):
 def decode_inputs(format, data, columns):
     """The float64 values of matmul input rows, with their padding."""
     width = padded(columns)
-    if format.bf16:
+    if format.name == "bf16":
         return data[:, : 2 * width].copy().view(ml_dtypes.bfloat16).astype(np.float32).astype(np.float64)
     scales = data[:, width : width + width // 8].copy().view(np.float32).astype(np.float64)
     return _swap_blocks_and_lanes(data[:, :width].view(np.int8)) * np.repeat(scales, 32, 1)
@@ -138,7 +138,7 @@ def assert_inputs_close(format, data, expected, tolerance):
     tolerance = pad_columns(np.broadcast_to(tolerance, expected.shape))
     expected = pad_columns(expected)
     size = np.abs(expected) + tolerance
-    if format.bf16:
+    if format.name == "bf16":
         half_step = size / 256
     else:
         half_step = np.repeat(size.reshape(len(size), -1, 32).max(-1), 32, 1) / 254 * 1.001

@@ -1,7 +1,7 @@
 import pytest
 
 from cudarun.cuda.driver.launch import Kernels
-from cudarun.cuda.layout import FORMATS
+from cudarun.model.formats import WEIGHT_FORMATS
 from tests.harness import HarnessDevice
 
 pytest.register_assert_rewrite("tests.kernels.buffers")
@@ -21,6 +21,6 @@ def _check_kernel_guards(kernels):
     kernels.device.check_guards()
 
 
-@pytest.fixture(scope="session", params=FORMATS)
+@pytest.fixture(scope="session", params=WEIGHT_FORMATS)
 def format(request):
-    return FORMATS[request.param]
+    return WEIGHT_FORMATS[request.param]

@@ -1,18 +1,23 @@
 """rope.cu, attention_prefill.cu, attention_decode.cu and attention_merge.cu."""
 
 import itertools
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 from cudarun.cuda.cache import Pages
 from cudarun.cuda.driver.launch import ceil_div
-from cudarun.cuda.launchers.attention import CHUNK_TOKENS, Attention, plan_attention
-from cudarun.cuda.layout import FORMATS, Heads
-from cudarun.cuda.tables import Capacity, table_bytes, upload_tables
+from cudarun.cuda.launchers.attention import AttentionLauncher, Partials
+from cudarun.cuda.launchers.attention_plan import AttentionCapacity, AttentionPlan, plan_attention
+from cudarun.cuda.launchers.heads import CHUNK_TOKENS, Heads
+from cudarun.cuda.launchers.layout import Inputs
+from cudarun.cuda.launchers.tables import TableWriter
 from cudarun.cuda.weights import pad_columns
-from cudarun.model.config import rope_angles
-from cudarun.protocol import PAGE_TOKENS, Step
+from cudarun.model.formats import WEIGHT_FORMATS
+from cudarun.model.rope import Rope
+from cudarun.protocol import PAGE_TOKENS
 from tests.kernels.buffers import (
     assert_inputs_close,
     decode_inputs,
@@ -68,14 +73,15 @@ def rounded(values, rounding):
 class Layer:
     """One layer's attention over a cache of its own, whose pages are in no order."""
 
-    def __init__(self, kernels, heads, context, slots=1, format=FORMATS["q8_0"], frequency=1.0):
+    def __init__(self, kernels, heads, context, slots=1, format=WEIGHT_FORMATS["q8_0"], frequency=1.0):
         rng, per_slot = np.random.default_rng(0), ceil_div(context, PAGE_TOKENS)
         self.kernels, self.heads, self.format, self.scale = kernels, heads, format, 1.5 * heads.size**-0.5
         self.norms, self.bias = 1 + normal(rng, 2, heads.size) / 4, normal(rng, heads.qkv_columns) / 2
         self.parameters = put(kernels, np.concatenate([*self.norms, self.bias]))
         frequencies = frequency * 1e4 ** -np.linspace(0, 1, heads.size // 2)
-        self.angles = rope_angles(frequencies, np.arange(context))
-        self.pages = Pages(kernels, LAYERS * heads.kv_heads * heads.tile_bytes, slots, per_slot)
+        self.angles = Rope(tuple(frequencies)).angles(np.arange(context))
+        self.pages = Pages(kernels, kernels.device.allocate, slots, per_slot)
+        self.places = [self.pages.reserve(heads.kv_heads * heads.tile_bytes) for _ in range(LAYERS)]
         order = rng.permutation(self.pages.grow(slots * per_slot, slots * per_slot)).tolist()
         self.pages.assign([(*divmod(index, per_slot), page) for index, page in enumerate(order)])
 
@@ -87,22 +93,23 @@ class Layer:
         kernels, heads = self.kernels, self.heads
         slots = np.int32([slot for slot, _, qkv in runs for _ in qkv])
         positions = np.int32([first + i for _, first, qkv in runs for i in range(len(qkv))])
-        plan, rows, none = plan_attention(heads, slots, positions), len(slots) + spare, slots[:0]
-        step = Step([], [], [], slots, positions, slots, none, none, none)
-        items = len(plan.prefill_items)
-        capacity = Capacity(rows, 0, blocks if len(plan.decode_items) else 0, items and items + spare)
-        tables = poisoned(kernels, table_bytes(rows, 0, plan.parts))
-        work = upload_tables(kernels.device, tables, step, plan, none, capacity).attention
-        sizes = 2 * rows * heads.padded_size, 4 * plan.parts * heads.size, 8 * plan.parts
-        attention = Attention(
-            *(kernels, heads, self.format, EPSILON, self.scale, put(kernels, self.angles)),
-            *(self.pages.table, self.pages.pages_per_slot),
-            *(poisoned(kernels, heads.heads * size) for size in sizes),
+        rows, allocate = len(slots) + spare, partial(poisoned, kernels)
+        plan = plan_attention(heads, heads.rounds_alone(self.format.inputs), slots, positions)
+        items, chunks = len(plan.prefill_items), len(plan.decode_items)
+        capacity = AttentionCapacity(
+            rows, items and items + spare, chunks, chunks and blocks, plan.needs_merge
+        )
+        writer = TableWriter(allocate(AttentionPlan.table_bytes(rows, chunks)))
+        work = plan.write(writer, capacity)
+        writer.upload(kernels.device)
+        attention = AttentionLauncher(
+            *(kernels, heads, EPSILON, self.scale, self.parameters, put(kernels, self.angles)),
+            *(self.places[layer], allocate(rows * heads.query_bytes)),
         )
         qkv = put_rows(kernels, pad_columns(np.concatenate([qkv for _, _, qkv in runs])), rows)
-        output = poisoned(kernels, rows * self.format.input_row_bytes(heads.columns))
-        attention(output, qkv, self.parameters, layer, work)
-        result = get(kernels, output, np.uint8, rows, -1)
+        output = Inputs.allocate(allocate, self.format.inputs, rows, heads.columns)
+        attention(output, qkv, work, Partials.allocate(allocate, heads, plan.partials))
+        result = get(kernels, output.buffer, np.uint8, rows, -1)
         assert is_poison(result[len(slots) :])
         return result[: len(slots)]
 
@@ -152,7 +159,7 @@ def test_prefill_matches_float64_and_decode_matches_prefill_to_the_bit(kernels, 
 
 @pytest.mark.parametrize("heads", [SHAPES[0], SHAPES[5]], ids=describe)
 def test_the_output_may_be_bf16(kernels, heads):
-    layer = Layer(kernels, heads, 70, format=FORMATS["bf16"])
+    layer = Layer(kernels, heads, 70, format=WEIGHT_FORMATS["bf16"])
     qkv = layer.random_qkv(70)
     layer.check(layer.in_pieces(qkv, [67, 68]), qkv)
 
@@ -181,7 +188,10 @@ def test_prefill_keeps_its_bits_with_fewer_stages(kernels, heads, monkeypatch):
     qkv = layer.random_qkv(count)
     roomy = layer.step([(0, 0, qkv)])
     monkeypatch.setattr(kernels, "_compiled", {})
-    monkeypatch.setattr(kernels.device, "shared_limit", 3 * heads.tile_bytes + 256 * heads.padded_size + 2048)
+    limit = 3 * heads.tile_bytes + 256 * heads.padded_size + 2048
+    monkeypatch.setattr(
+        kernels.device, "architecture", replace(kernels.device.architecture, shared_limit=limit)
+    )
     np.testing.assert_array_equal(layer.step([(0, 0, qkv)]), roomy)
     assert [dict(key[1:])["kStages"] for key in kernels._compiled if key[0] == "attention_prefill"] == [2]
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import itertools
 import re
 import sys
 from collections import defaultdict
@@ -11,8 +10,10 @@ from pathlib import Path
 import pytest
 
 from cudarun.cuda.driver.compiler import COMPILE_OPTIONS
+from cudarun.cuda.driver.device import Architecture
 from cudarun.cuda.driver.launch import SHIPPED, assemble, read_sources
-from cudarun.cuda.layout import FORMATS
+from cudarun.cuda.launchers.layout import struct_of
+from cudarun.model.formats import WEIGHT_FORMATS
 from tests.devices import SHAPE_30B, RecordingDevice, record_steps
 
 VERSIONS = (12, 13)
@@ -58,17 +59,27 @@ def static_shared_bytes(version, target, source):
 def launched_variants(shared_limit):
     """By kernel and then by format: the source and dynamic shared bytes of what the launchers ask for."""
     variants = defaultdict(lambda: defaultdict(list))
-    recorder = RecordingDevice(shared_limit)
+    recorder = RecordingDevice(Architecture((9, 0), 132, shared_limit))
     for weights, kv_cache in [("q8_0", "f16"), ("bf16", "int8")]:
         options = {"weights": weights, "kv_cache": kv_cache, "max_batch": 256, "max_context": 4096}
         record_steps(recorder, SHAPE_30B, [1, 4, 32, 256, 4096], random_weights=True, **options)
     sources = read_sources(None)
-    for entry in ("read_ceiling", "softmax"):  # no model launches these, or the next
-        recorder.compile(assemble(sources, entry, {}), entry, 0)
-    for entry, format in itertools.product(("pack_inputs", "unpack_inputs", "unpack"), FORMATS.values()):
-        recorder.compile(assemble(sources, entry, {**format.constants, "kSlices": 8}), entry, 0)
+    tools = [("read_ceiling", {"kThreads": 256, "kThreadWords": 8}), ("softmax", {"kWarps": 8})]
+    for format in WEIGHT_FORMATS.values():
+        for entry, own in {
+            "pack_inputs": format.inputs,
+            "unpack_inputs": format.inputs,
+            "unpack": format,
+        }.items():
+            tools.append((entry, {"Format": struct_of(own), "kSlices": 8}))
+    for entry, constants in tools:  # no model launches these
+        recorder.compile(assemble(sources, entry, constants), entry, 0)
     for source, entry, shared_bytes in recorder.compiled:
-        formats = tuple(re.findall(r"^#define (?:BF16_WEIGHTS|INT8_CACHE) .*", source, re.MULTILINE))
+        formats = tuple(
+            re.findall(
+                r"^(?:using (?:Weights|Inputs|Format) = \w+;|#define INT8_CACHE .*)", source, re.MULTILINE
+            )
+        )
         variants[entry][formats].append((source, shared_bytes))
     return variants
 

@@ -1,13 +1,17 @@
 """gemv_dp4a.cu, gemm_split_k.cu and gemm_tiled.cu."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from cudarun.cuda.launchers.matmul import Epilogue, Routing, matmul
-from cudarun.cuda.launchers.packing import MatrixShape
+from cudarun.cuda.driver.device import Architecture
+from cudarun.cuda.launchers.layout import TILE_ROWS, Inputs, MatrixShape, input_row_bytes, padded
+from cudarun.cuda.launchers.matmul import Epilogue, matmul
+from cudarun.cuda.launchers.routing import Routing
 from cudarun.cuda.launchers.tiling import SplitK, Tiled, choose_tiling
-from cudarun.cuda.layout import FORMATS, TILE_ROWS, padded
 from cudarun.cuda.weights import pad_columns
+from cudarun.model.formats import WEIGHT_FORMATS
 from tests.kernels.buffers import (
     as_stored,
     assert_close,
@@ -25,8 +29,9 @@ from tests.kernels.buffers import (
     uneven,
 )
 
-DP4A, SPLIT_K, TILED = SplitK(1, 4, 5, 2), SplitK(16, 4, 5, 2), Tiled(1, 4, passes=2)
-SHARING = SplitK(16, 4, 5, 2, shares_inputs=True)
+SPLIT_K = SplitK(group_size=16, tiles=4, warps=5, depth=2)
+DP4A, SHARING = replace(SPLIT_K, group_size=1), replace(SPLIT_K, shares_inputs=True)
+TILED = Tiled(warp_tiles=1, warp_columns=4, passes=2)
 EXPERTS, TOP_K = 37, 3
 SCALE = 0.375
 # Rows, columns, experts and epilogue: Qwen3-30B-A3B's matrices, and the widest of a dense 8B model.
@@ -42,7 +47,7 @@ REAL_MATRICES = {
 
 
 def every_kernel(format):
-    return [SPLIT_K, SHARING, TILED] + ([] if format.bf16 else [DP4A])
+    return [SPLIT_K, SHARING, TILED] + ([DP4A] if format.has_dp4a else [])
 
 
 def random_choices(rng, count, experts, top_k):
@@ -69,7 +74,7 @@ class Product:
         inputs_per_row = 1 if swiglu else ranks
         values = uneven(rng, count * inputs_per_row, shape.columns) if values is None else values
         encoded = encode_inputs(self.format, values)
-        inputs = put_rows(self.kernels, encoded, (count + spare) * inputs_per_row)
+        inputs = Inputs(self.format.inputs, put_rows(self.kernels, encoded, (count + spare) * inputs_per_row))
         rows = count_rows(self.kernels, count, count + spare)
         routing = None if choices is None else self._routing(rng, choices, count + spare)
         start = self._start(rng, count * ranks)
@@ -78,7 +83,8 @@ class Product:
         for tiling in tilings:
             output = put_rows(self.kernels, start, (count + spare) * ranks)
             options = {"scale": SCALE, "routing": routing, "tiling": tiling}
-            matmul(self.kernels, output, self.matrix, inputs, rows, self.epilogue, **options)
+            target = Inputs(self.format.inputs, output) if swiglu else output
+            matmul(self.kernels, target, self.matrix, inputs, rows, self.epilogue, **options)
             results.append(get(self.kernels, output, start.dtype, -1, start.shape[1]))
 
         assert is_poison(results[0][len(start) :])
@@ -161,11 +167,17 @@ def test_every_tiling_that_can_be_chosen_gives_the_same_bits(kernels, format, na
     chosen = {}
     for limit in (99 * 1024, 227 * 1024):
         for tokens in range(1, 4096 * (8 if experts else 1) + 1):
-            chosen[choose_tiling.__wrapped__(shape, tokens, swiglu, limit, 132), limit] = None
+            chosen[
+                choose_tiling.__wrapped__(shape, tokens, swiglu, Architecture((9, 0), 132, limit)), limit
+            ] = None
     for tiling, limit in chosen:
         assert tiling.shared_bytes(shape) <= limit
         assert shape.padded_rows % (tiling.tiles * TILE_ROWS) == 0
-    fitting = (tiling for tiling, _ in chosen if tiling.shared_bytes(shape) <= kernels.device.shared_limit)
+    fitting = (
+        tiling
+        for tiling, _ in chosen
+        if tiling.shared_bytes(shape) <= kernels.device.architecture.shared_limit
+    )
     tilings = list(dict.fromkeys(fitting))
     rows = int(np.lcm.reduce([128] + [tiling.tiles * TILE_ROWS for tiling in tilings]))
     product = Product.random(kernels, format, epilogue, *([4] if experts else []), rows, columns)
@@ -181,20 +193,26 @@ def test_every_tiling_that_can_be_chosen_gives_the_same_bits(kernels, format, na
 
 @pytest.mark.gpu
 def test_an_input_row_may_lie_beyond_4_gib(kernels):
-    format, columns, device = FORMATS["bf16"], 4096, kernels.device
+    format, columns, device = WEIGHT_FORMATS["bf16"], 4096, kernels.device
     product = Product(kernels, format, Epilogue.STORE, np.ones((1, 128, columns), np.float32))
-    row_bytes = format.input_row_bytes(columns)
+    row_bytes = input_row_bytes(format.inputs, columns)
     row = (4 << 30) // row_bytes + 1
     inputs, output = device.allocate((row + 1) * row_bytes), device.allocate((row + 1) * padded(128) * 4)
-    device.upload(inputs.part(row * row_bytes), encode_inputs(format, np.ones((1, columns), np.float32)))
+    device.upload(inputs.region(row * row_bytes), encode_inputs(format, np.ones((1, columns), np.float32)))
     routing = Routing(
         1, 1, 1, output, output, output, put(kernels, [1], np.int32), put(kernels, [row], np.int32)
     )
-    result = output.part(row * padded(128) * 4)
+    result = output.region(row * padded(128) * 4)
     for tiling in every_kernel(format):
         device.upload(result, np.zeros(128, np.float32))
         matmul(
-            kernels, output, product.matrix, inputs, count_rows(kernels, 1, 1), routing=routing, tiling=tiling
+            kernels,
+            output,
+            product.matrix,
+            Inputs(format.inputs, inputs),
+            count_rows(kernels, 1, 1),
+            routing=routing,
+            tiling=tiling,
         )
         np.testing.assert_array_equal(get(kernels, result, np.float32, -1)[:128], columns)
 
@@ -215,7 +233,7 @@ def test_a_row_that_is_not_finite_spoils_itself_and_no_other(kernels, format):
     values = normal(np.random.default_rng(0), 9, 576)
     values[4, 300] = np.nan
     with np.errstate(invalid="ignore"):
-        inputs = put(kernels, encode_inputs(format, values))
+        inputs = Inputs(format.inputs, put(kernels, encode_inputs(format, values)))
     matrix = Product.random(kernels, format, Epilogue.STORE, 259, 576).matrix
     for tiling in every_kernel(format):
         output = kernels.device.allocate(9 * padded(259) * 4)

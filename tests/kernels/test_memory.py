@@ -3,12 +3,13 @@
 import numpy as np
 
 from cudarun.cuda.cache import Pages
-from cudarun.cuda.timing import read_ceiling
+from cudarun.cuda.timing import launch_read, read_ceiling
 from tests.kernels.buffers import get, poisoned, put
 
 
 def test_the_page_table_changes_only_where_it_is_told_and_the_last_entry_wins(kernels):
-    pages, rng = Pages(kernels, 256, 20, 15), np.random.default_rng(0)
+    pages, rng = Pages(kernels, kernels.device.allocate, 20, 15), np.random.default_rng(0)
+    pages.reserve(256)
     pages.grow(50, 50)
     expected = np.zeros((20, 15), np.uint64)
     for count in (1, 129, 300, 128, 2):
@@ -26,6 +27,6 @@ def test_the_read_ceiling_reads_every_part_of_its_buffer(kernels):
     for place in [*range(0, words, 1021), words - 1]:
         data, folded = np.zeros(words, np.int32), poisoned(kernels, 4)
         data[place] = 0x5EED
-        kernels.launch("read_ceiling", {}, (2, 1), 256, folded, put(kernels, data), overlap=False)
+        launch_read(kernels, folded, put(kernels, data))
         assert get(kernels, folded, np.int32).tolist() == [0x5EED], place
     assert 1e5 < read_ceiling(kernels, 1 << 20) < 1e14

@@ -4,12 +4,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from cudarun.checkpoint.quantize import quantize_q8_0, to_float32
-from cudarun.cuda.launchers.packing import MatrixShape, PackedMatrix, Packer
-from cudarun.cuda.launchers.residual import Stream
-from cudarun.cuda.layout import padded
+from cudarun.cuda.launchers.layout import MatrixShape, PackedMatrix, padded
+from cudarun.cuda.launchers.packing import Packer
+from cudarun.cuda.launchers.residual import Residual
 from cudarun.cuda.weights import pad_columns
-from cudarun.model.tensors import RandomMatrix
+from cudarun.model.formats.q8_0 import quantize_q8_0
+from cudarun.model.tensors import RandomMatrix, to_float32
 from tests.kernels.buffers import as_stored, count_rows, get, is_poison, pack, poisoned, put, uneven
 
 SOURCES = {
@@ -23,7 +23,7 @@ SOURCES = {
 def embed(kernels, matrix, tokens, *, slots=(0,), last=(0,), scale=1.0, spare=0):
     columns, capacity = matrix.shape.columns, len(tokens) + spare
     residual = poisoned(kernels, capacity * padded(columns) * 4)
-    stream = Stream(kernels, matrix.shape.format, columns, 0.0, residual, residual)
+    stream = Residual(kernels, columns, 0.0, residual)
     tables = [put(kernels, table, np.int32) for table in (tokens, slots, last)]
     stream.embed(matrix, *tables, count_rows(kernels, len(tokens), capacity), scale)
     return get(kernels, residual, np.float32, capacity, -1)
@@ -43,7 +43,7 @@ def empty(kernels, format, *sizes):
 
 
 def after_packing(format, source):
-    exact = source.dtype.names and not format.bf16
+    exact = source.dtype.names and format.name == "q8_0"
     return to_float32(source) if exact else as_stored(format, to_float32(source))
 
 

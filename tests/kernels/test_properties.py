@@ -6,8 +6,8 @@ import pytest
 from cudarun.cuda.launchers.matmul import Epilogue
 from tests.kernels import test_attention as attention
 from tests.kernels import test_matmul as matmul
+from tests.kernels import test_residual as residual
 from tests.kernels import test_sampler as sampler
-from tests.kernels import test_stream as stream
 from tests.kernels.buffers import uneven
 
 hypothesis = pytest.importorskip("hypothesis")
@@ -56,7 +56,9 @@ def test_expert_products_under_any_routing(experts, seed, count, spare, in_use):
 @given(seed=seeds, count=st.integers(1, 70), spare=spares, exponent=st.integers(-6, 8))
 def test_routing_of_any_batch(kernels, seed, count, spare, exponent):
     values = uneven(np.random.default_rng(seed), count, 576) * np.float32(4.0**exponent)
-    stream.Residual(kernels, stream.Q8, values, spare).check_routing(stream.random_router(37, 576), 3, False)
+    residual.Case(kernels, residual.Q8, values, spare).check_routing(
+        residual.random_router(37, 576), 3, False
+    )
 
 
 @seeded

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+from cudarun.cuda.layout import padded
 
 from cudarun import Sampling
 from cudarun.cpu.sampler import sample
 from cudarun.cuda.launchers.sampler import Sampler
-from cudarun.cuda.layout import padded
 from cudarun.protocol import MAX_TOP_LOGPROBS, SAMPLE, SlotStart
 from tests.kernels.buffers import POISON, assert_close, count_rows, get, is_poison, normal, put_rows
 
@@ -39,7 +39,7 @@ class Batch:
     def __init__(self, kernels, sizes, settings, first_seed=0):
         self.kernels, (self.vocab, self.sampled) = kernels, sizes
         self.settings, self.count = [Sampling(**keywords) for keywords in settings], len(settings)
-        self.sampler = Sampler(kernels, *sizes, self.count + 1, self.count + 2)
+        self.sampler = Sampler(kernels, kernels.device.allocate, *sizes, self.count + 1, self.count + 2)
         self.slots = np.arange(self.count, 0, -1, dtype=np.int32)
         self.seeds = [(first_seed + i * 0x9E3779B97F4A7C17) % 2**64 for i in range(self.count)]
         self.generated = [GENERATED.tolist() for _ in settings]

@@ -44,9 +44,8 @@ def compile_cubin(source: str, entry: str, target: str) -> bytes:
 
 
 @contextlib.contextmanager
-def cubin_file(source: str, entry: str, capability: tuple[int, int]) -> Iterator[Path]:
+def cubin_file(source: str, entry: str, target: str) -> Iterator[Path]:
     """The compiled kernel: in the user's cache, or a temporary file if that cannot be written."""
-    target = "sm_{}{}".format(*capability) + ("a" if capability == (9, 0) else "")
     digest = hashlib.sha256(repr((source, target, COMPILE_OPTIONS, nvrtc_version())).encode()).hexdigest()
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cudarun")
     path = folder / f"{entry}-{digest[:32]}.cubin"

@@ -16,10 +16,36 @@ class Buffer:
     nbytes: int
     owner: object = None
 
-    def part(self, offset: int, nbytes: int | None = None) -> "Buffer":
+    def region(self, offset: int, nbytes: int | None = None) -> "Buffer":
         nbytes = self.nbytes - offset if nbytes is None else nbytes
         assert 0 <= offset <= offset + nbytes <= self.nbytes
         return Buffer(self.address + offset, nbytes, self.owner)
+
+
+Allocate = Callable[[int], Buffer]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """What the choice of a kernel depends on."""
+
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_limit: int  # bytes of shared memory that one thread block can have
+
+    @property
+    def has_wgmma(self) -> bool:
+        """Hopper has it, and no GPU before or after."""
+        return self.capability == (9, 0)
+
+    @property
+    def overlaps_launches(self) -> bool:
+        return self.capability >= (9, 0)
+
+    @property
+    def target(self) -> str:
+        """As the compiler names it."""
+        return "sm_{}{}".format(*self.capability) + ("a" if self.has_wgmma else "")
 
 
 # As kernel parameters: a pointer, a null pointer, an int and a float.
@@ -37,8 +63,7 @@ class Device(Protocol):
     """One in-order queue of work on one GPU."""
 
     name: str
-    multiprocessors: int
-    shared_limit: int  # bytes of shared memory that one block can have
+    architecture: Architecture
 
     def activate(self) -> None:
         """Makes this the calling thread's device."""

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudarun.cuda.driver.compiler import cubin_file, nvrtc_version
-from cudarun.cuda.driver.device import Argument, Buffer, Kernel
+from cudarun.cuda.driver.device import Architecture, Argument, Buffer, Kernel
 from cudarun.cuda.driver.launch import round_up
 from cudarun.cuda.driver.libraries import driver_version, import_cuda
 from cudarun.errors import DeviceError
@@ -38,7 +38,7 @@ def _reported(method: Callable[_Parameters, _Result]) -> Callable[_Parameters, _
 
 
 class Gpu:
-    """Implements cudarun.cuda.driver.device.Device on one CUDA stream."""
+    """Implements Device on one CUDA stream."""
 
     @_reported
     def __init__(self, index: int = 0) -> None:
@@ -53,10 +53,12 @@ class Gpu:
         properties = self._runtime.getDeviceProperties(index)
         self.index = index
         self.name: str = properties["name"].decode()
-        self.capability = (properties["major"], properties["minor"])
-        self.multiprocessors: int = properties["multiProcessorCount"]
-        self.shared_limit: int = properties["sharedMemPerBlockOptin"]
-        if self.capability < (8, 0):
+        self.architecture = Architecture(
+            capability=(properties["major"], properties["minor"]),
+            multiprocessors=properties["multiProcessorCount"],
+            shared_limit=properties["sharedMemPerBlockOptin"],
+        )
+        if self.architecture.capability < (8, 0):
             raise DeviceError(f"{self.name} is too old; the kernels need compute capability 8.0 (Ampere)")
         self.activate()
         self.stream = self.cupy.cuda.Stream(non_blocking=True)
@@ -148,7 +150,7 @@ class Gpu:
     @_reported
     def compile(self, source: str, entry: str, shared_bytes: int) -> Kernel:
         driver = self._driver
-        with cubin_file(source, entry, self.capability) as path:
+        with cubin_file(source, entry, self.architecture.target) as path:
             try:
                 kernel = self.cupy.RawModule(path=str(path)).get_function(entry)
             except RuntimeError as error:
@@ -162,7 +164,7 @@ class Gpu:
         config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.sharedMemBytes, config.attrs = shared_bytes, [attribute]
         config.hStream = driver.CUstream(self.stream.ptr)
-        function, can_overlap = driver.CUfunction(kernel.kernel.ptr), self.capability >= (9, 0)
+        function, can_overlap = driver.CUfunction(kernel.kernel.ptr), self.architecture.overlaps_launches
         kinds = {int: ctypes.c_int, float: ctypes.c_float}
 
         def launch(grid: tuple[int, int], threads: int, arguments: Sequence[Argument], overlap: bool) -> None:

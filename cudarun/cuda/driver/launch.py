@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -13,8 +14,18 @@ _PACKAGE = Path(__file__).parents[2]
 SHIPPED = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
 _INCLUDE = re.compile(r'\s*#\s*include\s*"([^"]+)"')
 
-# kName becomes a constexpr int, and NAME a macro.
-Constants = Mapping[str, int]
+
+@dataclass(frozen=True)
+class Struct:
+    """A C++ type that a kernel is specialised with, such as a weight format."""
+
+    header: str
+    name: str
+    condition: str  # on its members; the compiler checks that the host's idea of it is right
+
+
+# In front of the source, kName becomes a constexpr int, NAME a macro, and a Struct a type alias.
+Constants = Mapping[str, int | Struct]
 Launch = tuple[str, Callable[[], None]]  # a stage's name, and a function that launches its kernel
 
 
@@ -41,6 +52,7 @@ def assemble(sources: Mapping[str, str], name: str, constants: Constants) -> str
     lines = [
         f"#define {key} {int(value)}" if key.isupper() else f"constexpr int {key} = {int(value)};"
         for key, value in constants.items()
+        if not isinstance(value, Struct)
     ]
     included = set()
 
@@ -59,6 +71,12 @@ def assemble(sources: Mapping[str, str], name: str, constants: Constants) -> str
             lines.append(f'#line {number + 1} "{file}"')
         lines.append(f"// end {file}")
 
+    for alias, struct in constants.items():
+        if isinstance(struct, Struct):
+            if struct.header not in included:
+                include(struct.header)
+            lines.append(f"using {alias} = {struct.name};")
+            lines.append(f'static_assert({alias}::{struct.condition}, "the size that the host assumes");')
     include(f"{name}.cu")
     return "\n".join(lines) + "\n"
 

@@ -1,46 +1,20 @@
 """Moves checkpoint matrices to the device, in the order that the matmul kernels read."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from cudarun.cuda.driver.device import Buffer
-from cudarun.cuda.driver.launch import Kernels, ceil_div, round_up
-from cudarun.cuda.layout import ROW_PADDING, TILE_ROWS, Format, slices
+from cudarun.cuda.driver.launch import Kernels, ceil_div
+from cudarun.cuda.launchers.layout import WARP_LANES, PackedMatrix, slices, struct_of
 from cudarun.model.tensors import Q8_0, Matrix, RandomMatrix
 
 # pack.cu's kSource
 _SOURCES = {np.dtype(np.float32): 0, np.dtype(np.float16): 1, np.dtype(ml_dtypes.bfloat16): 2, Q8_0: 3}
 _RANDOM = 4
 _PACK_WARPS = 8
-
-
-@dataclass(frozen=True)
-class MatrixShape:
-    format: Format
-    rows: int
-    columns: int
-    experts: int = 0  # none for a dense matrix
-
-    @property
-    def padded_rows(self) -> int:
-        return round_up(self.rows, ROW_PADDING)
-
-    @property
-    def nbytes(self) -> int:
-        units = max(self.experts, 1) * self.padded_rows // TILE_ROWS * slices(self.columns)
-        return units * self.format.unit_bytes
-
-
-@dataclass(frozen=True)
-class PackedMatrix:
-    name: str
-    shape: MatrixShape
-    buffer: Buffer  # zeroed before it is filled
 
 
 class Packer:
@@ -57,9 +31,9 @@ class Packer:
         def pack(kind: int, first: int, count: int, rows: int, seed: int = 0, std: float = 0.0) -> None:
             self._kernels.launch(
                 "pack",
-                {**shape.format.constants, "kSource": kind},
+                {"Weights": struct_of(shape.format), "kSource": kind, "kWarps": _PACK_WARPS},
                 (ceil_div(count, _PACK_WARPS), slices(shape.columns)),
-                _PACK_WARPS * 32,
+                _PACK_WARPS * WARP_LANES,
                 *(target.buffer, self._staging, first, count, rows, shape.columns),
                 *(shape.padded_rows, offset, stride, seed, std),
                 overlap=False,

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cudarun.cuda.driver.device import Buffer
+from cudarun.cuda.driver.device import Allocate, Buffer
 from cudarun.cuda.driver.launch import Kernels, ceil_div
-from cudarun.cuda.launchers.matmul import Rows
-from cudarun.cuda.layout import padded
+from cudarun.cuda.launchers.layout import WARP_LANES, Rows, padded
 from cudarun.protocol import GREEDY_BELOW, MAX_TOP_LOGPROBS, Ints, SlotStart, StepResult
 
 # The structs of sampling.cuh and sample.cu.
@@ -22,30 +21,35 @@ _REQUEST = np.dtype(
 )
 _ADJUSTMENT = np.dtype([("bias", "f4"), ("seen", "i4")])
 _RESULT = np.dtype([("token", "i4"), ("logprob", "f4")])
-_PART_TOKENS = 2048
-_PART_BYTES = 24
+_SEGMENT_TOKENS = 2048  # the logits that one thread block of scan_logits.cu summarises
+_SUMMARY_BYTES = 24
+_SAMPLE_WARPS = 32
 REQUEST_BYTES = _REQUEST.itemsize
 
 Requests = NDArray[Any]
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, vocab: int, sampled_vocab: int, slots: int, outputs: int) -> None:
-        allocate = kernels.device.allocate
+    def __init__(
+        self, kernels: Kernels, allocate: Allocate, vocab: int, sampled_vocab: int, slots: int, outputs: int
+    ) -> None:
         self._kernels, self._vocab = kernels, vocab
         self._constants = {
             "kVocab": vocab,
             "kSampledVocab": sampled_vocab,
             "kLogitWidth": padded(vocab),
             "kMaxTopLogprobs": MAX_TOP_LOGPROBS,
+            "kSegmentTokens": _SEGMENT_TOKENS,
+            "kSampleWarps": _SAMPLE_WARPS,
         }
         self.logits = allocate(outputs * padded(vocab) * 4)
         self.last_samples = allocate(slots * 4)
-        self._parts = allocate(outputs * ceil_div(vocab, _PART_TOKENS) * _PART_BYTES)
+        self._summaries = allocate(outputs * ceil_div(vocab, _SEGMENT_TOKENS) * _SUMMARY_BYTES)
         self._results = allocate(outputs * _RESULT.itemsize)
         self._top_results = allocate(outputs * MAX_TOP_LOGPROBS * _RESULT.itemsize)
         self._settings = np.zeros(slots, _REQUEST)
         self._adjustments: dict[int, Buffer] = {}  # by slot, from the first time that it needs them
+        self.most_adjustment_bytes = slots * padded(vocab) * _ADJUSTMENT.itemsize
 
     def start(self, start: SlotStart) -> None:
         sampling = start.sampling
@@ -82,17 +86,17 @@ class Sampler:
         self._kernels.launch(
             "scan_logits",
             self._constants,
-            (ceil_div(self._vocab, _PART_TOKENS), outputs.capacity),
-            _PART_TOKENS // 8,
-            *(self._parts, self.logits, requests, outputs.count),
+            (ceil_div(self._vocab, _SEGMENT_TOKENS), outputs.capacity),
+            _SEGMENT_TOKENS // 8,
+            *(self._summaries, self.logits, requests, outputs.count),
             stage="sample",
         )
         self._kernels.launch(
             "sample",
             self._constants,
             (outputs.capacity, 1),
-            1024,
-            *(self._results, self._top_results, self.last_samples, self.logits, self._parts),
+            _SAMPLE_WARPS * WARP_LANES,
+            *(self._results, self._top_results, self.last_samples, self.logits, self._summaries),
             *(requests, outputs.count),
         )
 
@@ -101,9 +105,9 @@ class Sampler:
         count, wanted, vocab = len(requests), requests["top_logprobs"], self._vocab
         download = self._kernels.device.download
         top_bytes = count * MAX_TOP_LOGPROBS * _RESULT.itemsize
-        top = download(self._top_results.part(0, top_bytes)) if wanted.any() else None
-        logits = download(self.logits.part(0, count * padded(vocab) * 4)) if keep_logits else None
-        results = download(self._results.part(0, count * _RESULT.itemsize))
+        top = download(self._top_results.region(0, top_bytes)) if wanted.any() else None
+        logits = download(self.logits.region(0, count * padded(vocab) * 4)) if keep_logits else None
+        results = download(self._results.region(0, count * _RESULT.itemsize))
 
         def collect() -> StepResult:
             samples = results().view(_RESULT)

@@ -1,42 +1,15 @@
-"""The sizes of what the kernels keep in memory. kernels/format.cuh and kv_cache.cuh define the order."""
+"""The sizes of what attention keeps in memory. kernels/attention/kv_cache.cuh defines the order."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
-from cudarun.cuda.driver.launch import Constants, ceil_div, round_up
+from cudarun.cuda.driver.launch import Constants, round_up
+from cudarun.cuda.launchers.layout import SLICE_COLUMNS, padded
+from cudarun.model.formats import InputFormat
 from cudarun.protocol import PAGE_TOKENS
 
-TILE_ROWS = 16
-SLICE_COLUMNS = 256
-ROW_PADDING = 128  # every block shape divides this
-
-
-def slices(columns: int) -> int:
-    return ceil_div(columns, SLICE_COLUMNS)
-
-
-def padded(columns: int) -> int:
-    """The stride of float32 rows."""
-    return round_up(columns, SLICE_COLUMNS)
-
-
-@dataclass(frozen=True)
-class Format:
-    """How weights and matmul inputs are stored."""
-
-    bf16: bool
-    unit_bytes: int  # of a weight tile's slice
-    input_bytes: int  # of a token's slice
-
-    @cached_property
-    def constants(self) -> Constants:
-        return {"BF16_WEIGHTS": self.bf16}
-
-    def input_row_bytes(self, columns: int) -> int:
-        return round_up(slices(columns) * self.input_bytes, 128)
-
-
-FORMATS = {"q8_0": Format(False, 4352, 288), "bf16": Format(True, 8192, 512)}
+CHUNK_PAGES = 4
+CHUNK_TOKENS = CHUNK_PAGES * PAGE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -58,10 +31,19 @@ class Heads:
     def columns(self) -> int:
         return self.heads * self.size
 
+    def rounds_alone(self, format: InputFormat) -> bool:
+        """Whether each head can be rounded on its own: no block of the format spans two, or is padding."""
+        return self.size % format.block_columns == 0 and self.columns % SLICE_COLUMNS == 0
+
     @property
-    def fills_blocks(self) -> bool:
-        """Whether each head can be quantised alone: no block of 32 outputs spans two, or is padding."""
-        return self.size % 32 == 0 and self.columns % SLICE_COLUMNS == 0
+    def partial_bytes(self) -> int:
+        """One row's result over some positions: each head's outputs, maximum and sum, in float32."""
+        return 4 * (self.columns + 2 * self.heads)
+
+    @property
+    def query_bytes(self) -> int:
+        """One row's queries, in f16."""
+        return 2 * self.heads * self.padded_size
 
     @property
     def qkv_columns(self) -> int:
@@ -84,6 +66,8 @@ class Heads:
             "kHeads": self.heads,
             "kKvHeads": self.kv_heads,
             "HEAD_SIZE": self.size,
+            "kPageTokens": PAGE_TOKENS,
+            "kChunkTiles": CHUNK_PAGES,
         }
 
     @cached_property

@@ -1,11 +1,12 @@
-"""Converts matrices to and from Q8_0 on the host."""
+"""llama.cpp's Q8_0: int8 with a scale for every 32 columns, for weights and for their inputs."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cudarun.model.tensors import Q8_0, Q8_BLOCK, Matrix, RandomMatrix
+from cudarun.model.formats.base import InputFormat, WeightFormat
+from cudarun.model.tensors import Q8_0, Q8_BLOCK, Matrix, RandomMatrix, to_float32
 
 _CHUNK_VALUES = 1 << 16  # temporaries of this size stay in the CPU's cache
 _JUST_UNDER_HALF = np.nextafter(np.float32(0.5), np.float32(0))
@@ -33,14 +34,22 @@ def quantize_q8_0(values: NDArray[Any]) -> NDArray[Any]:
     return result.reshape(*values.shape[:-1], -1)
 
 
-def to_float32(matrix: Matrix) -> NDArray[np.float32]:
-    """The matrix's values. A float32 array is returned as it is, so it may be read-only."""
-    if isinstance(matrix, RandomMatrix):
-        values = np.random.default_rng(matrix.seed).standard_normal(matrix.shape, dtype=np.float32)
-        values *= np.float32(matrix.std)
+def round_to_q8_0(matrix: Matrix) -> NDArray[np.float32]:
+    values = to_float32(matrix)
+    if not isinstance(matrix, RandomMatrix) and matrix.dtype == Q8_0:
         return values
-    if matrix.dtype == Q8_0:
-        values = matrix["values"].astype(np.float32)
-        values *= matrix["scale"].astype(np.float32)[..., None]
-        return values.reshape(*matrix.shape[:-1], -1)
-    return matrix.astype(np.float32, copy=False)
+    return np.ascontiguousarray(to_float32(quantize_q8_0(values))[:, : values.shape[1]])
+
+
+Q8_INPUTS = InputFormat(
+    header="inputs_q8.cuh", struct="Q8Inputs", slice_bytes=256 + 8 * 4, block_columns=Q8_BLOCK
+)
+Q8_WEIGHTS = WeightFormat(
+    name="q8_0",
+    header="format_q8.cuh",
+    struct="Q8Weights",
+    unit_bytes=16 * (256 + 8 * 2),
+    inputs=Q8_INPUTS,
+    has_dp4a=True,
+    round=round_to_q8_0,
+)

@@ -1,12 +1,16 @@
 """add_norm.cu, router.cu and route.cu."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
-from cudarun.cuda.launchers.matmul import Routing
-from cudarun.cuda.launchers.residual import MAX_HIDDEN, Stream
-from cudarun.cuda.layout import FORMATS
+from cudarun.cuda.launchers.layout import Inputs, input_row_bytes
+from cudarun.cuda.launchers.residual import Mixture, Norm, Residual
+from cudarun.cuda.launchers.routing import Routing, norm_and_route
 from cudarun.cuda.weights import pad_columns
+from cudarun.model.formats import WEIGHT_FORMATS
+from cudarun.model.limits import MAX_GPU_HIDDEN
 from tests.kernels.buffers import (
     assert_close,
     assert_inputs_close,
@@ -22,10 +26,10 @@ from tests.kernels.buffers import (
 )
 
 EPSILON = 1e-5
-Q8 = FORMATS["q8_0"]
+Q8 = WEIGHT_FORMATS["q8_0"]
 
 
-class Residual:
+class Case:
     """Rows of a residual stream on the device, and a norm's weights."""
 
     def __init__(self, kernels, format, values, spare=0):
@@ -33,11 +37,11 @@ class Residual:
         self.count, self.hidden = values.shape
         self.capacity = self.count + spare
         self.rows = count_rows(kernels, self.count, self.capacity)
-        self.norm = 1 + normal(np.random.default_rng(7), self.hidden) / 4
-        self.weights = put(kernels, pad_columns(self.norm))
+        self.weights = 1 + normal(np.random.default_rng(7), self.hidden) / 4
         residual = put_rows(kernels, pad_columns(values), self.capacity)
-        normalized = poisoned(kernels, self.capacity * format.input_row_bytes(self.hidden))
-        self.stream = Stream(kernels, format, self.hidden, EPSILON, residual, normalized)
+        normalized = poisoned(kernels, self.capacity * input_row_bytes(format.inputs, self.hidden))
+        self.residual = Residual(kernels, self.hidden, EPSILON, residual)
+        self.norm = Norm(put(kernels, pad_columns(self.weights)), Inputs(format.inputs, normalized))
 
     def read(self, buffer, dtype):
         """The live rows of a buffer, whose others have to be untouched."""
@@ -46,16 +50,16 @@ class Residual:
         return values[: self.count]
 
     def check_normalized(self, values):
-        expected = values * inverse_rms(values) * self.norm
-        actual = self.read(self.stream.normalized, np.uint8)
+        expected = values * inverse_rms(values) * self.weights
+        actual = self.read(self.norm.output.buffer, np.uint8)
         assert_inputs_close(self.format, actual, expected, 1e-6 * np.abs(expected))
 
     def route(self, router, top_k, renormalize):
         """Returns the choices and gates, once the grouping by expert is seen to match them."""
         kernels, experts = self.kernels, len(router)
-        buffers = [poisoned(kernels, size) for size in Routing.sizes(experts, top_k, self.capacity)]
-        routing, router = Routing(experts, top_k, self.capacity, *buffers), put(kernels, pad_columns(router))
-        self.stream.norm_and_route(routing, router, self.weights, self.rows, renormalize)
+        routing = Routing.allocate(partial(poisoned, kernels), experts, top_k, self.capacity)
+        router = put(kernels, pad_columns(router))
+        norm_and_route(self.residual, self.norm, router, routing, self.rows, renormalize)
         choices, counts = self.read(routing.choices, np.int32), get(kernels, routing.counts, np.int32)
         assert counts.tolist() == np.bincount(choices.ravel(), minlength=experts).tolist()
         for expert, members in enumerate(get(kernels, routing.members, np.int32, experts, -1)):
@@ -92,17 +96,17 @@ def random_router(experts, hidden):
     return normal(np.random.default_rng(1), experts, hidden) * hidden**-0.5
 
 
-@pytest.mark.parametrize("hidden", [192, 576, MAX_HIDDEN])
+@pytest.mark.parametrize("hidden", [192, 576, MAX_GPU_HIDDEN])
 def test_norm_matches_float64_and_leaves_the_residual_alone(kernels, format, hidden):
-    x = Residual(kernels, format, rows_of_all_sizes(hidden), spare=2)
-    x.stream.norm(x.weights, x.rows)
+    x = Case(kernels, format, rows_of_all_sizes(hidden), spare=2)
+    x.residual.normalize(x.norm, x.rows)
     x.check_normalized(x.values)
-    np.testing.assert_array_equal(x.read(x.stream.residual, np.float32), pad_columns(x.values))
+    np.testing.assert_array_equal(x.read(x.residual.buffer, np.float32), pad_columns(x.values))
 
 
 def test_norm_gathers_the_rows_that_have_outputs(kernels, format):
-    x, sources = Residual(kernels, format, rows_of_all_sizes(576), spare=1), [5, 0, 0, 2, 1, 5]
-    x.stream.norm(x.weights, x.rows, put(kernels, sources, np.int32))
+    x, sources = Case(kernels, format, rows_of_all_sizes(576), spare=1), [5, 0, 0, 2, 1, 5]
+    x.residual.normalize(x.norm, x.rows, source_rows=put(kernels, sources, np.int32))
     x.check_normalized(x.values[sources])
 
 
@@ -110,23 +114,20 @@ def test_norm_gathers_the_rows_that_have_outputs(kernels, format):
 def test_norm_does_not_hide_a_value_that_is_not_finite(kernels, format, bad):
     values = rows_of_all_sizes(576)
     values[1, 300] = bad
-    x = Residual(kernels, format, values)
-    x.stream.norm(x.weights, x.rows)
-    finite = np.isfinite(decode_inputs(format, x.read(x.stream.normalized, np.uint8), 576)).all(1)
+    x = Case(kernels, format, values)
+    x.residual.normalize(x.norm, x.rows)
+    finite = np.isfinite(decode_inputs(format, x.read(x.norm.output.buffer, np.uint8), 576)).all(1)
     assert finite.tolist() == [True, False, True, True, True, True]
 
 
 @pytest.mark.parametrize(("hidden", "top_k"), [(192, 1), (576, 8)])
 def test_gated_expert_outputs_join_the_residual_before_the_norm(kernels, format, hidden, top_k):
-    x, rng = Residual(kernels, format, rows_of_all_sizes(hidden), spare=2), np.random.default_rng(1)
+    x, rng = Case(kernels, format, rows_of_all_sizes(hidden), spare=2), np.random.default_rng(1)
     outputs, gates = normal(rng, x.count, top_k, hidden), rng.random((x.count, top_k), np.float32)
-    unused, on_device = poisoned(kernels, 4), put_rows(kernels, gates, x.capacity)
-    routing = Routing(8, top_k, x.capacity, unused, unused, on_device, unused, unused)
-    x.stream.combine_and_norm(
-        put_rows(kernels, pad_columns(outputs), x.capacity), routing, 0.22, x.weights, x.rows
-    )
+    buffers = put_rows(kernels, pad_columns(outputs), x.capacity), put_rows(kernels, gates, x.capacity)
+    x.residual.normalize(x.norm, x.rows, adding=Mixture(*buffers, top_k, 0.22))
     terms = 0.22 * outputs.astype(np.float64) * gates[..., None]
-    residual, size = x.read(x.stream.residual, np.float32), np.abs(x.values) + np.abs(terms).sum(1)
+    residual, size = x.read(x.residual.buffer, np.float32), np.abs(x.values) + np.abs(terms).sum(1)
     assert_close(residual, pad_columns(x.values + terms.sum(1)), 5e-7 * pad_columns(size))
     x.check_normalized(residual[:, :hidden])
 
@@ -136,15 +137,15 @@ def test_gated_expert_outputs_join_the_residual_before_the_norm(kernels, format,
     [(192, 4, 4, True), (576, 37, 3, False), (576, 128, 8, True)],
 )
 def test_routing_matches_float64(kernels, format, hidden, experts, top_k, renormalize):
-    x = Residual(kernels, format, rows_of_all_sizes(hidden), spare=2)
+    x = Case(kernels, format, rows_of_all_sizes(hidden), spare=2)
     x.check_routing(random_router(experts, hidden), top_k, renormalize)
 
 
 def test_routing_has_the_same_bits_at_every_batch_size(kernels):
     values, router = uneven(np.random.default_rng(0), 67, 576), random_router(37, 576)
-    expected = Residual(kernels, Q8, values).check_routing(router, 3, False)
+    expected = Case(kernels, Q8, values).check_routing(router, 3, False)
     for count, capacity in [(1, 1), (7, 8), (9, 9), (61, 64), (66, 512), (67, 513), (43, 4096)]:
-        actual = Residual(kernels, Q8, values[-count:], capacity - count).route(router, 3, False)
+        actual = Case(kernels, Q8, values[-count:], capacity - count).route(router, 3, False)
         for part, whole in zip(actual, expected, strict=True):
             np.testing.assert_array_equal(part, whole[-count:])
 
@@ -153,7 +154,7 @@ def test_ties_go_to_the_lower_expert_and_most_experts_get_no_row(kernels):
     values, router = np.abs(uneven(np.random.default_rng(0), 8, 576)), np.zeros((128, 576), np.float32)
     router[[127, 96, 64, 33, 32]], router[70], router[0] = 0.001, 0.002, -0.001
     values[7] = 0
-    choices, _ = Residual(kernels, Q8, values).check_routing(router, 8, True)
+    choices, _ = Case(kernels, Q8, values).check_routing(router, 8, True)
     assert choices.tolist() == [[70, 32, 33, 64, 96, 127, 1, 2]] * 7 + [list(range(8))]
 
 
@@ -161,6 +162,6 @@ def test_ties_go_to_the_lower_expert_and_most_experts_get_no_row(kernels):
 def test_a_row_that_is_not_finite_still_goes_to_distinct_experts(kernels, bad):
     values = rows_of_all_sizes(576)
     values[1, 300] = bad
-    choices, gates = Residual(kernels, Q8, values).route(random_router(37, 576), 3, False)
+    choices, gates = Case(kernels, Q8, values).route(random_router(37, 576), 3, False)
     assert (np.diff(np.sort(choices)) > 0).all()
     assert np.isfinite(gates).all(1).tolist() == [True, False, True, True, True, True]

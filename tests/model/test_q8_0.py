@@ -3,7 +3,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from cudarun.checkpoint.quantize import quantize_q8_0, to_float32
+from cudarun.model.formats.q8_0 import quantize_q8_0
+from cudarun.model.tensors import to_float32
 from tests.checkpoint.helpers import Q8_0
 
 

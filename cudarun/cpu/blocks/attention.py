@@ -1,0 +1,70 @@
+"""Attention in NumPy."""
+
+import math
+
+import numpy as np
+
+from cudarun.cpu.blocks.base import Builder, Pass, softmax
+from cudarun.model.blocks.attention import AttentionSpec
+from cudarun.protocol import PAGE_TOKENS, Floats
+
+
+class Attention:
+    def __init__(self, spec: AttentionSpec, builder: Builder) -> None:
+        self._spec = spec
+        self._norm = builder.norm("attention_norm")
+        self._matrices = {name: builder.tensor(name) for name in ("q", "k", "v", "out")}
+        self._biases = {name: builder.tensor(f"{name}_bias") for name in "qkv" if spec.qkv_bias}
+        self._head_norms = {name: builder.norm(f"{name}_norm") for name in "qk" if spec.qk_norm}
+        self._int8_cache = builder.options.kv_cache == "int8"
+        self._state_shape = (2, spec.kv_heads, PAGE_TOKENS, spec.head_size)  # keys, then values
+        self._state = builder.reserve_in_pages(math.prod(self._state_shape))
+
+    def __call__(self, residual: Floats, rows: Pass) -> Floats:
+        x = self._norm(residual)
+        q, k, v = (self._project(name, x) for name in "qkv")
+        angles = self._spec.rope.angles(rows.positions)
+        cos, sin = angles[:, None, :, 0], angles[:, None, :, 1]
+        q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+        entries = np.stack([k, v]).swapaxes(1, 2)  # [2, kv_heads, rows, head_size]
+        if self._int8_cache:
+            entries = round_to_int8(entries)
+        mixed = np.empty_like(q)
+        for span in rows.spans:
+            pages = [page[self._state].reshape(self._state_shape) for page in span.pages]
+            count, offset = span.rows.stop - span.rows.start, span.position % PAGE_TOKENS
+            pages[-1][:, :, offset : offset + count] = entries[:, :, span.rows]
+            keys, values = np.concatenate(pages, axis=2)[:, :, : span.position + count]
+            mixed[span.rows] = attend(q[span.rows] * self._spec.scale, keys, values)
+        return mixed.reshape(len(x), -1) @ self._matrices["out"].T
+
+    def _project(self, name: str, x: Floats) -> Floats:
+        """[rows, heads or kv_heads, head_size]."""
+        projected = x @ self._matrices[name].T
+        if name in self._biases:
+            projected += self._biases[name]
+        heads = projected.reshape(len(x), -1, self._spec.head_size)
+        return self._head_norms[name](heads) if name in self._head_norms else heads
+
+
+def rotate(x: Floats, cos: Floats, sin: Floats) -> Floats:
+    """RoPE on the pairs (i, i + head_size / 2)."""
+    half = x.shape[-1] // 2
+    first, second = x[..., :half], x[..., half:]
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def attend(q: Floats, keys: Floats, values: Floats) -> Floats:
+    """Causal attention of q [rows, heads, head_size], the last rows of [kv_heads, length, head_size]."""
+    rows, (kv_heads, length, head_size) = len(q), keys.shape
+    grouped = q.swapaxes(0, 1).reshape(kv_heads, -1, head_size)  # the queries that share each KV head
+    scores = (grouped @ keys.swapaxes(1, 2)).reshape(-1, rows, length)
+    scores[..., length - rows :] += np.triu(np.full((rows, rows), -np.inf, np.float32), 1)
+    mixed = softmax(scores).reshape(kv_heads, -1, length) @ values
+    return mixed.reshape(-1, rows, head_size).swapaxes(0, 1)
+
+
+def round_to_int8(x: Floats) -> Floats:
+    """The values that vectors have once each is stored as int8 with a scale."""
+    scale: Floats = np.abs(x).max(axis=-1, keepdims=True) / 127
+    return np.rint(x / np.where(scale > 0, scale, np.float32(1))) * scale

@@ -1,0 +1,80 @@
+"""What the blocks share: their weights, the step that they work on, a norm and a softmax."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from cudarun.model.config import Weights
+from cudarun.protocol import Floats, Ints, RunnerOptions
+
+
+@dataclass(frozen=True)
+class Span:
+    """Adjacent rows of one sequence, all of which fall in the last of `pages`."""
+
+    rows: slice
+    position: int  # of the first row
+    pages: Sequence[Floats]  # each one flat, with a range for every block that has reserved one
+
+
+@dataclass
+class Pass:
+    """The rows of one forward pass."""
+
+    positions: Ints
+    spans: Sequence[Span]
+    routing: tuple[Ints, Floats] | None = None  # the experts and gates that the current layer chose
+
+
+class Block(Protocol):
+    """Made from its spec and a Builder."""
+
+    def __call__(self, residual: Floats, rows: Pass) -> Floats:
+        """What the block adds to the residual stream [rows, hidden]."""
+
+
+@dataclass
+class Builder:
+    """Gives the blocks of each layer in turn what they are made of."""
+
+    weights: Weights
+    options: RunnerOptions
+    layer: int | None = None
+    page_floats: int = field(default=0, init=False)
+
+    def tensor(self, name: str, expert: int | None = None) -> Floats:
+        """In float32, with the rounding of its format already applied."""
+        spec = next(spec for spec in self.weights.config.tensors(self.layer) if spec.name == name)
+        if not spec.quantized:
+            return self.weights.floats(name, self.layer)
+        return self.options.format_of(name, self.layer).round(self.weights.matrix(name, self.layer, expert))
+
+    def norm(self, name: str) -> "Norm":
+        return Norm(self.tensor(name), self.weights.config.norm_epsilon)
+
+    def reserve_in_pages(self, floats: int) -> slice:
+        """A range of every page, for a block's state."""
+        self.page_floats += floats
+        return slice(self.page_floats - floats, self.page_floats)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm along the last axis."""
+
+    weights: Floats
+    epsilon: float
+
+    def __call__(self, x: Floats) -> Floats:
+        root: Floats = np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + self.epsilon)
+        root[np.isinf(root)] = np.nan  # an overflow must not give zeros
+        return x / root * self.weights
+
+
+def softmax(x: Floats) -> Floats:
+    """Along the last axis."""
+    mass: Floats = np.exp(x - x.max(axis=-1, keepdims=True))
+    mass /= mass.sum(axis=-1, keepdims=True)
+    return mass

@@ -1,0 +1,134 @@
+"""Attention on a GPU."""
+
+import numpy as np
+
+from cudarun.cuda.blocks.base import Builder, Cost, Load, matmul_cost
+from cudarun.cuda.driver.device import Buffer
+from cudarun.cuda.driver.launch import ceil_div
+from cudarun.cuda.launchers.attention import AttentionLauncher, Partials, resident_decode_blocks
+from cudarun.cuda.launchers.attention_plan import (
+    AttentionCapacity,
+    AttentionPlan,
+    AttentionWork,
+    plan_attention,
+)
+from cudarun.cuda.launchers.heads import CHUNK_PAGES, CHUNK_TOKENS, Heads
+from cudarun.cuda.launchers.matmul import Epilogue, matmul
+from cudarun.cuda.launchers.tables import TableWriter
+from cudarun.cuda.tables import StepSize, Tables
+from cudarun.cuda.weights import ReadFloats
+from cudarun.model.blocks.attention import AttentionSpec
+from cudarun.protocol import PAGE_TOKENS, Floats, Step
+
+_USUAL_CHUNKS = 4  # of a decode row. Longer contexts get larger grids and buffers when they come.
+_USUAL_ITEM_ROWS = 8  # a prefill item has at least this many rows, unless its prompt is very short
+_NO_PARTIALS = Partials(0, Buffer(0, 0), Buffer(0, 0))
+
+
+class Attention:
+    def __init__(self, spec: AttentionSpec, builder: Builder) -> None:
+        int8_cache, context = builder.options.kv_cache == "int8", builder.options.max_context
+        heads = Heads(spec.heads, spec.kv_heads, spec.head_size, int8_cache, spec.qk_norm, spec.qkv_bias)
+        self._kernels, self._residual = builder.kernels, builder.residual
+        self._residual_scale = builder.config.residual_scale
+        self._qkv = builder.matrix("qkv", "q", "k", "v")
+        self._out = builder.matrix("out", "out")
+        self.norm = builder.norm("attention_norm", self._qkv)
+        self._projected = builder.rows("qkv", heads.qkv_columns)
+        self._attended = builder.inputs("attended", self._out)
+        rounds_alone = heads.rounds_alone(self._attended.format)
+        self._planner = builder.planner((heads, rounds_alone), lambda: _Planner(builder, heads, rounds_alone))
+        self._attend = AttentionLauncher(
+            kernels=builder.kernels,
+            heads=heads,
+            epsilon=builder.config.norm_epsilon,
+            scale=spec.scale,
+            parameters=builder.floats(
+                2 * heads.size + heads.qkv_columns, lambda read: _parameters(spec, read)
+            ),
+            angles=builder.constant(
+                spec.rope, context * heads.size, lambda: spec.rope.angles(np.arange(context))
+            ),
+            cache=builder.pages.reserve(heads.kv_heads * heads.tile_bytes),
+            queries=builder.shared(
+                ("queries", heads), lambda: builder.allocate(builder.max_rows * heads.query_bytes)
+            ),
+        )
+
+    def __call__(self, tables: Tables) -> None:
+        kernels, rows, residual = self._kernels, tables.rows, self._residual.buffer
+        matmul(kernels, self._projected, self._qkv, self.norm.output, rows)
+        self._attend(self._attended, self._projected, tables.work[self._planner], self._planner.partials)
+        matmul(
+            kernels,
+            residual,
+            self._out,
+            self._attended,
+            rows,
+            Epilogue.ACCUMULATE,
+            scale=self._residual_scale,
+        )
+
+    def costs(self, load: Load) -> list[Cost]:
+        heads = self._attend.heads
+        return [
+            matmul_cost(self._qkv, load),
+            Cost("attention_prefill", 0, 4 * load.rows * load.prefill_context * heads.columns),
+            Cost("attention_decode", load.cached_tokens / PAGE_TOKENS * heads.kv_heads * heads.tile_bytes, 0),
+            matmul_cost(self._out, load),
+        ]
+
+
+def _parameters(spec: AttentionSpec, read: ReadFloats) -> Floats:
+    """As rope.cuh reads them."""
+    norms = [read(f"{name}_norm") if spec.qk_norm else np.ones(spec.head_size, np.float32) for name in "qk"]
+    biases = [read(f"{name}_bias") for name in "qkv" if spec.qkv_bias]
+    return np.concatenate([*norms, *biases])
+
+
+class _Planner:
+    """Implements Planner. A decode row has a partial result for each chunk, so their buffer can grow."""
+
+    def __init__(self, builder: Builder, heads: Heads, rounds_alone: bool) -> None:
+        self._device, self._heads, self._rounds_alone = builder.kernels.device, heads, rounds_alone
+        batch, architecture = builder.options.max_batch, self._device.architecture
+        resident = architecture.multiprocessors * resident_decode_blocks(heads)
+        self._most_blocks = max(resident // heads.kv_heads, 1)
+        for_prefill = 0 if rounds_alone else builder.max_rows
+        self._fewest_partials = for_prefill + batch * _USUAL_CHUNKS
+        self._most_partials = for_prefill + batch * ceil_div(builder.options.max_context, CHUNK_TOKENS)
+        self.table_bytes = AttentionPlan.table_bytes(builder.max_rows, self._most_partials)
+        self.starting_bytes = self._fewest_partials * heads.partial_bytes
+        self.bytes_per_page = ceil_div(batch * heads.partial_bytes, CHUNK_PAGES)
+        self.partials = _NO_PARTIALS
+        self._batch, self._for_prefill = batch, for_prefill
+
+    def plan(self, step: Step) -> AttentionPlan:
+        return plan_attention(self._heads, self._rounds_alone, step.row_slots, step.row_positions)
+
+    def has_room(self, plan: AttentionPlan) -> bool:
+        return max(plan.partials, 1) <= self.partials.count
+
+    def make_room(self, plan: AttentionPlan) -> None:
+        # The budget has room for a whole batch at the longest context, and so at this step's.
+        whole_batch = self._for_prefill + self._batch * int(plan.spans[:, 1].max())
+        count = max(self._fewest_partials, min(2 * plan.partials, whole_batch))
+        self.partials = _NO_PARTIALS  # the old buffer goes first
+        self.partials = Partials.allocate(self._device.allocate, self._heads, count)
+
+    def capacity(self, plan: AttentionPlan, rounded: StepSize | None) -> AttentionCapacity:
+        exact = plan.exact_capacity(self._most_blocks)
+        if rounded is None:
+            return exact
+        block_counts = 0, min(_USUAL_CHUNKS * rounded.outputs, self._most_blocks), self._most_blocks
+        item_counts = 0, rounded.rows // _USUAL_ITEM_ROWS, rounded.rows
+        return AttentionCapacity(
+            rows=rounded.rows,
+            prefill_items=next(count for count in item_counts if count >= exact.prefill_items),
+            decode_items=min(self.partials.count, self._most_partials),
+            decode_blocks=next(count for count in block_counts if count >= exact.decode_blocks),
+            needs_merge=exact.needs_merge,
+        )
+
+    def write(self, writer: TableWriter, plan: AttentionPlan, capacity: AttentionCapacity) -> AttentionWork:
+        return plan.write(writer, capacity)

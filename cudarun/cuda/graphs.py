@@ -1,0 +1,55 @@
+"""Decides which steps run as CUDA graphs, and keeps a graph for each size of step."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from cudarun.cuda.model import Model
+from cudarun.cuda.tables import Capacity, Planner, StepSize, Tables
+from cudarun.errors import DeviceError
+from cudarun.protocol import Step
+
+# Python launches a layer this small more slowly than the GPU runs it, so its prefill uses graphs too.
+# Larger layers mostly hide their launches, and keep tilings chosen for the exact number of rows.
+_SMALL_LAYER_BYTES = 100 << 20
+_MOST_GRAPHS = 128  # each takes GPU memory; beyond this, steps with prefill get no new ones
+
+
+def _bucket(count: int) -> int:
+    """The next of 0, 1, 2, 3, 4, 6, 8, 12, 16, 24..."""
+    power = 1 << max(count - 1, 0).bit_length()
+    return count if count <= 2 else power * 3 // 4 if count <= power * 3 // 4 else power
+
+
+class Graphs:
+    def __init__(self, largest: StepSize, layer_bytes: float) -> None:
+        self.enabled = True
+        self.captured: dict[Capacity, Callable[[], None]] = {}
+        self._largest = largest
+        self._covers_prefill = layer_bytes < _SMALL_LAYER_BYTES
+
+    def capacity(self, step: Step, plans: Mapping[Planner, Any]) -> Capacity | None:
+        """The step's sizes, rounded up so that few graphs serve all steps. None if it gets no graph."""
+        slots, outputs = step.row_slots, len(step.output_rows)
+        only_decodes = outputs == len(slots) and bool((slots[1:] != slots[:-1]).all())
+        if not self.enabled or not (only_decodes or self._covers_prefill):
+            return None
+        size = StepSize(
+            min(_bucket(len(slots)), self._largest.rows), min(_bucket(outputs), self._largest.outputs)
+        )
+        capacity = Capacity(*size, tuple(planner.capacity(plan, size) for planner, plan in plans.items()))
+        has_room = capacity in self.captured or len(self.captured) < _MOST_GRAPHS
+        return capacity if only_decodes or has_room else None
+
+    def run(self, model: Model, tables: Tables, capacity: Capacity) -> None:
+        """Replays the forward pass, which is captured the first time."""
+        if capacity not in self.captured:
+            with model.kernels.recording() as launches:
+                model.forward(tables)
+            # Another thread that synchronises the whole GPU spoils a capture. The next step tries again.
+            with contextlib.suppress(DeviceError):
+                self.captured[capacity] = model.kernels.graph(launches)
+        if graph := self.captured.get(capacity):
+            graph()
+        else:
+            model.forward(tables)

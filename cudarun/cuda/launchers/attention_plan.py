@@ -1,0 +1,117 @@
+"""Shares out a step's attention among thread blocks."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from cudarun.cuda.driver.device import Buffer
+from cudarun.cuda.launchers.heads import CHUNK_TOKENS, Heads
+from cudarun.cuda.launchers.layout import Rows
+from cudarun.cuda.launchers.tables import TableWriter, table_bytes
+from cudarun.protocol import Ints
+
+PREFILL_WARPS = 8
+PREFILL_QUERIES = PREFILL_WARPS * 16  # of one thread block
+
+
+class AttentionCapacity(NamedTuple):
+    """What shapes attention's launches and tables."""
+
+    rows: int
+    prefill_items: int
+    decode_items: int
+    decode_blocks: int  # they take the items in turn
+    needs_merge: bool
+
+
+@dataclass(frozen=True)
+class WorkList:
+    """A list on the device. If it has any capacity it must not be empty, or its kernel would not wait."""
+
+    entries: Buffer
+    length: Rows
+
+
+@dataclass(frozen=True)
+class AttentionWork:
+    """A plan on the device."""
+
+    rows: Rows
+    spans: Buffer
+    prefill_rows: WorkList
+    prefill_items: WorkList
+    decode_items: WorkList
+    needs_merge: bool
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    """A row that is alone in its slot is a decode row, and gets a partial result for each chunk."""
+
+    decode_items: Ints  # [chunks, 4]: attention_decode.cu's Item; item i gives partial i
+    prefill_items: Ints  # [items, 5]: attention_prefill.cu's Item
+    prefill_rows: Ints  # [rows, 3]: rope.cu's Row
+    spans: Ints  # [rows, 2]: each row's first partial, and how many it has to merge
+    partials: int
+    needs_merge: bool  # otherwise the other kernels finish every row
+
+    @staticmethod
+    def table_bytes(rows: int, decode_items: int) -> int:
+        """Enough for any plan of at most this size."""
+        return table_bytes(4, 4, 4, 4, 8 * rows, 12 * rows, 20 * rows, 16 * decode_items)
+
+    def exact_capacity(self, most_decode_blocks: int) -> AttentionCapacity:
+        items = len(self.decode_items)
+        blocks = min(items, most_decode_blocks)
+        return AttentionCapacity(len(self.spans), len(self.prefill_items), items, blocks, self.needs_merge)
+
+    def write(self, writer: TableWriter, capacity: AttentionCapacity) -> AttentionWork:
+        prefill_rows = capacity.rows if capacity.prefill_items else 0
+
+        def work_list(entries: Ints, room: int, blocks: int) -> WorkList:
+            length = writer.count(len(entries), blocks)
+            return WorkList(writer.put(entries, room), length)
+
+        return AttentionWork(
+            rows=writer.count(len(self.spans), capacity.rows),
+            spans=writer.put(self.spans, capacity.rows),
+            prefill_rows=work_list(self.prefill_rows, prefill_rows, prefill_rows),
+            prefill_items=work_list(self.prefill_items, capacity.prefill_items, capacity.prefill_items),
+            decode_items=work_list(self.decode_items, capacity.decode_items, capacity.decode_blocks),
+            needs_merge=self.needs_merge,
+        )
+
+
+def _runs(counts: Ints) -> tuple[Ints, Ints]:
+    """For runs of these lengths, end to end: each element's run, and its index in that run."""
+    run = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    return run, (np.arange(len(run)) - (np.cumsum(counts) - counts)[run]).astype(np.int32)
+
+
+def plan_attention(heads: Heads, rounds_alone: bool, slots: Ints, positions: Ints) -> AttentionPlan:
+    """Without `rounds_alone` (see Heads), even a prefill row gives a partial for the merge to round."""
+    edges = np.flatnonzero(np.concatenate(([True], slots[1:] != slots[:-1], [True]))).astype(np.int32)
+    starts, lengths = edges[:-1], np.diff(edges)
+    spans = np.full((len(slots), 2), not rounds_alone, np.int32)
+
+    decode_rows = starts[lengths == 1]
+    chunks = positions[decode_rows] // CHUNK_TOKENS + 1
+    spans[decode_rows, 0], spans[decode_rows, 1] = np.cumsum(chunks) - chunks, chunks
+    run, chunk = _runs(chunks)
+    row = decode_rows[run]
+    decode_items = np.stack([row, slots[row], positions[row], chunk], 1)
+
+    row = np.flatnonzero(np.repeat(lengths > 1, lengths)).astype(np.int32)
+    prefill_rows = np.stack([row, slots[row], positions[row]], 1)
+    spans[row, 0] = len(decode_items) + np.arange(len(row))
+    item_rows = PREFILL_QUERIES // heads.group
+    run, index = _runs((lengths + item_rows - 1) // item_rows * (lengths > 1))
+    first = starts[run] + index * item_rows
+    count = np.minimum(lengths[run] - index * item_rows, item_rows)
+    items = np.stack([first, count, slots[first], positions[first], spans[first, 0]], 1)
+    longest_first = np.argsort(-positions[first], kind="stable")
+
+    partials = len(decode_items) + (0 if rounds_alone else len(prefill_rows))
+    needs_merge = len(decode_items) > len(decode_rows) or not rounds_alone
+    return AttentionPlan(decode_items, items[longest_first], prefill_rows, spans, partials, needs_merge)

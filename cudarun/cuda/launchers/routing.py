@@ -1,0 +1,97 @@
+"""The launchers that choose each row's experts."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cudarun.cuda.driver.device import Allocate, Buffer
+from cudarun.cuda.driver.launch import Kernels, ceil_div
+from cudarun.cuda.launchers.layout import WARP_LANES, Rows, padded
+from cudarun.cuda.launchers.residual import Norm, Residual
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Which experts each row uses, and which rows use each expert. See route.cu."""
+
+    experts: int
+    top_k: int
+    capacity: int
+    scores: Buffer
+    choices: Buffer
+    gates: Buffer
+    counts: Buffer
+    members: Buffer
+
+    @classmethod
+    def allocate(cls, allocate: Allocate, experts: int, top_k: int, capacity: int) -> "Routing":
+        by_expert, by_rank = 4 * capacity * experts, 4 * capacity * top_k
+        sizes = by_expert, by_rank, by_rank, 4 * experts, by_expert
+        return cls(experts, top_k, capacity, *map(allocate, sizes))
+
+
+class _RouterTiling(NamedTuple):
+    warps: int
+    warp_experts: int
+    warp_rows: int
+
+
+# By the most rows that each is for. The last one takes any number.
+_ROUTER_TILINGS = {
+    8: _RouterTiling(warps=2, warp_experts=1, warp_rows=1),
+    64: _RouterTiling(warps=4, warp_experts=2, warp_rows=2),
+    512: _RouterTiling(warps=4, warp_experts=2, warp_rows=8),
+    float("inf"): _RouterTiling(warps=2, warp_experts=8, warp_rows=8),
+}
+
+
+def norm_and_route(
+    residual: Residual, norm: Norm, router: Buffer, routing: Routing, rows: Rows, renormalize: bool
+) -> None:
+    """`router` is float32 [experts, padded(hidden)], already multiplied by the norm's weights."""
+    kernels, experts = residual.kernels, routing.experts
+    score_experts(
+        kernels, routing.scores, routing.counts, router, residual.buffer, rows, experts, residual.hidden
+    )
+    kernels.launch(
+        "route",
+        {
+            **residual.constants(norm),
+            "kExperts": experts,
+            "kTopK": routing.top_k,
+            "kRenormalize": renormalize,
+        },
+        (rows.capacity, 1),
+        residual.threads,
+        *(norm.output.buffer, routing.choices, routing.gates, routing.counts, routing.members),
+        *(
+            residual.buffer,
+            norm.weights,
+            routing.scores,
+            rows.count,
+            routing.capacity,
+            float(residual.epsilon),
+        ),
+    )
+
+
+def score_experts(
+    kernels: Kernels,
+    scores: Buffer,
+    counts: Buffer,
+    router: Buffer,
+    residual: Buffer,
+    rows: Rows,
+    experts: int,
+    hidden: int,
+) -> None:
+    """A float32 matmul. See router.cu."""
+    warps, warp_experts, warp_rows = next(t for most, t in _ROUTER_TILINGS.items() if rows.capacity <= most)
+    tiling = {"kWarps": warps, "kWarpExperts": warp_experts, "kWarpRows": warp_rows}
+    kernels.launch(
+        "router",
+        {"kWidth": padded(hidden), "kExperts": experts, **tiling},
+        (ceil_div(experts, warps * warp_experts), ceil_div(rows.capacity, warp_rows)),
+        warps * WARP_LANES,
+        *(scores, counts, router, residual, rows.count),
+        stage="route",
+    )

@@ -1,0 +1,45 @@
+"""A mixture of experts: a router, and SwiGLU networks of which each token uses a few."""
+
+from dataclasses import dataclass
+
+from cudarun.model.blocks.dense import mlp_norm
+from cudarun.model.tensors import QUIET_SPREAD, FileNames, TensorSpec
+
+_MOE = "block_sparse_moe."  # Mixtral's and Granite's name for the block
+_STACKED_GATE_UP = ("mlp.experts.gate_up_proj", _MOE + "experts.gate_up_proj", _MOE + "input_linear.weight")
+_STACKED_DOWN = ("mlp.experts.down_proj", _MOE + "experts.down_proj", _MOE + "output_linear.weight")
+_ROUTER = FileNames(
+    ("mlp.gate.weight", _MOE + "gate.weight", _MOE + "router.layer.weight", _MOE + "router.weight"),
+    ("ffn_gate_inp.weight",),
+)
+
+
+def _expert_names(name: str, mixtral_name: str) -> FileNames:
+    single = f"mlp.experts.{{expert}}.{name}_proj.weight", f"{_MOE}experts.{{expert}}.{mixtral_name}.weight"
+    gguf = f"ffn_{name}_exps.weight", f"ffn_{name}.{{expert}}.weight"
+    if name == "down":
+        return FileNames((*single, *_STACKED_DOWN), gguf)
+    return FileNames((*single, *_STACKED_GATE_UP), (*gguf, "ffn_gate_up_exps.weight"))
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    experts: int
+    top_k: int  # how many experts each token uses
+    width: int
+    renormalize: bool = True  # otherwise the gates are the softmax over all experts
+
+    def tensors(self, hidden: int) -> list[TensorSpec]:
+        experts, inward, outward = self.experts, (self.width, hidden), (hidden, self.width)
+        return [
+            mlp_norm(hidden),
+            TensorSpec("router", (experts, hidden), _ROUTER, quantized=False),
+            TensorSpec("gate", inward, _expert_names("gate", "w1"), experts=experts),
+            TensorSpec("up", inward, _expert_names("up", "w3"), experts=experts),
+            TensorSpec(
+                "down", outward, _expert_names("down", "w2"), experts=experts, random_spread=QUIET_SPREAD
+            ),
+        ]
+
+    def describe(self) -> tuple[str, str]:
+        return "Experts", f"{self.top_k} of {self.experts}, width {self.width:,}"

@@ -1,0 +1,33 @@
+"""What a format has to say about itself. kernels/formats/format.cuh is the kernels' side of this."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudarun.model.tensors import Matrix
+
+
+@dataclass(frozen=True)
+class InputFormat:
+    """How the rows that a matrix multiplies are stored."""
+
+    header: str  # the kernel file that defines `struct`
+    struct: str
+    slice_bytes: int  # of 256 columns of one row, with their scales
+    block_columns: int  # how many adjacent columns are rounded together
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """How a matrix is stored."""
+
+    name: str  # as `load` takes it
+    header: str  # the kernel file that defines `struct`
+    struct: str
+    unit_bytes: int  # of 16 rows x 256 columns, with their scales
+    inputs: InputFormat
+    has_dp4a: bool  # whether one token can be multiplied without the tensor cores
+    # The values with which the CPU runner multiplies, in float32.
+    round: Callable[[Matrix], NDArray[np.float32]] = field(repr=False)
