@@ -20,6 +20,7 @@ from workload import Work, run
 import cudarun
 from cudarun.cuda.timing import read_ceiling, stage_bytes
 from cudarun.flags import add_load_flags, load_keywords
+from cudarun.llm import session_of
 
 # Heading, key, width and format. The first ten are llama-batched-bench's.
 COLUMNS = [
@@ -52,7 +53,7 @@ def measure(llm, work, ceiling):
     timing = run(llm, work)
     decoded = work.batch * work.steps
     cached = work.prompt_tokens + decoded / 2
-    step_bytes = sum(stage_bytes(llm._runner.model, experts, cached).values())
+    step_bytes = sum(stage_bytes(session_of(llm).runner.model, experts, cached).values())
     rate = step_bytes * work.steps / timing.decode
     return {
         "pp": work.prompt,
@@ -71,7 +72,7 @@ def measure(llm, work, ceiling):
         "gb_per_s": rate / 1e9,
         "ceiling_share": rate / ceiling,
         "limit_tg": work.batch * ceiling / step_bytes,
-        "device": llm._runner.device.name,
+        "device": session_of(llm).runner.device.name,
     }
 
 
@@ -129,8 +130,10 @@ def parse():
 def own_rows(options, works):
     keywords = {"device": "cuda", "max_batch": max(256, *(work.batch for work in works))}
     with cudarun.load(**keywords | load_keywords(options) | {"prefix_cache": False}) as llm:
-        ceiling = read_ceiling(llm._runner.model.kernels)
-        print(f"{llm._runner.device.name}, read ceiling {ceiling / 1e9:,.0f} GB/s\n", file=sys.stderr)
+        ceiling = read_ceiling(session_of(llm).runner.model.kernels)
+        print(
+            f"{session_of(llm).runner.device.name}, read ceiling {ceiling / 1e9:,.0f} GB/s\n", file=sys.stderr
+        )
         for work in works:
             yield measure(llm, work, ceiling)
 

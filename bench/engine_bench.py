@@ -19,6 +19,7 @@ import cudarun
 from cudarun.checkpoint import open_checkpoint
 from cudarun.cuda.timing import time_launches
 from cudarun.flags import add_load_flags, load_keywords
+from cudarun.llm import session_of
 from cudarun.text import load_tokenizer
 
 SAMPLED = {"temperature": 0.8, "top_p": 0.95, "ignore_eos": True}
@@ -35,12 +36,12 @@ def borrow_tokenizer(llm, model):
     tokenizer = load_tokenizer(open_checkpoint(model))
     piece, size = tokenizer._piece, tokenizer.vocab_size
     tokenizer._piece = lambda token: piece(token % size)
-    llm._reader = replace(llm._reader, tokenizer=tokenizer)
+    session_of(llm).reader = replace(session_of(llm).reader, tokenizer=tokenizer)
 
 
 def against_bare_graph(llm, batch):
     """`generate`'s decode rate is that of a whole call, less a call that stops at the first token."""
-    runner = llm._runner
+    runner = session_of(llm).runner
     with mock.patch("workload.RANDOM_TOKENS", {}):  # greedy, at the mean context of the call below
         run(llm, Work(PROMPT + STEPS // 2, 1, batch))
     with runner.model.kernels.recording() as launches:
@@ -70,7 +71,7 @@ def mixed_requests(llm, count):
     The GPU may wait for the host until a step is wholly queued, but not from then to the step's end.
     So its busy time is at least the latter, and at most the whole of each step.
     """
-    runner, (prompts, samplings) = llm._runner, draw_requests(llm, count)
+    runner, (prompts, samplings) = session_of(llm).runner, draw_requests(llm, count)
     device, submit, steps = runner.device, runner.submit, []
     idle_stream = device.cupy.cuda.Stream(non_blocking=True)  # its events take the host's time
 
@@ -87,7 +88,7 @@ def mixed_requests(llm, count):
     whole = np.array([between(start, end) for start, end, _ in steps]) / 1e3
     once_queued = np.clip(np.array([between(queued, end) for _, end, queued in steps]) / 1e3, 0, whole)
     free, total = device.memory()
-    cache = llm._engine.counters().allocated_pages * runner.page_bytes
+    cache = session_of(llm).engine.counters().allocated_pages * runner.page_bytes
     outputs = sum(sampling.max_tokens for sampling in samplings)
     print(
         f"{count:,} requests: {elapsed:.1f} s, {sum(map(len, prompts)) / elapsed:,.0f} prompt and "
@@ -123,10 +124,10 @@ def main():
     parser.add_argument("--scaling", action="store_true", help="only the requests, then ten times as many")
     options = parser.parse_args()
     with cudarun.load(**load_keywords(options) | {"device": "cuda", "prefix_cache": options.scaling}) as llm:
-        print(f"{llm._runner.device.name}, prefix cache {'on' if options.scaling else 'off'}")
+        print(f"{session_of(llm).runner.device.name}, prefix cache {'on' if options.scaling else 'off'}")
         if options.tokenizer:
             borrow_tokenizer(llm, options.tokenizer)
-        elif llm._reader.tokenizer is None:
+        elif session_of(llm).reader.tokenizer is None:
             parser.error("the model has no tokenizer, so no text would be decoded; give --tokenizer")
         warm_up(llm)
         if options.scaling:

@@ -12,6 +12,7 @@ from workload import Work, run
 
 import cudarun
 from cudarun.cuda.timing import read_ceiling, stage_bytes, time_stages
+from cudarun.llm import session_of
 
 
 def shapes(text):
@@ -32,8 +33,8 @@ def stage_operations(model, rows, mean_context):
 
 
 def report(llm, title, sizes, operations, ceiling):
-    runner = llm._runner
-    whole, stages = llm._worker.call(lambda engine: time_stages(runner.model, runner.last_tables))
+    runner = session_of(llm).runner
+    whole, stages = session_of(llm).worker.call(lambda engine: time_stages(runner.model, runner.last_tables))
     floor = sum(sizes.values()) / ceiling
     print(f"\n{title}: {whole * 1e3:.3f} ms" + (f", {floor / whole:.0%} of the ceiling" if floor else ""))
     print(f"{'stage':18} {'launches':>8} {'us each':>9} {'ms':>8} {'GB/s':>6} {'ceiling':>7} {'TOP/s':>6}")
@@ -46,18 +47,18 @@ def report(llm, title, sizes, operations, ceiling):
 
 
 def measure(llm, decode, prefill):
-    model = llm._runner.model
+    model = session_of(llm).runner.model
     ceiling = read_ceiling(model.kernels)
-    print(f"{llm._runner.device.name}, read ceiling {ceiling / 1e9:,.0f} GB/s")
+    print(f"{session_of(llm).runner.device.name}, read ceiling {ceiling / 1e9:,.0f} GB/s")
     for batch, context in decode:
         experts = run(llm, Work(context, 4, batch), count_experts=True).experts
         sizes = stage_bytes(model, experts, batch * (context + 4))
         title = f"decode, B={batch} after {context:,} tokens, {experts:.1f} experts a layer"
         report(llm, title, sizes, stage_operations(model, batch, 0), ceiling)
-    llm._runner.use_graphs = False  # a graph pads its rows
+    session_of(llm).runner.use_graphs = False  # a graph pads its rows
     for batch, length in prefill:
         run(llm, Work(length, 0, batch))
-        rows = llm._runner.last_tables.rows.capacity
+        rows = session_of(llm).runner.last_tables.rows.capacity
         operations = stage_operations(model, rows, length - min(rows, length) / 2)
         report(llm, f"prefill of {batch} x {length:,}, its last {rows:,} rows", {}, operations, ceiling)
 

@@ -30,7 +30,9 @@ import cudarun
 from cudarun.checkpoint import open_checkpoint
 from cudarun.cpu.runner import CpuRunner
 from cudarun.flags import add_load_flags, load_keywords
+from cudarun.llm import session_of
 from cudarun.protocol import PAGE_TOKENS, RunnerOptions, Step, StepResult
+from cudarun.session import Session
 
 TIMEOUT_SECONDS = 120
 
@@ -129,15 +131,15 @@ def load(arguments: argparse.Namespace) -> cudarun.LLM:
         return cudarun.load(**keywords)
     checkpoint = open_checkpoint(keywords["model"], random_weights=True)
     options = RunnerOptions(context, keywords["max_batch"], checkpoint.config.vocab_size)
-    return cudarun.LLM(checkpoint, None, SimulatedRunner(arguments.simulate / 1000), options, False)
+    return cudarun.LLM(Session(checkpoint, None, SimulatedRunner(arguments.simulate / 1000), options, False))
 
 
 def measure(llm: cudarun.LLM, port: int, clients: ProcessPoolExecutor, arguments: argparse.Namespace) -> bool:
     count, tokens = arguments.streams, arguments.tokens
     shape = count, arguments.prompt_tokens
-    prompts = np.random.default_rng(0).integers(llm._options.sampled_vocab, size=shape).tolist()
+    prompts = np.random.default_rng(0).integers(session_of(llm).options.sampled_vocab, size=shape).tolist()
     settings = {"temperature": arguments.temperature, "ignore_eos": True}
-    exact = not isinstance(llm._runner, CpuRunner)
+    exact = not isinstance(session_of(llm).runner, CpuRunner)
 
     def generate(lengths: list[int], first: int = 0) -> list[cudarun.Completion]:
         samplings = [cudarun.Sampling(max_tokens=n, seed=i, **settings) for i, n in enumerate(lengths, first)]
@@ -159,7 +161,7 @@ def measure(llm: cudarun.LLM, port: int, clients: ProcessPoolExecutor, arguments
 
     # The warm-up takes the cache's memory, and meets every batch size on its way down.
     pages = count * (-(-(arguments.prompt_tokens + tokens) // PAGE_TOKENS) + 1)
-    llm._worker.call(lambda engine: llm._runner.grow(min(pages, llm._runner.max_pages)))
+    session_of(llm).worker.call(lambda engine: engine.runner.grow(min(pages, engine.runner.max_pages)))
     generate([min(tokens, 2 + i // 2 + min(i, 8)) for i in reversed(range(count))])
     for streams in 1, count:
         stream(streams, max_tokens=min(tokens, 8), logprobs=0)
@@ -207,7 +209,7 @@ def main() -> int:
         for _ in range(arguments.clients):  # they start while the model loads
             clients.submit(time.sleep, 0.2)
         with bind("127.0.0.1", 0) as listener, load(arguments) as llm:
-            server = make_server(llm)
+            server = make_server(session_of(llm))
             listener.listen(server.config.backlog)
             thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
             thread.start()

@@ -28,13 +28,14 @@ def main():
 
     threading.Thread(target=watch, daemon=True).start()
     import cudarun
+    from cudarun.llm import session_of
 
     with cudarun.load(sys.argv[1], device="cuda") as llm:
         loaded = time.perf_counter()
         llm.generate(list(range(1, 17)), max_tokens=1)
         print(
             f"loaded in {loaded - start:.1f} s, first token after {time.perf_counter() - start:.1f} s; "
-            f"{llm._runner.weight_bytes / 1e9:.2f} GB of weights on the GPU, "
+            f"{session_of(llm).runner.weight_bytes / 1e9:.2f} GB of weights on the GPU, "
             f"peak host memory {peak[0] / 1e9:.2f} GB"
         )
 

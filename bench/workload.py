@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cudarun.cuda.timing import ExpertCounter
-from cudarun.llm import LLM
+from cudarun.llm import LLM, session_of
 
 # So hot that every sequence draws a random token at each step, as the peer feeds one.
 RANDOM_TOKENS = {"temperature": 100.0}
@@ -34,7 +34,7 @@ class Timing:
 
 def random_prompts(llm: LLM, lengths, seed=0):
     rng = np.random.default_rng(seed)
-    return [rng.integers(0, llm._config.vocab_size, length).tolist() for length in lengths]
+    return [rng.integers(0, session_of(llm).config.vocab_size, length).tolist() for length in lengths]
 
 
 def run(llm: LLM, work: Work, count_experts=False) -> Timing:
@@ -45,7 +45,7 @@ def run(llm: LLM, work: Work, count_experts=False) -> Timing:
     settings = {"max_tokens": work.steps + 1, "ignore_eos": True} | ({} if work.identical else RANDOM_TOKENS)
     samplings = [settings | ({} if work.identical else {"seed": seed}) for seed in range(len(prompts))]
     requests = [
-        llm._reader.requests([prompt], work.batch // len(prompts), None, keywords)[0]
+        session_of(llm).reader.requests([prompt], work.batch // len(prompts), None, keywords)[0]
         for prompt, keywords in zip(prompts, samplings, strict=True)
     ]
     counter = ExpertCounter()
@@ -61,13 +61,13 @@ def run(llm: LLM, work: Work, count_experts=False) -> Timing:
                 engine.abort(request)
             raise SystemExit(f"{work.batch} sequences of {work.prompt:,} tokens do not fit at once")
         prefilled = time.perf_counter()
-        llm._runner.observer = counter if count_experts else None
+        session_of(llm).runner.observer = counter if count_experts else None
         while engine.step():
-            llm._runner.observer = None
-        llm._runner.observer = None
+            session_of(llm).runner.observer = None
+        session_of(llm).runner.observer = None
         return prefilled - start, time.perf_counter() - prefilled
 
-    seconds = llm._worker.call(drive)
+    seconds = session_of(llm).worker.call(drive)
     for request in requests:
         if request.error:
             raise request.error

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from cudarun.checkpoint import open_checkpoint
 from cudarun.errors import CudarunError, RequestError
 from cudarun.flags import JSON_VALUE, add_load_flags, add_sampling_flags, load_keywords, sampling_keywords
+from cudarun.llm import session_of
 from cudarun.loading import load
 from cudarun.results import Delta
 from cudarun.sampling import Sampling
@@ -115,7 +116,9 @@ def _chat(arguments: Namespace) -> int:
             elif line.strip():
                 messages = [*history, {"role": "user", "content": line}]
                 try:
-                    prompt = llm._reader.chat_ids(messages, template_kwargs=arguments.template_kwargs)
+                    prompt = session_of(llm).reader.chat_ids(
+                        messages, template_kwargs=arguments.template_kwargs
+                    )
                     reply = _print_stream(llm.stream(prompt, sampling=sampling))
                     history = [*messages, {"role": "assistant", "content": reply}]
                 except (KeyboardInterrupt, RequestError) as error:

@@ -13,13 +13,14 @@ from cudarun.checks import brief, check_choice, check_flag, check_integer, check
 from cudarun.cpu.runner import CpuRunner
 from cudarun.cuda.driver.device import Device
 from cudarun.cuda.driver.libraries import keeping_current_gpu
+from cudarun.display.ipython import release_shown
 from cudarun.errors import DeviceError, RequestError
-from cudarun.explore.model import release_shown
-from cudarun.llm import LLM
+from cudarun.llm import LLM, session_of
 from cudarun.prompts import Prompts
 from cudarun.protocol import RunnerOptions
 from cudarun.results import Completion
 from cudarun.sampling import Sampling, with_keywords
+from cudarun.session import Session
 from cudarun.text import load_tokenizer
 
 if TYPE_CHECKING:
@@ -69,13 +70,13 @@ def load(
         "kv_cache": check_choice("kv_cache", kv_cache, CACHE_FORMATS),
         "max_batch": check_integer("max_batch", max_batch, 1, MAX_BATCH),
         "gpu_memory_fraction": check_number("gpu_memory_fraction", gpu_memory_fraction, 0, 1, above=True),
-        "kernel_dir": _check_kernel_dir(kernel_dir),
+        "kernel_dir": check_kernel_dir(kernel_dir),
     }
 
     release_shown(LLM)
     # A missing GPU should not cost a download first.
     gpu, no_gpu = _open_gpu(device)
-    checkpoint = open_checkpoint(_model_name(model), revision=revision, random_weights=random_weights)
+    checkpoint = open_checkpoint(model_name(model), revision=revision, random_weights=random_weights)
     config = checkpoint.config
     if max_context and max_context > config.max_context:
         raise RequestError(f"max_context={max_context} is above this model's limit of {config.max_context}")
@@ -88,20 +89,20 @@ def load(
     if no_gpu:
         _warn_once(f"running on the CPU, slowly (device='cpu' hides this): {no_gpu}")
     runner = _make_runner(checkpoint, options, gpu)
-    llm = LLM(checkpoint, tokenizer, runner, options, prefix_cache)
+    session = Session(checkpoint, tokenizer, runner, options, prefix_cache)
     if checkpoint.converted:
         warnings.warn(
             f"{checkpoint.name} has quantised tensors other than Q8_0. Converted, its weights take "
             f"{runner.weight_bytes / 1e9:.2f} GB of {'GPU' if gpu else 'host'} memory",
             stacklevel=_CALLER,
         )
-    if max_context and llm._reader.context < max_context:
+    if max_context and session.context < max_context:
         warnings.warn(
-            f"the KV cache has room for {llm._reader.context:,} tokens, so max_context is that and not "
+            f"the KV cache has room for {session.context:,} tokens, so max_context is that and not "
             f"{max_context:,}; on a GPU, a higher gpu_memory_fraction or kv_cache='int8' gives more",
             stacklevel=_CALLER,
         )
-    return llm
+    return LLM(session)
 
 
 def generate(prompt: Prompts, B: int = 1, *, model: Path | None = None, **keywords: Any) -> list[Completion]:
@@ -112,9 +113,9 @@ def generate(prompt: Prompts, B: int = 1, *, model: Path | None = None, **keywor
     # A mistyped keyword should not cost a download first.
     with_keywords(Sampling(), {key: value for key, value in keywords.items() if key != "sampling"})
     with _last_model_lock:
-        name = _model_name(model)
-        if name not in _last_model or _last_model[name]._engine.failure:
-            _last_model.clear()  # first, so that the two need not fit together
+        name = model_name(model)
+        if name not in _last_model or session_of(_last_model[name]).engine.failure:
+            _last_model.clear()  # frees the old model first, so that the two need not fit together
             _last_model[name] = load(name)
         llm = _last_model[name]
     return llm.generate(prompt, B, **keywords)
@@ -125,7 +126,8 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, stacklevel=_CALLER + 1)
 
 
-def _model_name(model: Path | None) -> Path:
+def model_name(model: Path | None) -> Path:
+    """The model that was asked for, or the default one."""
     if model is None:
         return os.environ.get("CUDARUN_MODEL") or DEFAULT_MODEL
     if not isinstance(model, str | os.PathLike):
@@ -133,7 +135,8 @@ def _model_name(model: Path | None) -> Path:
     return model
 
 
-def _check_kernel_dir(folder: Path | None) -> str | None:
+def check_kernel_dir(folder: Path | None) -> str | None:
+    """Returns the folder's absolute path."""
     if folder is None:
         return None
     if not isinstance(folder, str | os.PathLike) or not os.path.isdir(os.path.expanduser(folder)):

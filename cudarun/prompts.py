@@ -20,7 +20,7 @@ Samplings = Sampling | Sequence[Sampling] | None
 
 MAX_B = 65_536
 MAX_SEQUENCES = 2**20  # in one call
-MAX_CHARACTERS_PER_TOKEN = 64  # a text longer than the context times this is refused unread
+MAX_CHARACTERS_PER_TOKEN = 64  # a text longer than this times the context is refused before tokenising
 
 
 def split_prompts(prompt: object) -> Sequence[Any]:
@@ -42,7 +42,7 @@ def _as_list(value: object) -> Sequence[Any] | None:
 
 @dataclass(frozen=True)
 class PromptReader:
-    """Knows what one loaded model accepts."""
+    """Checks prompts and settings against one loaded model's vocabulary and context."""
 
     tokenizer: Tokenizer | None
     vocab_size: int
@@ -68,7 +68,7 @@ class PromptReader:
                 "sequences in a call; split it"
             )
         samplings = _per_prompt(sampling, keywords, len(prompts))
-        stop_ids: dict[int, frozenset[int]] = {}  # by the identity of the settings, which prompts share
+        stop_ids: dict[int, frozenset[int]] = {}  # by id(settings), so shared settings are checked once
         requests = []
         for index, (prompt, settings) in enumerate(zip(prompts, samplings, strict=True)):
             try:

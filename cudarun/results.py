@@ -1,9 +1,10 @@
 """What a model returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
-from cudarun.explore.tokens import shaded_html, shaded_text
+from cudarun.display.tokens import shaded_html, shaded_text
 
 FinishReason = Literal["stop", "length"]
 
@@ -20,18 +21,23 @@ class Completion:
     finish_reason: FinishReason
     seed: int  # with B=1, reproduces this sequence
 
-    def __post_init__(self) -> None:
-        self._spellings: list[bytes] = []  # of each token, once a model has filled them in
+    # Each token's bytes, for display. It has no annotation, so that it is not a field.
+    _decoded_tokens = cast(Sequence[bytes], ())
 
     def show(self) -> None:
         """Prints the tokens, the less likely ones on a darker shade."""
-        print(shaded_text(self._spellings, self.logprobs) or repr(self))
+        print(shaded_text(self._decoded_tokens, self.logprobs) or repr(self))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(shaded_text(self._spellings, self.logprobs) or repr(self))
+        printer.text(shaded_text(self._decoded_tokens, self.logprobs) or repr(self))
 
     def _repr_html_(self) -> str | None:
-        return shaded_html(self._spellings, self.logprobs) if self._spellings else None
+        return shaded_html(self._decoded_tokens, self.logprobs) if self._decoded_tokens else None
+
+
+def set_decoded_tokens(completion: Completion, tokens: Sequence[bytes]) -> None:
+    """Lets a completion show its tokens without keeping the tokenizer alive."""
+    completion._decoded_tokens = tokens
 
 
 @dataclass

@@ -11,8 +11,9 @@ from cudarun.checkpoint import open_checkpoint
 from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.launchers.attention import CHUNK_TOKENS
 from cudarun.cuda.runner import CudaRunner
-from cudarun.llm import LLM
+from cudarun.llm import LLM, session_of
 from cudarun.protocol import SAMPLE, RunnerOptions, SlotStart, Step
+from cudarun.session import Session
 from cudarun.text import load_tokenizer
 
 FORMAT_PAIRS = list(itertools.product(("q8_0", "bf16"), ("f16", "int8")))  # of the weights and the cache
@@ -27,7 +28,9 @@ def load_on(device, model, *, max_rows=4096, prefix_cache=False, random_weights=
     defaults = {"max_context": config.max_context, "max_batch": min(max_rows, 64), "sampled_vocab": vocab}
     options = RunnerOptions(**(defaults | options))
     return LLM(
-        checkpoint, tokenizer, CudaRunner(checkpoint, options, device, max_rows), options, prefix_cache
+        Session(
+            checkpoint, tokenizer, CudaRunner(checkpoint, options, device, max_rows), options, prefix_cache
+        )
     )
 
 
@@ -62,14 +65,14 @@ class RecordingDevice:
 def record_steps(recorder, model, sizes, **options):
     """Loads a model on a RecordingDevice, and submits a decode and a prefill step of each size."""
     with load_on(recorder, model, **options) as llm:
-        runner = llm._runner
+        runner = session_of(llm).runner
         runner.grow(1)
         for size in sizes:
             rows = np.arange(size, dtype=np.int32)
             zeros, outputs = np.zeros_like(rows), rows[: runner.max_outputs]
             start = SlotStart(0, Sampling(), 0, zeros, zeros)
             prefill, decode = (zeros, rows), (rows, zeros + CHUNK_TOKENS)  # long enough to need the merge
-            for slots, positions in [prefill, decode][: 1 + (size <= llm._options.max_batch)]:
+            for slots, positions in [prefill, decode][: 1 + (size <= session_of(llm).options.max_batch)]:
                 sampled = outputs, slots[outputs], np.full_like(outputs, SAMPLE)
                 runner.submit(Step([start], [], [(0, 0, 0)], slots, positions, zeros, *sampled))
 

@@ -12,6 +12,7 @@ from gguf import GGMLQuantizationType as TensorType
 
 import cudarun
 from cudarun import CheckpointError, DeviceError, RequestError, Sampling, loading
+from cudarun.llm import session_of
 from tests.checkpoint.helpers import save_gguf
 from tests.engine.fake_runner import TEMPLATE, FakeRunner, byte_backend
 from tests.tiny import save_tiny
@@ -111,8 +112,8 @@ def test_generate_loads_its_model_once(tiny, no_gpu, monkeypatch):
     monkeypatch.setattr(loading, "_last_model", {})
     assert len(cudarun.generate("a", 3, max_tokens=1)) == 3
     cudarun.generate("a", model=str(tiny[0]), max_tokens=1)
-    assert [llm._engine.counters().requests for llm in loading._last_model.values()] == [2]
-    loading._last_model[str(tiny[0])]._engine.failure = DeviceError("out of memory")
+    assert [session_of(llm).engine.counters().requests for llm in loading._last_model.values()] == [2]
+    session_of(loading._last_model[str(tiny[0])]).engine.failure = DeviceError("out of memory")
     assert cudarun.generate("a", max_tokens=1)
 
 

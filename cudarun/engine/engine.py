@@ -6,9 +6,9 @@ from math import isfinite
 
 import numpy as np
 
-from cudarun.engine.batch import Batch, Scored
 from cudarun.engine.counters import Counters
 from cudarun.engine.pages import PagePool
+from cudarun.engine.plan import Scored, StepPlan
 from cudarun.engine.request import Event, Request, Sequence
 from cudarun.engine.scheduler import Scheduler
 from cudarun.errors import CheckpointError, CudarunError, DeviceError, RequestError
@@ -23,13 +23,13 @@ class Engine:
 
     def __init__(self, runner: Runner, max_batch: int, prefix_cache: bool = True) -> None:
         self.failure: CudarunError | None = None  # why it will never run again
-        self._runner = runner
+        self.runner = runner
         self._max_batch = max_batch
         self._prefix_cache = prefix_cache
         self._counters = Counters()
-        self._scheduler = self._new_scheduler(capacity=0)
+        self.scheduler = self._new_scheduler(capacity=0)
         self._requests: set[Request] = set()
-        self._in_flight: deque[Batch] = deque()
+        self._in_flight: deque[StepPlan] = deque()
         self._events: list[Event] = []
 
     @property
@@ -37,7 +37,7 @@ class Engine:
         return bool(self._requests or self._in_flight)
 
     def counters(self) -> Counters:
-        scheduler = self._scheduler
+        scheduler = self.scheduler
         return replace(
             self._counters,
             waiting_sequences=len(scheduler.waiting),
@@ -55,9 +55,9 @@ class Engine:
             self._fail(request, self.failure)
         elif request.max_tokens:
             for sequence in request.unfinished.values():
-                self._scheduler.add(sequence)
+                self.scheduler.add(sequence)
         elif len(request.targets):
-            self._scheduler.add(request.unfinished[0])
+            self.scheduler.add(request.unfinished[0])
         else:
             self._finish_without_tokens(request)
 
@@ -78,15 +78,15 @@ class Engine:
         An exception fails every request, and a DeviceError all later ones too.
         """
         try:
-            while len(self._in_flight) < MAX_STEPS_IN_FLIGHT and (batch := self._scheduler.schedule(decode)):
-                self._runner.submit(batch.step())
-                self._in_flight.append(batch)
+            while len(self._in_flight) < MAX_STEPS_IN_FLIGHT and (plan := self.scheduler.schedule(decode)):
+                self.runner.submit(plan.step())
+                self._in_flight.append(plan)
                 self._counters.steps += 1
             if self._in_flight:
-                self._receive(self._in_flight.popleft(), self._runner.collect())
+                self._receive(self._in_flight.popleft(), self.runner.collect())
                 return True
-            if self._scheduler.waiting and not self._scheduler.running:
-                self._refuse(next(iter(self._scheduler.waiting)))
+            if self.scheduler.waiting and not self.scheduler.running:
+                self._refuse(next(iter(self.scheduler.waiting)))
                 return True
             return False
         except BaseException as error:
@@ -96,14 +96,14 @@ class Engine:
     def close(self) -> None:
         self.failure = RequestError("this model is closed; load it again")
         self._fail_all(self.failure)
-        self._runner.close()
+        self.runner.close()
 
-    def _receive(self, batch: Batch, result: StepResult) -> None:
-        for run in batch.scored:
+    def _receive(self, plan: StepPlan, result: StepResult) -> None:
+        for run in plan.scored:
             if not run.sequence.ended:
                 self._receive_scores(run, result)
         generated = 0
-        outputs = zip(batch.owners, result.tokens.tolist(), result.logprobs.tolist(), strict=True)
+        outputs = zip(plan.owners, result.tokens.tolist(), result.logprobs.tolist(), strict=True)
         for output, (sequence, token, logprob) in enumerate(outputs):
             if sequence is None or sequence.ended:  # it ended while this step was in flight
                 continue
@@ -149,7 +149,7 @@ class Engine:
 
     def _end(self, sequence: Sequence) -> None:
         sequence.ended = True
-        self._scheduler.remove(sequence)
+        self.scheduler.remove(sequence)
         del sequence.request.unfinished[sequence.index]
 
     def _drop(self, request: Request) -> None:
@@ -168,23 +168,27 @@ class Engine:
         self._fail(request, CheckpointError(f"prompt {request.index}: {message}"))
 
     def _refuse(self, sequence: Sequence) -> None:
-        """Fails a sequence that does not fit even alone, since others have taken the memory."""
+        """Fails a sequence that does not fit even alone, because another program has taken the memory."""
         request = sequence.request
         message = f"no memory is left for the KV cache of {len(sequence.tokens()):,} tokens"
         self._fail(request, DeviceError(f"prompt {request.index}: {message}; free some on the device"))
 
     def _fail_all(self, error: BaseException) -> None:
-        """Trusts none of the scheduler's state, since it may have been interrupted anywhere."""
-        self._scheduler = self._new_scheduler(self._scheduler.pool.capacity)
+        """Starts a new scheduler too: the old one may have been interrupted halfway through a change."""
+        self.scheduler = self._new_scheduler(self.scheduler.pool.capacity)
         self._in_flight.clear()
         for request in list(self._requests):
             request.unfinished.clear()
             self._fail(request, error)
 
     def _recover(self, error: BaseException) -> None:
-        """A device that still answers has had no fault: a kernel did not compile, for instance."""
+        """Fails every request after a step has raised, and decides whether the model can go on.
+
+        If the device no longer answers, only a new process helps. If it does, a DeviceError has
+        another cause, such as a kernel that did not compile, and loading the model again is enough.
+        """
         try:
-            self._runner.reset()
+            self.runner.reset()
         except Exception as cause:
             self.failure = DeviceError(f"the device has failed; restart the process ({cause})")
         else:
@@ -196,5 +200,5 @@ class Engine:
             self._fail_all(error)
 
     def _new_scheduler(self, capacity: int) -> Scheduler:
-        pool = PagePool(self._runner, capacity)
-        return Scheduler(self._runner, pool, self._max_batch, self._prefix_cache, self._counters)
+        pool = PagePool(self.runner, capacity)
+        return Scheduler(self.runner, pool, self._max_batch, self._prefix_cache, self._counters)

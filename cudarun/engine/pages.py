@@ -29,7 +29,7 @@ class PagePool:
         self._runner = runner
         self.capacity = capacity
         self._floor = CACHE_FLOOR_BYTES // runner.page_bytes
-        self._limit = runner.max_pages
+        self.limit = runner.max_pages  # lowered for a while when the device runs out of memory
         self._free = list(range(capacity))
         self._holders: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()  # the least recently used first
@@ -46,10 +46,10 @@ class PagePool:
 
     def take(self, count: int, spare: int = 0) -> list[int] | None:
         """New pages, or None unless there is room for them and for `spare` more."""
-        if self.held + count + spare > self._limit:
+        if self.held + count + spare > self.limit:
             return None
         wanted = max(self.held + count, min(self._floor, self.held + self.idle + count))
-        self._grow(min(wanted, self._limit))
+        self._grow(min(wanted, self.limit))
         if self.held + count > self.capacity:
             return None
         while len(self._free) < count:
@@ -93,7 +93,7 @@ class PagePool:
                 else:
                     self._free.append(page)
         if not self._holders:
-            self._limit = self._runner.max_pages  # memory that another process had may be back
+            self.limit = self._runner.max_pages  # memory that another process had may be back
 
     def _grow(self, wanted: int) -> None:
         if wanted > self.capacity:
@@ -101,4 +101,4 @@ class PagePool:
             self._free.extend(reversed(range(self.capacity, capacity)))
             self.capacity = capacity
             if capacity < wanted:
-                self._limit = capacity
+                self.limit = capacity

@@ -42,7 +42,7 @@ class Request:
         self.prefilled = 0
         self.salt = os.urandom(16)  # sets its pages apart when the prefix cache is off
         self.unfinished = {index: Sequence(self, index) for index in range(self.count)}
-        self._completions: dict[int, Completion] = {}
+        self.finished: dict[int, Completion] = {}  # by the sequence's index, as `unfinished` is
 
     def keep_logits(self, logits: NDArray[np.float32]) -> None:
         """Has the engine fill in [prompt tokens, vocabulary]. Only for a request that generates nothing."""
@@ -51,7 +51,7 @@ class Request:
 
     @property
     def completions(self) -> list[Completion]:
-        return [self._completions[index] for index in range(self.count)]
+        return [self.finished[index] for index in range(self.count)]
 
     @property
     def work(self) -> int:
@@ -121,7 +121,7 @@ class Sequence:
 
     def finish(self, reason: FinishReason) -> None:
         self.finish_reason = reason
-        self.request._completions[self.index] = Completion(
+        self.request.finished[self.index] = Completion(
             text="".join(self._pieces),
             token_ids=self.token_ids,
             prompt_token_ids=list(self.request.prompt_ids),

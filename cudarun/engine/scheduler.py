@@ -6,9 +6,9 @@ advances. The scheduler never waits for a sample: a decoding row asks for its sl
 
 from collections import OrderedDict
 
-from cudarun.engine.batch import Batch
 from cudarun.engine.counters import Counters
 from cudarun.engine.pages import PagePool, extend_keys, pages_for
+from cudarun.engine.plan import StepPlan
 from cudarun.engine.request import Sequence
 from cudarun.protocol import PAGE_TOKENS, Runner
 
@@ -23,7 +23,7 @@ class Scheduler:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._runner = runner
         self._max_batch = max_batch
-        self._prefix_cache = prefix_cache
+        self.prefix_cache = prefix_cache
         self._counters = counters
         self._free_slots = list(reversed(range(max_batch)))
         self._prefilling: Sequence | None = None
@@ -50,30 +50,31 @@ class Scheduler:
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.pages = -1, []
 
-    def schedule(self, decode: bool) -> Batch | None:
+    def schedule(self, decode: bool) -> StepPlan | None:
         """The next step, which the caller must submit, or None if nothing can run."""
         copies, self._page_copies = self._page_copies, []
-        batch = Batch(copies)
+        plan = StepPlan(copies)
         if decode:
             for sequence in [s for s in self._decoding if not s.position % PAGE_TOKENS]:
-                self._add_page(batch, sequence)
-            batch.decode(list(self._decoding))
-        prefilled = self._prefill(batch)
-        if not batch.rows:
+                self._add_page(plan, sequence)
+            plan.decode(list(self._decoding))
+        prefilled = self._prefill(plan)
+        if not plan.rows:
             self._page_copies = copies
             return None
-        # Only now may what this step writes be shared, and what it uses be given to others.
+        # The plan is complete, so later steps may now share the pages that it fills, and reuse the
+        # slots and pages of the sequences that it finishes.
         for sequence in prefilled:
             self._publish(sequence)
         for sequence in [s for s in self._decoding if not s.samples_left]:
             self.remove(sequence)
-        return batch
+        return plan
 
-    def _add_page(self, batch: Batch, sequence: Sequence) -> None:
-        """Preempts the youngest sequences, at last this one, until there is a page for its next row."""
+    def _add_page(self, plan: StepPlan, sequence: Sequence) -> None:
+        """Finds a page for the sequence's next row, preempting the youngest sequences, or even this one."""
         while sequence.slot >= 0:
             if pages := self.pool.take(1):
-                batch.add_page(sequence, pages[0])
+                plan.add_page(sequence, pages[0])
                 return
             youngest = self._prefilling or next(reversed(self._decoding))
             self.remove(youngest)
@@ -81,38 +82,38 @@ class Scheduler:
             self.waiting.move_to_end(youngest, last=False)
             self._counters.preemptions += 1
 
-    def _prefill(self, batch: Batch) -> list[Sequence]:
+    def _prefill(self, plan: StepPlan) -> list[Sequence]:
         """Fills the rest of the step with chunks of prompts, and returns whose they are."""
         prefilled = []
-        while batch.rows < self._runner.max_rows and len(batch.owners) < self._runner.max_outputs:
-            sequence = self._prefilling = self._prefilling or self._admit(batch)
+        while plan.rows < self._runner.max_rows and len(plan.owners) < self._runner.max_outputs:
+            sequence = self._prefilling = self._prefilling or self._admit(plan)
             if sequence is None:
                 break
             prefilled.append(sequence)
-            if not self._add_chunk(batch, sequence):
+            if not self._add_chunk(plan, sequence):
                 break
             self._prefilling = None
             self._decoding[sequence] = None
             if sequence.samples_left:
-                batch.sample(sequence)
-                self._fork(batch, sequence)
+                plan.sample(sequence)
+                self._fork(plan, sequence)
         return prefilled
 
-    def _add_chunk(self, batch: Batch, sequence: Sequence) -> bool:
+    def _add_chunk(self, plan: StepPlan, sequence: Sequence) -> bool:
         """Adds as many of the sequence's tokens as fit, and says if they were its last."""
         request = sequence.request
         tokens = sequence.tokens() if sequence.samples_left else request.prompt[: len(request.targets)]
-        end = min(len(tokens), sequence.position + self._runner.max_rows - batch.rows)
+        end = min(len(tokens), sequence.position + self._runner.max_rows - plan.rows)
         if sequence.scores_prompt and not sequence.token_ids:
-            end = min(end, request.targets_submitted + self._runner.max_outputs - len(batch.owners))
+            end = min(end, request.targets_submitted + self._runner.max_outputs - len(plan.owners))
         self._counters.prefilled_tokens += end - sequence.position
-        batch.prefill(sequence, tokens[sequence.position : end])
+        plan.prefill(sequence, tokens[sequence.position : end])
         if sequence.scores_prompt:
-            batch.score(sequence)
+            plan.score(sequence)
         request.prefilled = max(request.prefilled, min(end, len(request.prompt)))
         return end == len(tokens)
 
-    def _admit(self, batch: Batch) -> Sequence | None:
+    def _admit(self, plan: StepPlan) -> Sequence | None:
         """Starts the first waiting sequence, if there is a slot for it and pages for all its tokens."""
         sequence = next(iter(self.waiting), None)
         if sequence is None or not self._free_slots or sequence.sample_in_flight:
@@ -128,11 +129,11 @@ class Scheduler:
         if new is None:
             self.pool.release(cached)
             return None
-        self._start(batch, sequence, cached + new, len(cached) * PAGE_TOKENS)
+        self._start(plan, sequence, cached + new, len(cached) * PAGE_TOKENS)
         self._counters.cached_tokens += sequence.position
         return sequence
 
-    def _fork(self, batch: Batch, leader: Sequence) -> None:
+    def _fork(self, plan: StepPlan, leader: Sequence) -> None:
         """Lets the leader's waiting siblings sample from its prompt's last row, and share its pages.
 
         Those that do not fit now will find the full pages in the cache.
@@ -140,7 +141,7 @@ class Scheduler:
         full, partial = divmod(leader.position, PAGE_TOKENS)
         shared = leader.pages[:full]
         needs_copy = partial > 0 and leader.samples_left > 0
-        while self.waiting and self._free_slots and len(batch.owners) < self._runner.max_outputs:
+        while self.waiting and self._free_slots and len(plan.owners) < self._runner.max_outputs:
             sibling = next(iter(self.waiting))
             fresh = sibling.samples_left == leader.request.max_tokens and not leader.token_ids
             if sibling.request is not leader.request or not fresh:
@@ -152,14 +153,14 @@ class Scheduler:
             self._page_copies += [(leader.pages[full], page) for page in own]
             self.pool.share(shared)
             sibling.page_keys = self._keys(leader, leader.position)
-            self._start(batch, sibling, shared + own, leader.position)
+            self._start(plan, sibling, shared + own, leader.position)
             self._decoding[sibling] = None
-            batch.sample(sibling)
+            plan.sample(sibling)
 
-    def _start(self, batch: Batch, sequence: Sequence, pages: list[int], position: int) -> None:
+    def _start(self, plan: StepPlan, sequence: Sequence, pages: list[int], position: int) -> None:
         del self.waiting[sequence]
         sequence.slot, sequence.pages, sequence.position = self._free_slots.pop(), pages, position
-        batch.start(sequence)
+        plan.start(sequence)
 
     def _publish(self, sequence: Sequence) -> None:
         self.pool.publish(self._keys(sequence, sequence.position), sequence.pages)
@@ -169,6 +170,6 @@ class Scheduler:
         pages = tokens // PAGE_TOKENS
         if len(sequence.page_keys) < pages:
             # Without the prefix cache, a request can find only the pages that it wrote itself.
-            root = b"" if self._prefix_cache else sequence.request.salt
+            root = b"" if self.prefix_cache else sequence.request.salt
             extend_keys(sequence.page_keys, root, sequence.tokens())
         return sequence.page_keys[:pages]

@@ -34,8 +34,8 @@ class Worker:
         self._engine = engine
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()  # None closes
         self._calls: deque[Callable[[], None]] = deque()  # waiting for the engine to be idle
-        self._thread = threading.Thread(target=self._run, name="cudarun-engine", daemon=True)
-        self._thread.start()
+        self.thread = threading.Thread(target=self._run, name="cudarun-engine", daemon=True)
+        self.thread.start()
 
     def submit(self, requests: list[Request], listener: Listener) -> None:
         """Adds requests. A listener is called on this thread, at most once a step, and must be quick."""
@@ -71,16 +71,17 @@ class Worker:
     def close(self) -> None:
         """Fails what is running and closes the runner."""
         self._inbox.put(None)
-        if threading.current_thread() is not self._thread:  # the garbage collector may call from there
-            self._thread.join()
+        if threading.current_thread() is not self.thread:  # the garbage collector may call from there
+            self.thread.join()
 
     def _send(self, message: Callable[[], object]) -> None:
-        # The thread reads its inbox once more after `failure` is set, so one of the two sees the other.
+        # The thread reads its inbox once more after `failure` is set. So either it finds this message,
+        # or the second check below finds the failure.
         if not self._engine.failure:
             self._inbox.put(message)
         if self._engine.failure:
             raise_copy(self._engine.failure)
-        if not self._thread.is_alive():
+        if not self.thread.is_alive():
             raise DeviceError("a model does not survive a fork; load it in the process that uses it")
 
     def _run(self) -> None:
@@ -114,7 +115,7 @@ class Worker:
             try:
                 if listener:
                     listener(events)
-            except Exception:  # nobody is there to hear of these requests
+            except Exception:  # the listener is gone, so nobody wants these requests any more
                 self._each(self._engine.abort, [request for request, _ in events])
         if self._calls and not self._engine.busy:
             self._calls.popleft()()

@@ -1,1 +1,1 @@
-"""Looking inside a model: traces, profiles and displays."""
+"""Looking inside a loaded model: its description, traces and profiles."""

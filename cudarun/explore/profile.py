@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from cudarun.checks import check_integer
 from cudarun.cuda.runner import CudaRunner
 from cudarun.cuda.timing import ExpertCounter, read_ceiling, stage_bytes, time_stages
-from cudarun.engine.worker import Worker
+from cudarun.display.plots import new_axes
+from cudarun.display.tables import Cells, html_table, text_table
 from cudarun.errors import DeviceError
-from cudarun.explore.render import Cells, html_table, new_axes, text_table
 from cudarun.explore.scratch import Scratch, with_scratch
-from cudarun.protocol import Runner
+from cudarun.session import Session
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -67,7 +68,7 @@ class Profile:
         return rows
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """A bar of each stage's time, over one of the time that its bytes take at the ceiling."""
+        """Each stage's time as a bar. A thinner bar shows how long its bytes take at the read ceiling."""
         ax = ax or new_axes(8, 1.2 + 0.28 * len(self.stages))
         names, stages = list(self.stages), self.stages.values()
         times = [stage.seconds * 1e6 for stage in stages]
@@ -82,7 +83,10 @@ class Profile:
         return ax
 
 
-def run_profile(worker: Worker, runner: Runner, B: int, context: int) -> Profile:
+def run_profile(session: Session, B: int, context: int) -> Profile:
+    B = check_integer("B", B, 1, session.options.max_batch)
+    context = check_integer("context", context, 1, session.context - 1)
+    runner = session.runner
     if not isinstance(runner, CudaRunner):
         raise DeviceError(
             "profile times CUDA kernels, and this model is on the CPU; load it with device='cuda'"
@@ -108,4 +112,4 @@ def run_profile(worker: Worker, runner: Runner, B: int, context: int) -> Profile
         ceiling = read_ceiling(model.kernels)
         return Profile(B, context, runner.device.name, ceiling, step, stages, experts.touched)
 
-    return with_scratch(worker, B, context + 1, measure)
+    return with_scratch(session.worker, B, context + 1, measure)

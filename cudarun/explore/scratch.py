@@ -24,7 +24,7 @@ class Scratch:
     """Slots 0 to `count` - 1 of an idle runner, on pages that the prefix cache never learns of."""
 
     def __init__(self, engine: Engine, count: int, pages: list[int]) -> None:
-        self.runner = cast("CpuRunner | CudaRunner", engine._runner)
+        self.runner = cast("CpuRunner | CudaRunner", engine.runner)
         each = len(pages) // count
         self._page_table = [(index // each, index % each, page) for index, page in enumerate(pages)]
 
@@ -65,7 +65,7 @@ def with_scratch(worker: Worker, count: int, length: int, work: Callable[[Scratc
     """Waits until no request is left, then does `work` with room for `count` sequences of `length` tokens."""
 
     def run(engine: Engine) -> T:
-        pool = engine._scheduler.pool
+        pool = engine.scheduler.pool
         pages = pool.take(count * pages_for(length))
         if pages is None:
             pool.release([])  # lets the pool try for more memory next time

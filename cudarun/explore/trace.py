@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudarun.checks import check_integer
-from cudarun.engine.worker import Worker
+from cudarun.display.escaping import visible
+from cudarun.display.plots import new_axes
+from cudarun.display.tables import text_table
+from cudarun.display.tokens import decode_for_display
 from cudarun.errors import RequestError
-from cudarun.explore.render import new_axes, text_table, visible
 from cudarun.explore.scratch import with_scratch
-from cudarun.explore.tokens import spell
-from cudarun.model.config import ModelConfig
 from cudarun.protocol import Floats, Ints
-from cudarun.text import Tokenizer
+from cudarun.session import Session
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -66,7 +66,8 @@ class Trace:
         return ax
 
 
-def run_trace(worker: Worker, config: ModelConfig, tokenizer: Tokenizer | None, ids: list[int]) -> Trace:
+def run_trace(session: Session, ids: list[int]) -> Trace:
+    config = session.config
     shape = config.layers, len(ids)
     try:
         residual = np.empty((*shape, config.hidden_size), np.float32)
@@ -84,6 +85,8 @@ def run_trace(worker: Worker, config: ModelConfig, tokenizer: Tokenizer | None, 
             experts[layer, rows], gates[layer, rows] = chosen, weights
             counts[layer] += np.bincount(chosen.ravel(), minlength=config.experts)
 
-    with_scratch(worker, 1, len(ids), lambda scratch: scratch.prefill(np.array([ids], np.int32), observe))
-    tokens = [spelling.decode(errors="backslashreplace") for spelling in spell(tokenizer, ids)]
+    with_scratch(
+        session.worker, 1, len(ids), lambda scratch: scratch.prefill(np.array([ids], np.int32), observe)
+    )
+    tokens = [token.decode(errors="backslashreplace") for token in decode_for_display(session.tokenizer, ids)]
     return Trace(ids, tokens, residual, experts, gates, counts)

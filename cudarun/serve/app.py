@@ -17,10 +17,10 @@ from starlette.types import Receive, Scope, Send
 
 from cudarun.engine.engine import Engine
 from cudarun.errors import CudarunError
-from cudarun.llm import LLM
 from cudarun.serve.calls import Call, Refusal, check_model, read_call
 from cudarun.serve.dispatch import Dispatcher, Mailbox
 from cudarun.serve.replies import Json, Reply, describe
+from cudarun.session import Session
 
 MAX_BODY_BYTES = 8 << 20
 
@@ -30,11 +30,11 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"ca
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-def make_app(llm: LLM, api_key: str | None = None) -> FastAPI:
+def make_app(session: Session, api_key: str | None = None) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)  # a redirect puts the request's text in a header
-    dispatcher = Dispatcher(llm._worker)
-    card = {"id": llm._name, "object": "model", "created": int(time.time()), "owned_by": "cudarun"}
-    card["max_model_len"] = llm._reader.context
+    dispatcher = Dispatcher(session.worker)
+    card = {"id": session.name, "object": "model", "created": int(time.time()), "owned_by": "cudarun"}
+    card["max_model_len"] = session.context
 
     async def check_key(request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -45,8 +45,8 @@ def make_app(llm: LLM, api_key: str | None = None) -> FastAPI:
         dispatcher.check_room(1)
         body = await _read_body(request)
         if len(body) <= _INLINE_BYTES:
-            return _Answer(dispatcher, read_call(llm, body, chat))
-        return _Answer(dispatcher, await asyncio.to_thread(read_call, llm, body, chat))
+            return _Answer(dispatcher, read_call(session, body, chat))
+        return _Answer(dispatcher, await asyncio.to_thread(read_call, session, body, chat))
 
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(check_key)])
 
@@ -64,18 +64,18 @@ def make_app(llm: LLM, api_key: str | None = None) -> FastAPI:
 
     @v1.get("/models/{name:path}")
     async def model(name: str) -> Json:
-        check_model(llm, name)
+        check_model(session, name)
         return card
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Json:
-        if llm._engine.failure:
-            raise Refusal(str(llm._engine.failure), 503)
+        if session.engine.failure:
+            raise Refusal(str(session.engine.failure), 503)
         return {"status": "ok"}
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(_Metrics(llm._engine)), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(_Metrics(session.engine)), media_type=CONTENT_TYPE_LATEST)
 
     async def on_error(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):

@@ -6,10 +6,10 @@ from typing import Any
 from cudarun.checks import brief, check_flag, check_integer
 from cudarun.engine.request import Request
 from cudarun.errors import RequestError
-from cudarun.llm import LLM
 from cudarun.prompts import split_prompts
 from cudarun.sampling import KEYWORDS, MAX_TOP_LOGPROBS
 from cudarun.serve.inputs import chat_prompt, read_object, without_nulls
+from cudarun.session import Session
 
 MAX_N = 128
 MAX_SEQUENCES = 4096  # running or queued, and so also in one call
@@ -52,15 +52,15 @@ class Call:
     stream_usage: bool
 
 
-def check_model(llm: LLM, model: object) -> None:
-    if model != llm._name:
-        raise Refusal(f"there is no model {brief(model)}; this server runs {llm._name!r}", 404, "model")
+def check_model(session: Session, model: object) -> None:
+    if model != session.name:
+        raise Refusal(f"there is no model {brief(model)}; this server runs {session.name!r}", 404, "model")
 
 
-def read_call(llm: LLM, body: bytes, chat: bool) -> Call:
+def read_call(session: Session, body: bytes, chat: bool) -> Call:
     fields = without_nulls(read_object("the body", body))
     _check_fields(fields, chat)
-    check_model(llm, fields.get("model", llm._name))
+    check_model(session, fields.get("model", session.name))
     stream, echo, token_ids = (
         check_flag(name, fields.get(name, False)) for name in ("stream", "echo", "return_token_ids")
     )
@@ -68,13 +68,13 @@ def read_call(llm: LLM, body: bytes, chat: bool) -> Call:
     if not isinstance(options, dict):
         raise RequestError(f"stream_options must be an object, not {brief(options)}")
     stream_usage = check_flag("include_usage", options.get("include_usage") or False)
-    keywords, logprobs = _sampling(fields, llm._reader.context if chat else 16, chat)
+    keywords, logprobs = _sampling(fields, session.context if chat else 16, chat)
     count = check_integer("n", fields.get("n", 1), 1, MAX_N)
 
     if chat:
         tools = None if fields.get("tool_choice") == "none" else fields.get("tools")
         fields["prompt"] = chat_prompt(
-            llm._reader, fields["messages"], tools, fields.get("chat_template_kwargs")
+            session.reader, fields["messages"], tools, fields.get("chat_template_kwargs")
         )
     prompts = split_prompts(fields["prompt"])
     if not 1 <= len(prompts) * count <= MAX_SEQUENCES:
@@ -82,15 +82,17 @@ def read_call(llm: LLM, body: bytes, chat: bool) -> Call:
             f"{len(prompts):,} prompts with n={count} is outside the limit of 1 to {MAX_SEQUENCES:,} "
             "sequences in a request"
         )
-    requests = llm._reader.requests(prompts, count, None, keywords, stream=stream, scored=echo and logprobs)
+    requests = session.reader.requests(
+        prompts, count, None, keywords, stream=stream, scored=echo and logprobs
+    )
     tokens = count * sum(echo * len(request.prompt) + logprobs * request.max_tokens for request in requests)
     if (reported := tokens * (1 + requests[0].sampling.top_logprobs)) > MAX_REPORTED:
         raise RequestError(
             f"the reply could hold {reported:,} echoed tokens and logprobs; the limit is {MAX_REPORTED:,}, "
             "so lower max_tokens, n or the number of logprobs"
         )
-    echoes = [_text_of(llm, prompt) for prompt in prompts] if echo else None
-    return Call(llm._name, chat, requests, echoes, logprobs, token_ids, stream, stream_usage)
+    echoes = [_text_of(session, prompt) for prompt in prompts] if echo else None
+    return Call(session.name, chat, requests, echoes, logprobs, token_ids, stream, stream_usage)
 
 
 def _check_fields(fields: dict[str, Any], chat: bool) -> None:
@@ -121,5 +123,7 @@ def _sampling(fields: dict[str, Any], max_tokens: int, chat: bool) -> tuple[dict
     return keywords, logprobs is not False
 
 
-def _text_of(llm: LLM, prompt: Any) -> str:
-    return prompt if isinstance(prompt, str) else llm.tokenizer.decode(prompt) if llm.tokenizer else ""
+def _text_of(session: Session, prompt: Any) -> str:
+    return (
+        prompt if isinstance(prompt, str) else session.tokenizer.decode(prompt) if session.tokenizer else ""
+    )

@@ -11,7 +11,8 @@ from pathlib import Path
 from cudarun.checks import check_integer
 from cudarun.errors import CudarunError, RequestError
 from cudarun.flags import load_keywords, sampling_keywords
-from cudarun.loading import _check_kernel_dir, _model_name, load
+from cudarun.llm import session_of
+from cudarun.loading import check_kernel_dir, load, model_name
 from cudarun.sampling import Sampling
 from cudarun.serve.batch import run_file
 from cudarun.serve.rows import Line, job_digest, make_rows
@@ -32,13 +33,13 @@ def serve(arguments: Namespace) -> int:
     except ImportError as error:
         raise CudarunError(f"{error}; install cudarun with its serve extra") from None
     with bind(arguments.host, arguments.port) as listener, load(**load_keywords(arguments)) as llm:
-        server = make_server(llm, arguments.api_key)
+        server = make_server(session_of(llm), arguments.api_key)
         # uvicorn raises the signal again once it has finished what was running.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         listener.listen()
         host, port = listener.getsockname()[:2]
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-        print(f"cudarun: serving {llm._name} at {url}", file=sys.stderr, flush=True)
+        print(f"cudarun: serving {session_of(llm).name} at {url}", file=sys.stderr, flush=True)
         server.run([listener])
     return 0
 
@@ -58,19 +59,19 @@ def batch(arguments: Namespace) -> int:
         raise RequestError("--ray-address needs --workers")
     options, settings = load_keywords(arguments), sampling_keywords(arguments)
     sampling = Sampling(**settings)
-    model = os.fspath(_model_name(options.get("model")))
+    model = os.fspath(model_name(options.get("model")))
 
     def run(lines: Iterator[Line]) -> Generator[str, None, None]:
         if arguments.workers:
             from cudarun.serve.ray_batch import rows_from_workers
 
             path = os.path.abspath(model) if os.path.exists(model) else model  # a worker starts elsewhere
-            kernels = _check_kernel_dir(options.get("kernel_dir"))  # an absolute path too
+            kernels = check_kernel_dir(options.get("kernel_dir"))  # an absolute path too
             keywords = options | settings | {"model": path, "kernel_dir": kernels}
             yield from rows_from_workers(lines, arguments.workers, arguments.ray_address, keywords)
         else:
             with load(**options) as llm:
-                yield from make_rows(llm, sampling, lines)
+                yield from make_rows(session_of(llm), sampling, lines)
 
     run_file(
         arguments.input.expanduser(),

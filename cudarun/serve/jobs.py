@@ -9,10 +9,10 @@ from cudarun.checks import check_keywords
 from cudarun.engine.request import Event, Request
 from cudarun.engine.worker import raise_copy
 from cudarun.errors import CheckpointError, RequestError
-from cudarun.llm import LLM
 from cudarun.results import Completion
 from cudarun.sampling import KEYWORDS, Sampling
 from cudarun.serve.inputs import chat_prompt
+from cudarun.session import Session
 
 FIELDS = ("prompt", "messages", "tools", "template_kwargs", *KEYWORDS)
 
@@ -26,13 +26,13 @@ Outcome = Completion | RequestError
 
 
 def run_records(
-    llm: LLM, sampling: Sampling, records: Iterable[tuple[Tag, Record | RequestError]]
+    session: Session, sampling: Sampling, records: Iterable[tuple[Tag, Record | RequestError]]
 ) -> Iterator[tuple[Tag, Outcome]]:
     """A fault of one record is its outcome. Any other, such as the device's, is raised."""
     inbox: SimpleQueue[list[Event]] = SimpleQueue()
     held: deque[tuple[Tag, Request | RequestError]] = deque()
     running: set[Request] = set()
-    remaining, batch, tokens = iter(records), llm._options.max_batch, 0
+    remaining, batch, tokens = iter(records), session.options.max_batch, 0
 
     def has_room() -> bool:
         fits = len(held) < _HELD_BATCHES * batch and tokens < _HELD_TOKENS
@@ -41,12 +41,12 @@ def run_records(
     try:
         while True:
             while has_room() and (entry := next(remaining, None)):
-                job = _request(llm, sampling, entry[1])
+                job = _request(session, sampling, entry[1])
                 held.append((entry[0], job))
                 if isinstance(job, Request):
                     running.add(job)
                     tokens += len(job.prompt)
-                    llm._worker.submit([job], inbox.put)
+                    session.worker.submit([job], inbox.put)
             if not held:
                 return
             tag, job = held[0]
@@ -62,10 +62,10 @@ def run_records(
             else:
                 yield tag, job
     finally:
-        llm._worker.abort(list(running))
+        session.worker.abort(list(running))
 
 
-def _request(llm: LLM, sampling: Sampling, record: Record | RequestError) -> Request | RequestError:
+def _request(session: Session, sampling: Sampling, record: Record | RequestError) -> Request | RequestError:
     if isinstance(record, RequestError):
         return record
     try:
@@ -76,10 +76,12 @@ def _request(llm: LLM, sampling: Sampling, record: Record | RequestError) -> Req
         if "prompt" in record and any(extras):
             raise RequestError("'tools' and 'template_kwargs' need 'messages', not 'prompt'")
         prompt = (
-            record["prompt"] if "prompt" in record else chat_prompt(llm._reader, record["messages"], *extras)
+            record["prompt"]
+            if "prompt" in record
+            else chat_prompt(session.reader, record["messages"], *extras)
         )
         keywords = {name: _integer_if_whole(record[name]) for name in KEYWORDS if name in record}
-        return llm._reader.requests([prompt], 1, sampling, keywords)[0]
+        return session.reader.requests([prompt], 1, sampling, keywords)[0]
     except RequestError as error:
         return _unnumbered(error)
 

@@ -111,7 +111,7 @@ class _ChunkWorker(RayWorker):
         """Lines and rows travel as text, which no column type can alter."""
         lines = (Line(*json.loads(line)) for chunk in batch["lines"] for line in chunk.splitlines())
         try:
-            return {"rows": ["\n".join(make_rows(self._llm, self._sampling, lines))], "failure": [""]}
+            return {"rows": ["\n".join(make_rows(self._session, self._sampling, lines))], "failure": [""]}
         except CudarunError as error:
             return {"rows": [""], "failure": [str(error)]}
 

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from cudarun.checks import check_keywords
 from cudarun.errors import RequestError
-from cudarun.llm import LLM
+from cudarun.llm import session_of
 from cudarun.loading import load
 from cudarun.sampling import KEYWORDS, Sampling
 from cudarun.serve.jobs import FIELDS, run_records
+from cudarun.session import Session
 
 Columns = Mapping[str, Any]
 
@@ -41,7 +42,7 @@ class RayWorker:
             ("", [], "", 0, str(o))
             if isinstance(o, RequestError)
             else (o.text, o.token_ids, o.finish_reason, o.seed, "")
-            for _, o in run_records(self._llm, self._sampling, records)
+            for _, o in run_records(self._session, self._sampling, records)
         ]
         # Each column has one type whatever the rows hold, so that batches can be joined.
         return {
@@ -54,11 +55,11 @@ class RayWorker:
         }
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_llm"}
+        return {name: value for name, value in vars(self).items() if name != "_session"}
 
     @functools.cached_property
-    def _llm(self) -> LLM:
-        return load(**self._load_keywords)
+    def _session(self) -> Session:
+        return session_of(load(**self._load_keywords))
 
 
 def _plain(value: Any) -> Any:

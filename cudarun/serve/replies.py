@@ -12,6 +12,7 @@ from cudarun.errors import DeviceError, RequestError
 from cudarun.results import Delta
 from cudarun.serve.calls import Call, Refusal
 from cudarun.text import TextStream
+from cudarun.text.tokenizer import decode_token
 
 Json = dict[str, Any]
 Top = dict[int, float]
@@ -119,7 +120,7 @@ class _Choice:
             logprobs.append(logprob)
             named: dict[str, float] = {}
             for rival, value in (top | {token: logprob}).items():
-                named.setdefault(self._name(rival), value)  # of tokens spelled alike, the best
+                named.setdefault(self._name(rival), value)  # of tokens with one name, keep the likeliest
             tops.append(named)
         for token in delta.token_ids:
             offsets.append(self._offset)
@@ -131,21 +132,26 @@ class _Choice:
         for token in self._request.prompt_ids:
             yield min(offset, len(echo))
             offset += len(decoder.push(token))
-            # A marker has no text of its own, but the prompt may have spelled it out.
+            # A special token decodes to no text, but the echoed prompt may hold its name.
             if not self._bytes(token) and echo.startswith(marker := self._name(token), offset):
                 offset += len(marker)
 
     def _bytes(self, token: int) -> bytes:
-        return self._request.tokenizer._piece(token) if self._request.tokenizer else b""
+        return self._decode(token)[0]
 
     def _name(self, token: int) -> str:
-        tokenizer = self._request.tokenizer
-        if piece := self._bytes(token):
+        """A token as OpenAI's logprobs name it."""
+        piece, special_name = self._decode(token)
+        if piece:
             try:
                 return piece.decode()
             except UnicodeDecodeError:
                 return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
-        return (tokenizer._markers.texts.get(token) if tokenizer else None) or f"token_id:{token}"
+        return special_name or f"token_id:{token}"
+
+    def _decode(self, token: int) -> tuple[bytes, str | None]:
+        tokenizer = self._request.tokenizer
+        return decode_token(tokenizer, token) if tokenizer else (b"", None)
 
 
 def _by_token(ids: list[int], logprobs: list[float], tops: list[Top] | None) -> list[tuple[int, float, Top]]:

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cudarun.errors import RequestError
-from cudarun.llm import LLM
 from cudarun.sampling import Sampling, sequence_seed
 from cudarun.serve.inputs import read_object, without_nulls
 from cudarun.serve.jobs import Record, run_records
+from cudarun.session import Session
 
 # These change no result, so a run may resume with others.
 _NOT_FINGERPRINTED = ("model", "device", "max_batch", "gpu_memory_fraction", "prefix_cache", "kernel_dir")
@@ -53,10 +53,10 @@ def fingerprint(job: str, text: str) -> str:
     return _digest([job, text])
 
 
-def make_rows(llm: LLM, sampling: Sampling, lines: Iterable[Line]) -> Iterator[str]:
+def make_rows(session: Session, sampling: Sampling, lines: Iterable[Line]) -> Iterator[str]:
     """The JSON of each line's row, in order."""
     for (number, label, mark), outcome in run_records(
-        llm, sampling, (_read(line, sampling) for line in lines)
+        session, sampling, (_read(line, sampling) for line in lines)
     ):
         row = {"line": number, "id": label}
         if isinstance(outcome, RequestError):

@@ -6,8 +6,8 @@ import uvicorn
 
 from cudarun.checks import brief, check_integer
 from cudarun.errors import CudarunError
-from cudarun.llm import LLM
 from cudarun.serve.app import make_app
+from cudarun.session import Session
 
 GRACE_SECONDS = 600  # after SIGTERM, for a client that has stopped reading
 
@@ -27,9 +27,9 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def make_server(llm: LLM, api_key: str | None = None) -> uvicorn.Server:
+def make_server(session: Session, api_key: str | None = None) -> uvicorn.Server:
     config = uvicorn.Config(
-        make_app(llm, api_key),
+        make_app(session, api_key),
         loop="asyncio",  # it hands the interpreter to the engine at every write
         ws="none",
         lifespan="off",

@@ -90,6 +90,11 @@ class Tokenizer:
         return " ".join(tokens) if decoder is None else str(decoder.decode(tokens))
 
 
+def decode_token(tokenizer: Tokenizer, token_id: int) -> tuple[bytes, str | None]:
+    """The bytes that a token adds to a text, and its name if it is a special token, which adds none."""
+    return tokenizer._piece(token_id), tokenizer._markers.texts.get(token_id)
+
+
 def check_unicode(name: str, text: str) -> None:
     """Refuses half of a surrogate pair, which Python and JSON allow in a string and UTF-8 does not."""
     try:

@@ -15,6 +15,7 @@ from cudarun import Sampling, load, ops
 from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.layout import Heads
 from cudarun.errors import CheckpointError, DeviceError
+from cudarun.llm import session_of
 from cudarun.protocol import LAST_SAMPLE, PAGE_TOKENS, SAMPLE, SlotStart, Step
 from tests.cuda.test_same_bits import job, run
 from tests.devices import SHAPE_30B, RecordingDevice, load_on
@@ -120,9 +121,9 @@ def test_attention_parts_grow_while_graphs_are_live(device, tmp_path):
     save_tiny(tmp_path, "qwen3", num_hidden_layers=1, max_position_embeddings=2048)
     prompt, sampling = job(1, 5 * 256 - 3, 6)  # the sixth chunk comes in the middle of decoding
     with load_on(device, tmp_path, max_rows=16, max_batch=16) as llm:
-        parts = llm._runner._parts
+        parts = session_of(llm).runner._parts
         samples = llm.generate(prompt, 16, sampling=sampling)
-        assert llm._runner._parts > parts
+        assert session_of(llm).runner._parts > parts
         score = llm.score(prompt + samples[-1].token_ids)[0]
     assert score.logprobs[-6:] == samples[-1].logprobs
 
@@ -146,8 +147,8 @@ def test_a_full_cache_leaves_room_for_a_whole_batch_that_shares_the_longest_cont
     device = RecordingDevice(227 * 1024)
     device.memory = lambda: (total, total)
     with live_buffers(device) as live, load_on(device, SHAPE_30B, random_weights=True, max_batch=256) as llm:
-        runner = llm._runner
-        context = min(llm._options.max_context, runner.grow(runner.max_pages) * PAGE_TOKENS)
+        runner = session_of(llm).runner
+        context = min(session_of(llm).options.max_context, runner.grow(runner.max_pages) * PAGE_TOKENS)
         slots = np.arange(256, dtype=np.int32)
         rows = slots, np.full_like(slots, context - 1), slots
         runner.submit(Step([], [], [], *rows, slots, slots, np.full_like(slots, SAMPLE)))
@@ -196,7 +197,7 @@ def test_a_short_batch_in_the_graph_of_a_long_one_changes_only_its_own_slots(dev
     results = []
     for use_graphs in (True, False):
         with load_on(device, moe) as llm:
-            runner = llm._runner
+            runner = session_of(llm).runner
             runner.use_graphs = use_graphs
             runner.grow(full)
             before = decode(runner, range(full), 0)[2]
@@ -237,8 +238,8 @@ def test_prompts_of_like_lengths_share_a_graph_and_keep_their_bits(device, moe):
     prompts = [TOKENS[:length] for length in (64, 49, 60)]
     with load_on(device, moe) as llm:
         graphed = [llm.generate(prompt, max_tokens=1) for prompt in prompts]
-        assert [capacity.rows for capacity, _ in llm._runner._graphs] == [64]
-        llm._runner.use_graphs = False
+        assert [capacity.rows for capacity, _ in session_of(llm).runner._graphs] == [64]
+        session_of(llm).runner.use_graphs = False
         eager = [llm.generate(prompt, max_tokens=1) for prompt in prompts]
     assert [out[0].logprobs for out in graphed] == [out[0].logprobs for out in eager]
 
@@ -247,16 +248,16 @@ def test_prompts_of_like_lengths_share_a_graph_and_keep_their_bits(device, moe):
 def test_only_decode_gets_graphs_in_a_large_model_or_once_there_are_many(device, moe, limit):
     with mock.patch(f"cudarun.cuda.runner.{limit}", 0), load_on(device, moe) as llm:
         llm.generate(TOKENS, max_tokens=3, ignore_eos=True)
-        assert [capacity.rows for capacity, _ in llm._runner._graphs] == [1]
+        assert [capacity.rows for capacity, _ in session_of(llm).runner._graphs] == [1]
 
 
 def test_a_step_runs_without_its_graph_if_the_capture_is_spoilt(device, moe):
     with load_on(device, moe) as llm:
         with mock.patch.object(device, "capture", side_effect=DeviceError("spoilt")):
             eager = run(llm, [job(0, 5, 3)])
-        assert not llm._runner._graphs
+        assert not session_of(llm).runner._graphs
         assert run(llm, [job(0, 5, 3)]) == eager
-        assert llm._runner._graphs
+        assert session_of(llm).runner._graphs
 
 
 @pytest.mark.parametrize("head_size", [32, 64, 80, 96, 128])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from cudarun import Sampling
+from cudarun.llm import session_of
 from cudarun.protocol import PAGE_TOKENS
 from tests.devices import FORMAT_PAIRS, load_on
 from tests.harness import HarnessDevice
@@ -32,7 +33,7 @@ def run(llm, jobs):
 
 @contextlib.contextmanager
 def without_overlap(llm):
-    runner = llm._runner
+    runner = session_of(llm).runner
     with mock.patch.object(runner.model.kernels, "overlap", False), mock.patch.object(runner, "_graphs", {}):
         yield
         runner.device.synchronize()
@@ -81,12 +82,12 @@ class SameBits:
     def test_any_prefill_chunk_size_against_token_by_token(self, llm):
         decoded = run(llm, [job(1, 1, 2 * PAGE_TOKENS + 5)])[0]
         for size in self.chunk_sizes:
-            with mock.patch.object(llm._runner, "max_rows", size):
+            with mock.patch.object(session_of(llm).runner, "max_rows", size):
                 score = llm.score(decoded.prompt_token_ids + decoded.token_ids)[0]
             assert score.logprobs == decoded.logprobs, f"chunks of {size}"
 
     def test_prefill_chunks_that_share_steps_with_decoding(self, llm, mixed_jobs, alone):
-        with mock.patch.object(llm._runner, "max_rows", self.long_prompt // 6):
+        with mock.patch.object(session_of(llm).runner, "max_rows", self.long_prompt // 6):
             assert run(llm, mixed_jobs[::-1]) == alone[::-1]
 
     def test_score_against_decode(self, llm, alone):
@@ -97,8 +98,8 @@ class SameBits:
         assert scores[0].top_logprobs[-len(alone[0].logprobs) :] == alone[0].top_logprobs
 
     def test_graph_against_eager(self, llm, mixed_jobs, alone):
-        assert llm._runner._graphs
-        with mock.patch.object(llm._runner, "use_graphs", False):
+        assert session_of(llm).runner._graphs
+        with mock.patch.object(session_of(llm).runner, "use_graphs", False):
             assert run(llm, mixed_jobs) == alone
 
     def test_run_against_run_with_overlap_on_and_off(self, llm, short_jobs):
@@ -117,19 +118,19 @@ class SameBits:
         prompt, sampling = mixed_jobs[0]
         two_pages = prompt[: 2 * PAGE_TOKENS], sampling
         cold = run(llm, [two_pages])
-        before = llm._engine.counters().cached_tokens
-        with mock.patch.object(llm._engine._scheduler, "_prefix_cache", True):
+        before = session_of(llm).engine.counters().cached_tokens
+        with mock.patch.object(session_of(llm).engine.scheduler, "prefix_cache", True):
             assert run(llm, [two_pages, mixed_jobs[0]]) == cold + alone[:1]
             assert run(llm, [mixed_jobs[0], two_pages]) == alone[:1] + cold
-        assert llm._engine.counters().cached_tokens - before >= 4 * PAGE_TOKENS
+        assert session_of(llm).engine.counters().cached_tokens - before >= 4 * PAGE_TOKENS
 
     def test_preemption(self, llm):
         jobs = [job(seed, PAGE_TOKENS - 2 - seed, 12) for seed in (1, 2, 3)]
         expected = run(llm, jobs)
-        before = llm._engine.counters().preemptions
-        with mock.patch.object(llm._engine._scheduler.pool, "_limit", 5):
+        before = session_of(llm).engine.counters().preemptions
+        with mock.patch.object(session_of(llm).engine.scheduler.pool, "limit", 5):
             assert run(llm, jobs) == expected
-        assert llm._engine.counters().preemptions > before
+        assert session_of(llm).engine.counters().preemptions > before
 
 
 class TestTinyModel(SameBits):

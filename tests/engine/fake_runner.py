@@ -8,6 +8,7 @@ import numpy as np
 import tokenizers
 
 from cudarun import LLM
+from cudarun.llm import session_of
 from cudarun.protocol import (
     LAST_SAMPLE,
     MAX_STEPS_IN_FLIGHT,
@@ -17,6 +18,7 @@ from cudarun.protocol import (
     StepResult,
 )
 from cudarun.sampling import Sampling
+from cudarun.session import Session
 from cudarun.text import Tokenizer
 
 EOS = 256  # after the 256 bytes
@@ -201,18 +203,27 @@ def byte_backend():
     return backend
 
 
-def fake_llm(runner=None, *, max_context=1024, prefix_cache=True, text=True, bos_ids=(), config_eos=()):
+def fake_llm(
+    runner=None,
+    *,
+    max_context=1024,
+    prefix_cache=True,
+    text=True,
+    bos_ids=(),
+    config_eos=(),
+    template=TEMPLATE,
+):
     """An LLM over a fake runner, with a tokenizer of bytes."""
     runner = runner or FakeRunner()
     config = SimpleNamespace(vocab_size=VOCAB, eos_token_ids=frozenset(config_eos))
     tokenizer = Tokenizer(
-        byte_backend(), bos_ids=bos_ids, eos_token_ids=[EOS], templates={"default": TEMPLATE}
+        byte_backend(), bos_ids=bos_ids, eos_token_ids=[EOS], templates={"default": template}
     )
     options = RunnerOptions(max_context=max_context, max_batch=runner.max_batch, sampled_vocab=EOS + 1)
     checkpoint = SimpleNamespace(name="fake", config=config)
-    return LLM(checkpoint, tokenizer if text else None, runner, options, prefix_cache)
+    return LLM(Session(checkpoint, tokenizer if text else None, runner, options, prefix_cache))
 
 
 def settled(llm):
     """The counters, once the engine has nothing left to do."""
-    return llm._worker.call(lambda engine: engine.counters())
+    return session_of(llm).worker.call(lambda engine: engine.counters())

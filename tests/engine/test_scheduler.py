@@ -88,7 +88,7 @@ def run_at_random(seed):
             assert not request.stream or streamed[request][index] == out.token_ids
     counters = engine.counters()
     assert counters.held_pages == counters.running_sequences == counters.waiting_sequences == 0
-    assert sorted(engine._scheduler.pool.take(runner.max_pages)) == list(range(runner.max_pages))
+    assert sorted(engine.scheduler.pool.take(runner.max_pages)) == list(range(runner.max_pages))
     return counters
 
 

@@ -12,6 +12,7 @@ from unittest.mock import Mock
 import pytest
 
 from cudarun import CheckpointError, DeviceError, RequestError
+from cudarun.llm import session_of
 from tests.engine.fake_runner import (
     NAN_TOKEN,
     FakeRunner,
@@ -85,7 +86,7 @@ def test_ctrl_c_at_any_line_of_a_call_leaves_the_model_usable():
             lines += event == "line"
             if lines == target:
                 raise KeyboardInterrupt
-            return trace if frame.f_code.co_filename.endswith(("llm.py", "worker.py")) else None
+            return trace if frame.f_code.co_filename.endswith(("llm.py", "session.py", "worker.py")) else None
 
         previous = sys.gettrace()
         try:
@@ -134,8 +135,8 @@ def test_a_device_error_fails_every_request_and_every_later_call():
     runner = failing_runner(DeviceError("illegal address"), at_step=3)
     llm = fake_llm(runner)
     events = SimpleQueue()
-    requests = llm._reader.requests([[1]] * 20, 1, None, {})
-    llm._worker.submit(requests, events.put)
+    requests = session_of(llm).reader.requests([[1]] * 20, 1, None, {})
+    session_of(llm).worker.submit(requests, events.put)
     assert {request for request, _ in events.get(timeout=10)} == set(requests)
     assert all(isinstance(request.error, DeviceError) for request in requests)
     with pytest.raises(DeviceError, match="illegal address"):
@@ -178,7 +179,7 @@ def test_close_fails_running_calls_and_later_ones():
 @pytest.mark.parametrize("fails", [False, True])
 def test_dropping_a_model_frees_its_runner_and_thread_without_the_cycle_collector(fails):
     llm = fake_llm()
-    runner, thread = weakref.ref(llm._runner), llm._worker._thread
+    runner, thread = weakref.ref(session_of(llm).runner), session_of(llm).worker.thread
     gc.disable()
     try:
         try:
@@ -200,14 +201,16 @@ def test_a_listener_has_the_prompt_logprobs_before_the_first_delta():
     llm = fake_llm()
     seen = SimpleQueue()
     prompt = list(range(100))
-    requests = llm._reader.requests([prompt], 2, None, {"max_tokens": 2}, stream=True, scored=True)
-    llm._worker.submit(requests, lambda events: seen.put(list(events[0][0].score.logprobs)))
+    requests = session_of(llm).reader.requests([prompt], 2, None, {"max_tokens": 2}, stream=True, scored=True)
+    session_of(llm).worker.submit(requests, lambda events: seen.put(list(events[0][0].score.logprobs)))
     assert seen.get(timeout=10) == expected_scores(prompt)
 
 
 def test_a_listener_that_raises_loses_its_requests_and_nothing_else():
     llm = fake_llm()
-    llm._worker.submit(llm._reader.requests([[1]], 1, None, {}, stream=True), lambda events: 1 / 0)
+    session_of(llm).worker.submit(
+        session_of(llm).reader.requests([[1]], 1, None, {}, stream=True), lambda events: 1 / 0
+    )
     assert settled(llm).aborted_requests == 1
     assert_usable(llm)
 

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import cudarun
 from cudarun.explore import profile
+from cudarun.llm import session_of
 from tests.devices import load_on
 from tests.tiny import save_tiny
 
@@ -56,7 +57,7 @@ def test_a_trace_is_whole_with_a_cached_prefix_and_other_threads_at_work(llm):
     for trace in results[1::2]:
         assert_array_equal(trace.residual, alone.residual)
     assert [result[0].token_ids for result in results[::2]] == [other[0].token_ids] * 2
-    assert llm._engine.counters().held_pages == 0
+    assert session_of(llm).engine.counters().held_pages == 0
 
 
 def test_the_heat_maps_show_shares_and_gates(on_cpu):
@@ -86,11 +87,11 @@ def test_a_dense_model_has_a_trace_but_no_heat_map(tmp_path):
 def test_a_profile_accounts_for_the_step_and_leaves_the_cache_intact(on_device, monkeypatch):
     monkeypatch.setattr(profile, "read_ceiling", functools.partial(profile.read_ceiling, nbytes=1 << 20))
     generate = functools.partial(on_device.generate, IDS, max_tokens=3, temperature=1, seed=0)
-    before, cached = generate(), on_device._engine.counters().cached_tokens
+    before, cached = generate(), session_of(on_device).engine.counters().cached_tokens
     result = on_device.profile(4, context=7)
     assert generate() == before
-    assert on_device._engine.counters().cached_tokens == cached + 64
-    assert on_device._engine.counters().held_pages == 0
+    assert session_of(on_device).engine.counters().cached_tokens == cached + 64
+    assert session_of(on_device).engine.counters().held_pages == 0
 
     stages = result.stages
     assert [stages[name].launches for name in ("qkv", "experts down", "down", "head")] == [3, 2, 1, 1]
@@ -112,6 +113,6 @@ def test_a_profile_needs_a_gpu_and_a_step_that_fits(on_cpu, on_device, monkeypat
         on_device.profile(9)
     with pytest.raises(cudarun.RequestError, match="context must be an integer from 1 to 1,023"):
         on_device.profile(1, 1024)
-    monkeypatch.setattr(on_device._engine._scheduler.pool, "_limit", 100)
+    monkeypatch.setattr(session_of(on_device).engine.scheduler.pool, "limit", 100)
     with pytest.raises(cudarun.RequestError, match="no room for 8 x 1,001 tokens"):
         on_device.profile(8, 1000)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from cudarun.llm import session_of
 from tests.engine.fake_runner import TEMPLATE, FakeRunner, byte_backend, fake_llm
 
 CONFIG = {
@@ -54,12 +55,12 @@ def start():
 
     with ExitStack() as stack:
 
-        def start(runner=None, api_key=None, llm=None, **settings):
+        def start(runner=None, api_key=None, **settings):
             runner = runner or FakeRunner()
-            llm = stack.enter_context(llm or fake_llm(runner, **settings))
+            llm = stack.enter_context(fake_llm(runner, **settings))
             listener = stack.enter_context(bind("127.0.0.1", 0))
             listener.listen(256)
-            port, server = listener.getsockname()[1], make_server(llm, api_key)
+            port, server = listener.getsockname()[1], make_server(session_of(llm), api_key)
             thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
             thread.start()
             stack.callback(thread.join, 30)

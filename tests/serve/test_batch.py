@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from cudarun import DeviceError, Sampling, cli
+from cudarun.llm import session_of
 from cudarun.serve import batch, commands
 from cudarun.serve.jobs import run_records
 from cudarun.serve.rows import job_digest
@@ -242,7 +243,7 @@ def test_an_endless_input_is_read_only_a_little_ahead_of_the_output():
             read.append(None)
             yield None, {"prompt": "a", "max_tokens": 900 if len(read) == 1 else 1}
 
-    results = run_records(fake_llm(runner), Sampling(), records())
+    results = run_records(session_of(fake_llm(runner)), Sampling(), records())
     for written in range(200):
         next(results)
         assert len(read) - written <= 64

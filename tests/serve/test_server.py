@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from cudarun import DeviceError, cli
-from cudarun.text.template import ChatTemplate
-from tests.engine.fake_runner import EOS, NAN_TOKEN, FakeRunner, expected_scores, fake_llm, settled
+from cudarun.llm import session_of
+from tests.engine.fake_runner import EOS, NAN_TOKEN, FakeRunner, expected_scores, settled
 from tests.serve.conftest import wait_until
 
 openai = pytest.importorskip("openai")
@@ -53,12 +53,6 @@ def slow_runner(**settings):
     runner = FakeRunner(**settings)
     runner.before_submit = lambda step: time.sleep(0.02)
     return runner
-
-
-def with_template(source, runner=None):
-    llm = fake_llm(runner)
-    llm.tokenizer._template = ChatTemplate({"default": source}, {}, llm.tokenizer._markers)
-    return llm
 
 
 def test_the_model_is_listed_and_no_other_is_served(start):
@@ -173,7 +167,7 @@ def test_the_template_gets_tools_and_parsed_arguments(start):
     source = (
         "{{ messages[0].role }} {{ messages[1].tool_calls[0].function.arguments.city }} {{ tools }} {{ x }}"
     )
-    server = start(llm=with_template(source, runner))
+    server = start(runner, template=source)
 
     def prompt(arguments='{"city": "Oslo"}', **fields):
         call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
@@ -188,7 +182,7 @@ def test_the_template_gets_tools_and_parsed_arguments(start):
 
 
 def test_tools_that_the_template_ignores_get_a_400(start):
-    server = start(llm=with_template("{{ messages[0].content }}"))
+    server = start(template="{{ messages[0].content }}")
     tools = [{"type": "function", "function": {"name": "f"}}]
     with pytest.raises(openai.BadRequestError, match="ignores 'tools'"):
         chat(server, tools=tools)
@@ -215,7 +209,7 @@ def test_a_model_without_a_tokenizer_gives_token_ids(start):
 
 
 def test_a_long_prompt_and_a_refusing_template_get_400_before_a_stream(start):
-    server = start(llm=with_template("{{ raise_exception('no users') }}"))
+    server = start(template="{{ raise_exception('no users') }}")
     with pytest.raises(openai.BadRequestError, match=r"2,000 tokens.*max_context=1024") as caught:
         complete(server, "a" * 2000, stream=True)
     assert caught.value.body.keys() == {"message", "type", "param", "code"}
@@ -309,7 +303,7 @@ def test_concurrent_streams_share_steps_and_get_what_they_get_alone(start):
 def test_a_client_that_leaves_ends_its_sequences(start, stream, queued):
     server = start(slow_runner(max_batch=2))
     counters, body = (
-        server.llm._engine.counters,
+        session_of(server.llm).engine.counters,
         {"prompt": "a", "max_tokens": 1000, "n": 2, "stream": stream},
     )
     clients = []
@@ -336,7 +330,7 @@ def test_a_device_fault_fails_every_request_and_the_health_check(start):
     stream = complete(server, max_tokens=1000, stream=True)
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(complete, server, max_tokens=1000)
-        wait_until(lambda: server.llm._engine.counters().requests == 2)
+        wait_until(lambda: session_of(server.llm).engine.counters().requests == 2)
         server.runner.before_submit = fail
         assert waiting.exception().status_code == 503
     with pytest.raises(openai.APIError, match="illegal address"):

@@ -1,4 +1,4 @@
-"""Builds one Step, and remembers whom its outputs belong to."""
+"""The plan of one step: its rows, and the sequence that each of its outputs belongs to."""
 
 from dataclasses import dataclass
 
@@ -16,8 +16,8 @@ class Scored:
     outputs: slice
 
 
-class Batch:
-    """Rows for decoding come first, then chunks of prompts."""
+class StepPlan:
+    """The scheduler adds decode rows, then chunks of prompts. The engine keeps it until the results come."""
 
     def __init__(self, page_copies: list[tuple[int, int]]) -> None:
         self.rows = 0
@@ -26,7 +26,7 @@ class Batch:
         self._starts: list[SlotStart] = []
         self._page_copies = page_copies
         self._page_table: list[tuple[int, int, int]] = []
-        self._row_parts: list[tuple[Ints, Ints, Ints]] = []  # slots, positions, tokens
+        self._row_runs: list[tuple[Ints, Ints, Ints]] = []  # slots, positions, tokens
         self._output_rows: list[int] = []
         self._output_slots: list[int] = []
         self._output_targets: list[int] = []
@@ -42,10 +42,10 @@ class Batch:
         sequence.pages.append(page)
 
     def decode(self, sequences: list[Sequence]) -> None:
-        """Gives each sequence a row for its last sample, and an output for its next."""
+        """Gives each sequence a row for its last sampled token, and an output that samples the next."""
         slots = [sequence.slot for sequence in sequences]
         positions = np.array([sequence.position for sequence in sequences], np.int32)
-        self._row_parts.append((np.array(slots, np.int32), positions, np.full_like(positions, LAST_SAMPLE)))
+        self._row_runs.append((np.array(slots, np.int32), positions, np.full_like(positions, LAST_SAMPLE)))
         self._output_rows += range(self.rows, self.rows + len(slots))
         self._output_slots += slots
         self._output_targets += [SAMPLE] * len(slots)
@@ -57,7 +57,7 @@ class Batch:
 
     def prefill(self, sequence: Sequence, tokens: Ints) -> None:
         positions = np.arange(sequence.position, sequence.position + len(tokens), dtype=np.int32)
-        self._row_parts.append((np.full_like(positions, sequence.slot), positions, tokens))
+        self._row_runs.append((np.full_like(positions, sequence.slot), positions, tokens))
         self.rows += len(tokens)
         sequence.position += len(tokens)
 
@@ -84,7 +84,7 @@ class Batch:
         sequence.samples_left -= 1
 
     def step(self) -> Step:
-        slots, positions, tokens = (np.concatenate(parts) for parts in zip(*self._row_parts, strict=True))
+        slots, positions, tokens = (np.concatenate(runs) for runs in zip(*self._row_runs, strict=True))
         return Step(
             starts=self._starts,
             page_copies=self._page_copies,

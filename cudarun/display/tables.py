@@ -1,24 +1,10 @@
-"""Escaped text, tables and axes: what the displays are made of."""
+"""Tables, as plain text and as HTML."""
 
-import html
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from cudarun.errors import CudarunError
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from cudarun.display.escaping import escaped, visible
 
 Cells = Sequence[Sequence[str]]
-
-
-def visible(text: str) -> str:
-    """Spells out what a terminal or a browser would act on or hide, as Python does: \\n, \\x1b, \\u202e."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
-
-
-def escaped(text: str) -> str:
-    return html.escape(visible(text))
 
 
 def size(nbytes: float) -> str:
@@ -45,11 +31,3 @@ def html_table(title: str, rows: Cells, numeric: bool = False) -> str:
         for first, *rest in rows
     )
     return f'<div class="tex2jax_ignore mathjax_ignore"><b>{escaped(title)}</b><table>{body}</table></div>'
-
-
-def new_axes(width: float, height: float) -> "Axes":
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise CudarunError("plots need matplotlib; install it, or cudarun's notebook extra") from error
-    return pyplot.subplots(figsize=(width, height), layout="constrained")[1]

@@ -8,7 +8,8 @@ import weakref
 import pytest
 
 import cudarun
-from cudarun.explore.tokens import shaded_html, shaded_text
+from cudarun.display.tokens import shaded_html, shaded_text
+from cudarun.llm import session_of
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def test_a_model_shows_its_shape_formats_and_memory(llm, tiny):
 
 
 def test_a_models_name_stays_text(llm):
-    llm._name = "<script>\x1b[2J"
+    session_of(llm).name = "<script>\x1b[2J"
     assert r"&lt;script&gt;\x1b[2J" in llm._repr_html_()
     assert repr(llm).startswith(r"<script>\x1b[2J")
 
