@@ -18,8 +18,8 @@ from plot import draw
 from workload import Work, run
 
 import cudarun
+from cudarun.cli.flags import add_load_flags, load_keywords
 from cudarun.cuda.timing import read_ceiling, stage_bytes
-from cudarun.flags import add_load_flags, load_keywords
 from cudarun.llm import session_of
 
 # Heading, key, width and format. The first ten are llama-batched-bench's.

@@ -17,8 +17,8 @@ from workload import Work, random_prompts, run
 
 import cudarun
 from cudarun.checkpoint import open_checkpoint
+from cudarun.cli.flags import add_load_flags, load_keywords
 from cudarun.cuda.timing import time_launches
-from cudarun.flags import add_load_flags, load_keywords
 from cudarun.llm import session_of
 from cudarun.text import load_tokenizer
 

@@ -28,8 +28,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import cudarun
 from cudarun.checkpoint import open_checkpoint
+from cudarun.cli.flags import add_load_flags, load_keywords
 from cudarun.cpu.runner import CpuRunner
-from cudarun.flags import add_load_flags, load_keywords
 from cudarun.llm import session_of
 from cudarun.protocol import PAGE_TOKENS, RunnerOptions, Step, StepResult
 from cudarun.session import Session

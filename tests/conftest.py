@@ -1,9 +1,21 @@
 import functools
+import json
 
 import pytest
 
 from cudarun.errors import DeviceError
+from tests.engine.fake_runner import TEMPLATE, byte_backend
 from tests.harness import HarnessDevice
+
+_SMALLEST_CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 259,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 4096,
+}
 
 
 @functools.cache
@@ -46,3 +58,13 @@ def tiny(tmp_path_factory):
     reference = save_tiny(folder, "qwen3_moe", num_hidden_layers=3, mlp_only_layers=[1], **settings)
     save_tokenizer(folder, backend, chat_template=CHATML)
     return folder, reference
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """A folder to load with random weights."""
+    folder = tmp_path_factory.mktemp("model")
+    (folder / "config.json").write_text(json.dumps(_SMALLEST_CONFIG))
+    byte_backend().save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    return str(folder)

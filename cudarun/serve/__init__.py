@@ -1,5 +1,5 @@
-"""Three layers over the engine: an HTTP server, batch files, and Ray Data."""
+"""The HTTP server. Its modules need the serve extra, but importing this package does not."""
 
-from cudarun.serve.ray_worker import RayWorker
+from cudarun.batch.ray_worker import RayWorker  # this package is its public address
 
 __all__ = ["RayWorker"]

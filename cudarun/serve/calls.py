@@ -6,9 +6,9 @@ from typing import Any
 from cudarun.checks import brief, check_flag, check_integer
 from cudarun.engine.request import Request
 from cudarun.errors import RequestError
+from cudarun.json_input import chat_prompt, read_object, without_nulls
 from cudarun.prompts import split_prompts
 from cudarun.sampling import KEYWORDS, MAX_TOP_LOGPROBS
-from cudarun.serve.inputs import chat_prompt, read_object, without_nulls
 from cudarun.session import Session
 
 MAX_N = 128

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cudarun.serve.ray_batch import connected
+from cudarun.batch.ray_cluster import connected
 from tests.docs import examples
 
 

@@ -16,7 +16,7 @@ import pytest
 from cudarun import DeviceError, cli
 from cudarun.llm import session_of
 from tests.engine.fake_runner import EOS, NAN_TOKEN, FakeRunner, expected_scores, settled
-from tests.serve.conftest import wait_until
+from tests.waiting import wait_until
 
 openai = pytest.importorskip("openai")
 pytest.importorskip("fastapi")

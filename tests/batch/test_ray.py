@@ -10,9 +10,11 @@ import pytest
 
 import cudarun
 from cudarun import RequestError, cli
-from cudarun.serve import RayWorker, ray_batch
-from cudarun.serve.ray_batch import connected
-from tests.serve.conftest import read_rows, wait_until, write_lines
+from cudarun.batch import ray_rows
+from cudarun.batch.ray_cluster import connected
+from cudarun.serve import RayWorker
+from tests.batch.jsonl import read_rows, write_lines
+from tests.waiting import wait_until
 
 OPTIONS = {"device": "cpu", "random_weights": True}
 HI = [{"role": "user", "content": "Hi"}]
@@ -100,8 +102,8 @@ def test_a_worker_that_always_dies_fails_the_job(ray, model, tmp_path, capsys, m
         def __call__(self, batch):
             os._exit(1)
 
-    monkeypatch.setattr(ray_batch, "_ChunkWorker", Dying)
-    monkeypatch.setattr(ray_batch, "_RETRIES", 1)
+    monkeypatch.setattr(ray_rows, "_ChunkWorker", Dying)
+    monkeypatch.setattr(ray_rows, "_RETRIES", 1)
     source = write_lines(tmp_path / "in", [{"prompt": "a"}])
     assert batch(model, source, tmp_path / "out", "--workers", 1) == 1
     assert "run the same command to resume" in capsys.readouterr().err.splitlines()[-1]
@@ -111,7 +113,7 @@ def test_a_worker_that_always_dies_fails_the_job(ray, model, tmp_path, capsys, m
 def test_a_full_temporary_folder_is_named(ray, model, tmp_path, capsys, monkeypatch):
     source = write_lines(tmp_path / "in", [{"prompt": "a"}])
     with open("/dev/full", "w+b") as full:
-        monkeypatch.setattr(ray_batch.tempfile, "NamedTemporaryFile", lambda **_: full)
+        monkeypatch.setattr(ray_rows.tempfile, "NamedTemporaryFile", lambda **_: full)
         assert batch(model, source, tmp_path / "out", "--workers", 1) == 1
     assert "set TMPDIR" in capsys.readouterr().err
 

@@ -4,58 +4,20 @@ import contextlib
 import itertools
 import json
 import logging
-import os
 import tempfile
 import warnings
 from collections.abc import Generator, Iterator
 from typing import IO, Any
-from unittest import mock
 
+from cudarun.batch.lines import Line
+from cudarun.batch.ray_cluster import connected
+from cudarun.batch.ray_worker import Columns, RayWorker
+from cudarun.batch.rows import make_rows
 from cudarun.errors import CudarunError, DeviceError, RequestError
-from cudarun.serve.ray_worker import Columns, RayWorker
-from cudarun.serve.rows import Line, make_rows
 
-_CHUNK_BATCHES = 8  # times max_batch: the lines that a worker takes at a time
+_CHUNK_LINES_PER_SLOT = 8  # a worker takes up to this many lines at a time, times max_batch
 _CHUNK_BYTES = 32 << 20
 _RETRIES = 8  # of a chunk whose worker died; Ray's own default is for ever
-_LOCAL_ENVIRONMENT = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps every service on loopback
-}
-
-
-@contextlib.contextmanager
-def connected(address: str | None, cpus: int) -> Iterator[Any]:
-    """Yields `ray`, joined to a cluster or, with no address, to a private one that calls no other host."""
-    with contextlib.ExitStack() as stack:
-        if address is None:
-            stack.enter_context(mock.patch.dict(os.environ, _LOCAL_ENVIRONMENT))
-        try:
-            import ray
-            import ray.data
-        except ImportError as error:
-            raise CudarunError(f"{error}; install cudarun with its ray extra") from None
-        if ray.is_initialized():
-            yield ray
-            return
-        options: dict[str, Any] = {"address": address}
-        if address is None:
-            stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-            # With the dashboard and statistics off, Ray still starts this process, and all it does is ask
-            # the clouds' metadata addresses where it runs. Looking for TPUs can ask one too.
-            stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
-            options = {
-                "address": "local",
-                "include_dashboard": False,
-                "resources": {"TPU": 0},
-                "num_cpus": cpus,
-            }
-        stack.callback(ray.shutdown)
-        try:
-            ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
-        except Exception as error:  # Ray raises plain ones
-            raise CudarunError(f"Ray cannot {f'reach {address}' if address else 'start'}: {error}") from None
-        yield ray
 
 
 def rows_from_workers(
@@ -65,7 +27,7 @@ def rows_from_workers(
     with connected(address, workers) as ray, tempfile.NamedTemporaryFile(prefix="cudarun-") as spool:
         device = _choose_device(keywords.get("device", "auto"), workers, ray.cluster_resources())
         try:
-            spans = _spool(spool, lines, workers, _CHUNK_BATCHES * keywords.get("max_batch", 256))
+            spans = _spool(spool, lines, workers, _CHUNK_LINES_PER_SLOT * keywords.get("max_batch", 256))
         except OSError as error:
             with contextlib.suppress(OSError):  # closing tries the write again
                 spool.close()
@@ -117,7 +79,7 @@ class _ChunkWorker(RayWorker):
 
 
 def _choose_device(device: str, workers: int, resources: dict[str, float]) -> str:
-    """Ray would wait for ever for workers that do not fit."""
+    """Also checks that the cluster has room for the workers: if not, Ray would wait for ever."""
     if device not in ("auto", "cuda", "cpu"):
         raise RequestError(
             "with --workers, --device is auto, cuda or cpu; CUDA_VISIBLE_DEVICES picks the GPUs"
@@ -132,7 +94,7 @@ def _choose_device(device: str, workers: int, resources: dict[str, float]) -> st
 
 
 def _spool(spool: IO[bytes], lines: Iterator[Line], workers: int, most: int) -> list[dict[str, int]]:
-    """Writes the lines, and cuts them into chunks: small enough that every worker gets one."""
+    """Writes the lines, and returns the byte spans of chunks small enough that every worker gets one."""
     count = 0
     for line in lines:
         spool.write(f"{json.dumps(line)}\n".encode())

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 
 from cudarun import DeviceError, Sampling, cli
+from cudarun.batch import lines
+from cudarun.batch.fingerprints import job_digest
+from cudarun.batch.records import run_records
 from cudarun.llm import session_of
-from cudarun.serve import batch, commands
-from cudarun.serve.jobs import run_records
-from cudarun.serve.rows import job_digest
+from tests.batch.jsonl import read_rows, write_lines
 from tests.engine.fake_runner import NAN_TOKEN, FakeRunner, fake_llm
-from tests.serve.conftest import read_rows, wait_until, write_lines
+from tests.waiting import wait_until
 
 FROZEN = Path(__file__).parent / "frozen"
 RECORDS = [
@@ -32,7 +33,7 @@ def runners(monkeypatch):
         loaded.append(FakeRunner())
         return fake_llm(loaded[-1])
 
-    monkeypatch.setattr(commands, "load", load)
+    monkeypatch.setattr(cli.batch, "load", load)
     return loaded
 
 
@@ -80,7 +81,7 @@ def test_equal_lines_get_their_own_seeds_unless_one_is_given(run, source, target
 
 
 def test_a_bad_line_gets_an_error_row_and_the_rest_run(run, source, target, capsys, monkeypatch):
-    monkeypatch.setattr(batch, "MAX_LINE_CHARACTERS", 3000)
+    monkeypatch.setattr(lines, "MAX_LINE_CHARACTERS", 3000)
     bad = {
         b'{"prompt": "a"': "not valid JSON",
         b'"a"': "must be a JSON object",
@@ -231,7 +232,7 @@ def test_a_device_fault_stops_the_run_and_blames_no_line(run, target, monkeypatc
 
     runner = FakeRunner()
     runner.before_submit = fail
-    monkeypatch.setattr(commands, "load", lambda **options: fake_llm(runner))
+    monkeypatch.setattr(cli.batch, "load", lambda **options: fake_llm(runner))
     assert (run(), target.read_bytes()) == (1, b"")
 
 

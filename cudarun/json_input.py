@@ -27,11 +27,12 @@ def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def chat_prompt(reader: PromptReader, messages: object, tools: object, template_kwargs: object) -> list[int]:
+    """A conversation's token ids. If they are the same without the tools, the tools are refused."""
     if isinstance(messages, list):
         messages = [_for_template(index, message) for index, message in enumerate(messages)]
     ids, without_tools = reader.chat_ids(messages, tools, template_kwargs), None
     if tools:
-        with contextlib.suppress(RequestError):  # a template may need them
+        with contextlib.suppress(RequestError):  # some templates raise an error without tools
             without_tools = reader.chat_ids(messages, None, template_kwargs)
     if ids == without_tools:
         raise RequestError("this model's chat template ignores 'tools'; leave them out, or use another model")
@@ -45,7 +46,7 @@ def _finite(text: str) -> float:
 
 
 def _for_template(index: int, message: object) -> object:
-    """Templates know the developer as "system", and take a tool call's arguments parsed."""
+    """Templates expect the role "system" for "developer", and a tool call's arguments as an object."""
     match message:
         case {"role": "developer", **rest}:
             return {"role": "system", **rest}

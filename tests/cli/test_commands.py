@@ -23,7 +23,8 @@ def folder(tmp_path_factory):
 def fake(monkeypatch):
     """Has the command load a model that always says "ok", and returns its runner."""
     runner = FakeRunner(reply=[*b"ok", EOS])
-    monkeypatch.setattr(cli, "load", lambda **options: fake_llm(runner, max_context=64))
+    for command in cli.generate, cli.chat:
+        monkeypatch.setattr(command, "load", lambda **options: fake_llm(runner, max_context=64))
     return runner
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from cudarun.loading import CACHE_FORMATS, DEFAULT_MODEL, WEIGHT_FORMATS, load
 from cudarun.sampling import Sampling
 
-# By keyword: its help, and how argparse reads it.
+# For each keyword: its help text, and the settings that argparse reads it with.
 Flags = dict[str, tuple[str, dict[str, Any]]]
 
 

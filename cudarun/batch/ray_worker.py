@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cudarun.batch.records import FIELDS, run_records
 from cudarun.checks import check_keywords
 from cudarun.errors import RequestError
 from cudarun.llm import session_of
 from cudarun.loading import load
 from cudarun.sampling import KEYWORDS, Sampling
-from cudarun.serve.jobs import FIELDS, run_records
 from cudarun.session import Session
 
 Columns = Mapping[str, Any]

@@ -1,11 +1,9 @@
-"""Reads a batch's input, and writes or resumes its output.
+"""Writes a batch's output file, or resumes it.
 
 Rows are written in the order of the lines, so an unfinished output is a prefix of the finished one.
 """
 
-import codecs
 import contextlib
-import io
 import itertools
 import json
 import re
@@ -16,28 +14,20 @@ from typing import BinaryIO
 
 from tqdm import tqdm
 
+from cudarun.batch.lines import Line, count_lines, read_lines
 from cudarun.errors import CudarunError, RequestError
-from cudarun.serve.inputs import read_object
-from cudarun.serve.rows import Line, fingerprint
+from cudarun.json_input import read_object
 
-MAX_LINE_CHARACTERS = 8 << 20
-
-Runner = Callable[[Iterator[Line]], Generator[str, None, None]]  # from lines to their rows
-
-_UNDECODABLE = "\udcff"  # no decoder gives a lone surrogate
-codecs.register_error("cudarun.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
+RowMaker = Callable[[Iterator[Line]], Generator[str, None, None]]  # yields the JSON of each line's row
 
 
-def run_file(source: Path, target: Path, job: str, run: Runner) -> None:
+def run_file(source: Path, target: Path, job: str, make_rows: RowMaker) -> None:
     """Runs the lines that have no row yet. Raises a RequestError at the end if any line was bad."""
     if target.is_file() and source.samefile(target):
         raise RequestError(f"{target} is the input too; choose another output")
     with contextlib.ExitStack() as stack:
-        total = sum(1 for _ in _texts(stack.enter_context(source.open("rb")))) if source.is_file() else None
-        lines = (
-            Line(number, rank, text, fault, fingerprint(job, text))
-            for rank, (number, text, fault) in enumerate(_texts(stack.enter_context(source.open("rb"))))
-        )
+        total = count_lines(stack.enter_context(source.open("rb"))) if source.is_file() else None
+        lines = read_lines(stack.enter_context(source.open("rb")), job)
         output = stack.enter_context(target.open("ab", buffering=0))
         tally = _Tally()
         if target.is_file():
@@ -45,8 +35,8 @@ def run_file(source: Path, target: Path, job: str, run: Runner) -> None:
             length, unended = _check_rows(target, lines, tally)
             output.truncate(length)
             _write(output, target, b"\n" * unended)
-        if first := next(lines, None):  # otherwise no model need load
-            rows = stack.enter_context(contextlib.closing(run(itertools.chain([first], lines))))
+        if first := next(lines, None):  # a finished output needs no model
+            rows = stack.enter_context(contextlib.closing(make_rows(itertools.chain([first], lines))))
             pause = 0.25 if sys.stderr.isatty() else 30  # a log gets a line now and then
             for row in tqdm(
                 rows, total=total, initial=tally.rows, unit="line", mininterval=pause, delay=pause
@@ -71,22 +61,6 @@ class _Tally:
             self.first_error = self.first_error or f"line {row['line']}: {row['error']}"
 
 
-def _texts(file: io.BufferedReader) -> Iterator[tuple[int, str, str | None]]:
-    """The number, the text and any fault of each line that is not blank."""
-    with io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "cudarun.mark") as reader:
-        for number, text in enumerate(iter(lambda: reader.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
-            fault = (
-                "the line is not UTF-8 or UTF-16; save the file as UTF-8" if _UNDECODABLE in text else None
-            )
-            rest = text
-            while len(rest) > MAX_LINE_CHARACTERS and not rest.endswith("\n"):
-                fault = f"the line is over the limit of {MAX_LINE_CHARACTERS:,} characters"
-                rest = reader.readline(MAX_LINE_CHARACTERS + 1)
-            text = text.removeprefix("\ufeff").strip()  # files that were joined have several marks
-            if text or fault:
-                yield number, text, fault
-
-
 def _lock(output: BinaryIO, target: Path) -> None:
     if sys.platform == "win32":
         return
@@ -101,7 +75,10 @@ def _lock(output: BinaryIO, target: Path) -> None:
 
 
 def _check_rows(target: Path, lines: Iterator[Line], tally: _Tally) -> tuple[int, bool]:
-    """Takes a line for each whole row. Returns the rows' bytes, and whether the last lacks its line end."""
+    """Checks the rows that the output already has, and consumes the input line of each.
+
+    Returns the length of the whole rows in bytes, and whether the last of them lacks its newline.
+    """
 
     def refuse(reason: str) -> RequestError:
         return RequestError(

@@ -9,16 +9,18 @@ from cudarun.checks import check_keywords
 from cudarun.engine.request import Event, Request
 from cudarun.engine.worker import raise_copy
 from cudarun.errors import CheckpointError, RequestError
+from cudarun.json_input import chat_prompt
 from cudarun.results import Completion
 from cudarun.sampling import KEYWORDS, Sampling
-from cudarun.serve.inputs import chat_prompt
 from cudarun.session import Session
 
 FIELDS = ("prompt", "messages", "tools", "template_kwargs", *KEYWORDS)
 
-_RUNNING_BATCHES = 2  # times max_batch, so that a freed slot is filled at once
-_HELD_BATCHES = 32  # the same, with the results that wait for an earlier one
-_HELD_TOKENS = 2**23  # of their prompts
+# How far the input is read ahead of the output. A record is held from when it is read until it is
+# yielded, which may be long after it has finished if an earlier record is slow.
+_RUNNING_PER_SLOT = 2  # more than one, so that a freed slot is filled at once
+_HELD_PER_SLOT = 32
+_HELD_TOKENS = 2**23  # in the prompts of the held records
 
 Tag = TypeVar("Tag")
 Record = dict[str, Any]
@@ -28,39 +30,39 @@ Outcome = Completion | RequestError
 def run_records(
     session: Session, sampling: Sampling, records: Iterable[tuple[Tag, Record | RequestError]]
 ) -> Iterator[tuple[Tag, Outcome]]:
-    """A fault of one record is its outcome. Any other, such as the device's, is raised."""
+    """Yields each record's tag and outcome. A bad record gives an error; a device fault is raised."""
     inbox: SimpleQueue[list[Event]] = SimpleQueue()
     held: deque[tuple[Tag, Request | RequestError]] = deque()
     running: set[Request] = set()
-    remaining, batch, tokens = iter(records), session.options.max_batch, 0
+    remaining, slots, tokens = iter(records), session.options.max_batch, 0
 
     def has_room() -> bool:
-        fits = len(held) < _HELD_BATCHES * batch and tokens < _HELD_TOKENS
-        return fits and len(running) < _RUNNING_BATCHES * batch
+        fits = len(held) < _HELD_PER_SLOT * slots and tokens < _HELD_TOKENS
+        return fits and len(running) < _RUNNING_PER_SLOT * slots
 
     try:
         while True:
             while has_room() and (entry := next(remaining, None)):
-                job = _request(session, sampling, entry[1])
-                held.append((entry[0], job))
-                if isinstance(job, Request):
-                    running.add(job)
-                    tokens += len(job.prompt)
-                    session.worker.submit([job], inbox.put)
+                request = _request(session, sampling, entry[1])
+                held.append((entry[0], request))
+                if isinstance(request, Request):
+                    running.add(request)
+                    tokens += len(request.prompt)
+                    session.worker.submit([request], inbox.put)
             if not held:
                 return
-            tag, job = held[0]
-            if job in running or not inbox.empty():
-                running.difference_update(request for request, _ in inbox.get())
+            tag, request = held[0]
+            if request in running or not inbox.empty():
+                running.difference_update(ended for ended, _ in inbox.get())
                 continue
             held.popleft()
-            if isinstance(job, Request):
-                tokens -= len(job.prompt)
-                if job.error and not isinstance(job.error, CheckpointError):
-                    raise_copy(job.error)
-                yield tag, _unnumbered(job.error) if job.error else job.completions[0]
+            if isinstance(request, Request):
+                tokens -= len(request.prompt)
+                if request.error and not isinstance(request.error, CheckpointError):
+                    raise_copy(request.error)
+                yield tag, _unnumbered(request.error) if request.error else request.completions[0]
             else:
-                yield tag, job
+                yield tag, request
     finally:
         session.worker.abort(list(running))
 

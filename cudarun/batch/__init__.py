@@ -1,0 +1,1 @@
+"""Runs a file of prompts, or a Ray dataset of them, in one process or on Ray workers."""

@@ -1,0 +1,48 @@
+"""Reads the lines of a batch's input."""
+
+import codecs
+import io
+import json
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cudarun.batch.fingerprints import fingerprint
+
+MAX_LINE_CHARACTERS = 8 << 20
+
+_UNDECODABLE = "\udcff"  # no decoder gives a lone surrogate
+codecs.register_error("cudarun.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
+
+
+class Line(NamedTuple):
+    number: int  # in the file, from 1
+    rank: int  # among the lines that are not blank, from 0
+    text: str
+    fault: str | None  # why the text could not be read
+    fingerprint: str
+
+
+def read_lines(file: io.BufferedReader, job: str) -> Iterator[Line]:
+    """The lines that are not blank. `job` is the digest that goes into their fingerprints."""
+    for rank, (number, text, fault) in enumerate(_texts(file)):
+        yield Line(number, rank, text, fault, fingerprint(job, text))
+
+
+def count_lines(file: io.BufferedReader) -> int:
+    return sum(1 for _ in _texts(file))
+
+
+def _texts(file: io.BufferedReader) -> Iterator[tuple[int, str, str | None]]:
+    """The number, the text and any fault of each line that is not blank."""
+    with io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "cudarun.mark") as reader:
+        for number, text in enumerate(iter(lambda: reader.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
+            fault = (
+                "the line is not UTF-8 or UTF-16; save the file as UTF-8" if _UNDECODABLE in text else None
+            )
+            rest = text
+            while len(rest) > MAX_LINE_CHARACTERS and not rest.endswith("\n"):
+                fault = f"the line is over the limit of {MAX_LINE_CHARACTERS:,} characters"
+                rest = reader.readline(MAX_LINE_CHARACTERS + 1)
+            text = text.removeprefix("\ufeff").strip()  # files that were joined have several marks
+            if text or fault:
+                yield number, text, fault
