@@ -6,12 +6,15 @@ They are a stored format: a later release must compute the same ones, to resume 
 import contextlib
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from cudarun.errors import RequestError
 from cudarun.json_input import read_object
+
+UNDECODABLE = re.compile("[\udc80-\udcff]+")  # bytes that are not text, as "surrogateescape" keeps them
 
 # These flags change no result, so a run may resume with other values. The model is hashed separately.
 _NOT_FINGERPRINTED = ("model", "device", "max_batch", "gpu_memory_fraction", "prefix_cache", "kernel_dir")
@@ -37,9 +40,15 @@ def job_digest(model: str, settings: Mapping[str, Any]) -> str:
 
 def fingerprint(job: str, text: str) -> str:
     """Hashes an input line with its job's digest. Spacing, escapes and the order of keys do not count."""
+    text = UNDECODABLE.sub(_one_mark_per_error, text)
     with contextlib.suppress(RequestError, RecursionError):
         return _digest([job, read_object("the line", text)])
     return _digest([job, text])
+
+
+def _one_mark_per_error(escaped: re.Match[str]) -> str:
+    """A fingerprint counts each broken character as one U+DCFF, whatever its bytes are."""
+    return "\udcff" * len(escaped[0].encode(errors="surrogateescape").decode(errors="replace"))
 
 
 def _digest(value: object) -> str:

@@ -1,17 +1,14 @@
 """Reads the lines of a batch's input."""
 
-import codecs
 import io
 import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cudarun.batch.fingerprints import fingerprint
+from cudarun.batch.fingerprints import UNDECODABLE, fingerprint
+from cudarun.errors import RequestError
 
 MAX_LINE_CHARACTERS = 8 << 20
-
-_UNDECODABLE = "\udcff"  # no decoder gives a lone surrogate
-codecs.register_error("cudarun.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
 
 
 class Line(NamedTuple):
@@ -34,15 +31,25 @@ def count_lines(file: io.BufferedReader) -> int:
 
 def _texts(file: io.BufferedReader) -> Iterator[tuple[int, str, str | None]]:
     """The number, the text and any fault of each line that is not blank."""
-    with io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "cudarun.mark") as reader:
-        for number, text in enumerate(iter(lambda: reader.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
-            fault = (
-                "the line is not UTF-8 or UTF-16; save the file as UTF-8" if _UNDECODABLE in text else None
-            )
+    with io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "surrogateescape") as reader:
+        for number, text in enumerate(iter(lambda: _read_line(reader), ""), 1):
+            fault = None
+            if UNDECODABLE.search(text):
+                fault = "the line is not UTF-8 or UTF-16; save the file as UTF-8"
             rest = text
             while len(rest) > MAX_LINE_CHARACTERS and not rest.endswith("\n"):
                 fault = f"the line is over the limit of {MAX_LINE_CHARACTERS:,} characters"
-                rest = reader.readline(MAX_LINE_CHARACTERS + 1)
-            text = text.removeprefix("\ufeff").strip()  # files that were joined have several marks
+                rest = _read_line(reader)
+            text = text.removeprefix("\ufeff").strip()  # files that were joined have a byte order mark each
             if text or fault:
                 yield number, text, fault
+
+
+def _read_line(reader: io.TextIOWrapper) -> str:
+    """The next line, or as much of it as shows that it is too long."""
+    try:
+        return reader.readline(MAX_LINE_CHARACTERS + 1)
+    except UnicodeDecodeError as error:  # never for UTF-8, whose bad bytes can all be escaped
+        raise RequestError(
+            f"{reader.name} is not valid {error.encoding.upper()} ({error.reason}); save the file as UTF-8"
+        ) from None

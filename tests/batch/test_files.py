@@ -208,6 +208,21 @@ def test_an_output_of_the_first_release_still_resumes(run, target):
     assert job_digest(str(FROZEN / "model"), {}) == "8207ec3497f1e6d3"
 
 
+def test_an_output_of_the_first_release_with_undecodable_lines_still_resumes(run, source, target):
+    source.write_bytes(b'{"prompt": "caf\xe9"}\n\xe4\xb8 \xff\xfe\xef\xbf\xbd\xf0\x9f\x98\n{"prompt": "a"}\n')
+    marks = ["56507b13123daa9b", "7cbcb5d9a6a81bf1"]  # as that release computed them
+    write_lines(target, [{"line": n, "error": "", "fingerprint": mark} for n, mark in enumerate(marks, 1)])
+    assert run() == 2
+    assert [(row["line"], "error" in row) for row in read_rows(target)] == [(1, True), (2, True), (3, False)]
+
+
+@pytest.mark.parametrize("damage", [b"\n", "\ud83d\n".encode("utf-16-le", "surrogatepass")])
+def test_damaged_utf_16_is_refused_before_any_line_runs(run, source, target, capsys, damage):
+    source.write_bytes('{"prompt": "a"}\n'.encode("utf-16-le") + damage)
+    assert (run(), target.exists()) == (2, False)
+    assert f"{source} is not valid UTF-16-LE" in capsys.readouterr().err
+
+
 def test_a_missing_input_leaves_no_output(run, tmp_path, target):
     assert (run(source=tmp_path / "absent"), target.exists()) == (1, False)
 
