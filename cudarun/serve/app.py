@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import hmac
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -17,9 +17,11 @@ from starlette.types import Receive, Scope, Send
 
 from cudarun.engine.engine import Engine
 from cudarun.errors import CudarunError
-from cudarun.serve.calls import Call, Refusal, check_model, read_call
+from cudarun.serve.bodies import check_model
 from cudarun.serve.dispatch import Dispatcher, Mailbox
-from cudarun.serve.replies import Json, Reply, describe
+from cudarun.serve.errors import Refusal, error_body, status_of
+from cudarun.serve.queries import Query, read_chat, read_completion
+from cudarun.serve.replies import Json, Reply
 from cudarun.session import Session
 
 MAX_BODY_BYTES = 8 << 20
@@ -41,22 +43,22 @@ def make_app(session: Session, api_key: str | None = None) -> FastAPI:
         if api_key is not None and not (_same(key.strip(), api_key) and scheme.lower() == "bearer"):
             raise Refusal("the API key is missing or wrong; send 'Authorization: Bearer KEY'", 401)
 
-    async def complete(request: Request, chat: bool) -> Response:
+    async def complete(request: Request, read: Callable[[Session, bytes], Query]) -> Response:
         dispatcher.check_room(1)
         body = await _read_body(request)
         if len(body) <= _INLINE_BYTES:
-            return _Answer(dispatcher, read_call(session, body, chat))
-        return _Answer(dispatcher, await asyncio.to_thread(read_call, session, body, chat))
+            return _Answer(dispatcher, read(session, body))
+        return _Answer(dispatcher, await asyncio.to_thread(read, session, body))
 
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(check_key)])
 
     @v1.post("/completions")
     async def completions(request: Request) -> Response:
-        return await complete(request, chat=False)
+        return await complete(request, read_completion)
 
     @v1.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return await complete(request, chat=True)
+        return await complete(request, read_chat)
 
     @v1.get("/models")
     async def models() -> Json:
@@ -64,7 +66,7 @@ def make_app(session: Session, api_key: str | None = None) -> FastAPI:
 
     @v1.get("/models/{name:path}")
     async def model(name: str) -> Json:
-        check_model(session, name)
+        check_model(name, session.name)
         return card
 
     @app.api_route("/health", methods=["GET", "HEAD"])
@@ -89,7 +91,7 @@ def make_app(session: Session, api_key: str | None = None) -> FastAPI:
 
 
 def _same(given: str, key: str) -> bool:
-    """In constant time. Comparing digests hides the key's length too."""
+    """Compares in constant time. Comparing digests hides the key's length too."""
     return hmac.compare_digest(*(hashlib.sha256(text.encode()).digest() for text in (given, key)))
 
 
@@ -103,19 +105,19 @@ async def _read_body(request: Request) -> bytes:
 
 
 def _error_response(error: BaseException) -> Response:
-    status, body = describe(error)
-    return Response(body, status, _ERROR_HEADERS.get(status), _JSON)
+    status = status_of(error)
+    return Response(error_body(error), status, _ERROR_HEADERS.get(status), _JSON)
 
 
 class _Answer(Response):
-    """Runs a call for as long as its client is there."""
+    """Runs a query and sends its reply. If the client disconnects, the query is aborted."""
 
-    def __init__(self, dispatcher: Dispatcher, call: Call) -> None:
+    def __init__(self, dispatcher: Dispatcher, query: Query) -> None:
         super().__init__()
-        self._dispatcher, self._call, self._reply = dispatcher, call, Reply(call)
+        self._dispatcher, self._query, self._reply = dispatcher, query, Reply(query)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._dispatcher.running(self._call.requests) as mailbox:
+        with self._dispatcher.running(self._query.requests) as mailbox:
 
             async def watch() -> None:
                 while (await receive())["type"] != "http.disconnect":
@@ -125,7 +127,7 @@ class _Answer(Response):
 
             watcher = asyncio.create_task(watch())
             try:
-                if self._call.stream:
+                if self._query.stream:
                     await self._stream(mailbox, send)
                 else:
                     await (await self._whole(mailbox))(scope, receive, send)
@@ -146,7 +148,7 @@ class _Answer(Response):
             text = self._reply.events(await mailbox.take())
             more = bool(mailbox.unfinished) and not mailbox.error
             if mailbox.error:
-                text += f"data: {describe(mailbox.error)[1]}\n\n"
+                text += f"data: {error_body(mailbox.error)}\n\n"
             elif not more:
                 text += self._reply.last_events()
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})

@@ -8,15 +8,17 @@ from contextlib import contextmanager
 from cudarun.engine.request import Event, Request
 from cudarun.engine.worker import Worker
 from cudarun.results import Delta
-from cudarun.serve.calls import MAX_SEQUENCES, Refusal
+from cudarun.serve.errors import Refusal
+from cudarun.serve.queries import MAX_SEQUENCES
 
-# The loop shares the interpreter with the engine. After waking some calls it rests this long for
-# each, so a crowd gets several tokens in one write, and a lone stream gets each token at once.
+# The event loop and the engine compete for the interpreter. So after a delivery, the next one waits
+# this long for each query that was woken. With many streams, each then gets several tokens in one
+# write; a lone stream still gets each token at once.
 _REST_SECONDS = 200e-6
 
 
 class Mailbox:
-    """What the engine has produced for one call."""
+    """What the engine has produced for one query."""
 
     def __init__(self, requests: int) -> None:
         self.unfinished = requests
@@ -33,7 +35,7 @@ class Mailbox:
 
 
 class Dispatcher:
-    """The one listener of all calls, so that a step wakes the loop at most once."""
+    """Listens to the engine for all queries together, so that a step wakes the event loop at most once."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
@@ -53,7 +55,7 @@ class Dispatcher:
 
     @contextmanager
     def running(self, requests: list[Request]) -> Iterator[Mailbox]:
-        """Submits requests. Leaving ends those that are unfinished."""
+        """Submits requests. Leaving the block aborts those that are unfinished."""
         sequences = sum(request.count for request in requests)
         self.check_room(sequences)
         self._loop = asyncio.get_running_loop()
@@ -71,7 +73,11 @@ class Dispatcher:
                 self._worker.abort(requests)
 
     def _listen(self, events: list[Event]) -> None:
-        """Runs on the engine's thread. It adds before it looks at the flag; `_deliver` does the reverse."""
+        """Runs on the engine's thread.
+
+        No event is missed without a lock: this adds events before it reads `_scheduled`, and `_deliver`
+        clears `_scheduled` before it takes events.
+        """
         self._events.extend(events)
         if not self._scheduled:
             self._scheduled = True

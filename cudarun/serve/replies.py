@@ -8,47 +8,35 @@ from json.encoder import encode_basestring_ascii as quote
 from typing import Any
 
 from cudarun.engine.request import Request
-from cudarun.errors import DeviceError, RequestError
 from cudarun.results import Delta
-from cudarun.serve.calls import Call, Refusal
+from cudarun.serve.queries import Query
 from cudarun.text import TextStream
 from cudarun.text.tokenizer import decode_token
 
 Json = dict[str, Any]
 Top = dict[int, float]
 
-_CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def describe(error: BaseException) -> tuple[int, str]:
-    """An error's HTTP status and body."""
-    status = 400 if isinstance(error, RequestError) else 503 if isinstance(error, DeviceError) else 500
-    status, param = (error.status, error.param) if isinstance(error, Refusal) else (status, None)
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    code = "model_not_found" if param == "model" else _CODES.get(status)
-    message = str(error) or type(error).__name__
-    return status, _dumps({"error": {"message": message, "type": kind, "param": param, "code": code}})
-
-
 class Reply:
-    """The answer to one call: whole, or as server-sent events."""
+    """The answer to one query: whole, or as server-sent events."""
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        kind = "chat.completion.chunk" if call.stream else "chat.completion"
+    def __init__(self, query: Query) -> None:
+        self._query = query
+        kind = "chat.completion.chunk" if query.stream else "chat.completion"
         self._head = {
-            "id": ("chatcmpl-" if call.chat else "cmpl-") + secrets.token_hex(12),
-            "object": kind if call.chat else "text_completion",
+            "id": ("chatcmpl-" if query.chat else "cmpl-") + secrets.token_hex(12),
+            "object": kind if query.chat else "text_completion",
             "created": int(time.time()),
-            "model": call.model,
+            "model": query.model,
         }
-        usage = ',"usage":null' if call.stream_usage else ""
+        usage = ',"usage":null' if query.stream_usage else ""
         self._opening = f'data: {_dumps(self._head)[:-1]}{usage},"choices":['
-        self._choices = [_Choice(call, request) for request in call.requests for _ in range(request.count)]
+        self._choices = [_Choice(query, request) for request in query.requests for _ in range(request.count)]
 
     def whole(self) -> str:
-        completions = (completion for request in self._call.requests for completion in request.completions)
+        completions = (completion for request in self._query.requests for completion in request.completions)
         choices = ",".join(
             choice.write(Delta(index, c.text, c.token_ids, c.logprobs, c.finish_reason, c.top_logprobs))
             for index, (choice, c) in enumerate(zip(self._choices, completions, strict=True))
@@ -60,37 +48,37 @@ class Reply:
 
     def last_events(self) -> str:
         usage = _dumps(self._head | {"choices": [], "usage": self._usage()})
-        return (f"data: {usage}\n\n" if self._call.stream_usage else "") + "data: [DONE]\n\n"
+        return (f"data: {usage}\n\n" if self._query.stream_usage else "") + "data: [DONE]\n\n"
 
     def _usage(self) -> Json:
-        requests = self._call.requests
+        requests = self._query.requests
         read = sum(len(request.prompt) for request in requests)
         written = sum(len(completion.token_ids) for request in requests for completion in request.completions)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
 
 class _Choice:
-    """Writes the JSON of one sequence's deltas. That happens for every token, so it fills in a string."""
+    """Writes the JSON of one sequence's deltas. It runs for every token, so it formats strings, for speed."""
 
-    def __init__(self, call: Call, request: Request) -> None:
-        self._call, self._request = call, request
+    def __init__(self, query: Query, request: Request) -> None:
+        self._query, self._request = query, request
         self._first = True
         self._offset = 0  # of the next token, in the text of the reply
         self._decoder = TextStream(request.tokenizer, request.prompt_ids, ())
 
     def write(self, delta: Delta) -> str:
-        call, first, self._first = self._call, self._first, False
-        echo = call.echoes[self._request.index] if first and call.echoes else None
+        query, first, self._first = self._query, self._first, False
+        echo = query.echoes[self._request.index] if first and query.echoes else None
         text = quote(echo + delta.text if echo else delta.text)
-        if call.chat:
+        if query.chat:
             role = '"role":"assistant",' if first else ""
-            content = f'"{"delta" if call.stream else "message"}":{{{role}"content":{text}}}'
+            content = f'"{"delta" if query.stream else "message"}":{{{role}"content":{text}}}'
         else:
             content = f'"text":{text}'
         logprobs = "null"
-        if call.logprobs:
-            logprobs = _dumps(self._chat_logprobs(delta) if call.chat else self._text_logprobs(delta, echo))
-        ids = f',"token_ids":{delta.token_ids}' if call.token_ids else ""
+        if query.logprobs:
+            logprobs = _dumps(self._chat_logprobs(delta) if query.chat else self._text_logprobs(delta, echo))
+        ids = f',"token_ids":{delta.token_ids}' if query.token_ids else ""
         reason = f'"{delta.finish_reason}"' if delta.finish_reason else "null"
         return f'{{"index":{delta.index},{content},"logprobs":{logprobs}{ids},"finish_reason":{reason}}}'
 

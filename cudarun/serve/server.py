@@ -30,7 +30,7 @@ def bind(host: str, port: int) -> socket.socket:
 def make_server(session: Session, api_key: str | None = None) -> uvicorn.Server:
     config = uvicorn.Config(
         make_app(session, api_key),
-        loop="asyncio",  # it hands the interpreter to the engine at every write
+        loop="asyncio",  # this loop releases the interpreter at every write, which lets the engine run
         ws="none",
         lifespan="off",
         log_level="warning",

@@ -9,8 +9,6 @@ import json
 from contextlib import closing
 from pathlib import Path
 
-from tests.serve.conftest import start  # noqa: F401 (a fixture)
-
 RECORDED = Path(__file__).with_name("http_replies.jsonl")
 
 
@@ -34,7 +32,7 @@ def without_new_keys(reply, recorded):
     return reply
 
 
-def test_recorded_requests_get_their_recorded_replies(start):  # noqa: F811
+def test_recorded_requests_get_their_recorded_replies(start):
     port, changed = start(max_context=32).port, []
     cases = [json.loads(line) for line in RECORDED.read_text().splitlines()]
     for case in cases:
