@@ -1,4 +1,4 @@
-"""The progress bar of a long call."""
+"""The progress bars of a long call, and of loading."""
 
 import sys
 import time
@@ -12,10 +12,13 @@ from cudarun.engine.request import Request
 with warnings.catch_warnings(action="ignore"):  # a notebook without ipywidgets just gets a plain bar
     from tqdm.auto import tqdm
 
-__all__ = ["REFRESH_SECONDS", "Progress", "tqdm"]
-
 DELAY_SECONDS = 2.0
 REFRESH_SECONDS = 0.25
+
+
+def show_loading(layers: Iterable[int]) -> Iterable[int]:
+    bar: Iterable[int] = tqdm(layers, "Loading", unit="layer", delay=1, disable=None)
+    return bar
 
 
 class Progress:

@@ -3,6 +3,7 @@
 import importlib
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -55,3 +56,26 @@ def test_the_peer_gets_the_same_work_and_its_better_times_count(bench, tmp_path)
     assert row["ratio_pp"] == pytest.approx(row["speed_pp"] / row["peer_speed_pp"])
     assert row["ratio_tg"] == pytest.approx(row["speed_tg"] / row["peer_speed_tg"])
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("ratio", "word"), [(0.96, "SLOWER"), (0.98, "level"), (1.02, "level"), (1.04, "faster")]
+)
+def test_the_speed_check_holds_its_rows_against_the_docs(device, tmp_path, monkeypatch, capsys, ratio, word):
+    save_tiny(tmp_path, "qwen3")
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    module = importlib.import_module("speed_check")
+
+    def run(llm, work):
+        row = module.documented(weights)[f"{work.batch:,}", f"{work.prompt:,}"]
+        prefill, decode = (ratio * int(row[column].replace(",", "")) for column in ("Prefill", "Decode"))
+        return SimpleNamespace(prefill=work.prompt_tokens / prefill, decode=work.batch * work.steps / decode)
+
+    weights = "q8_0"
+    monkeypatch.setattr(module, "run", run)
+    monkeypatch.setattr("cudarun.load", lambda **keywords: load_on(device, tmp_path))
+    monkeypatch.setattr(sys, "argv", ["speed_check.py", "--weights", weights])
+    with pytest.raises(SystemExit) as stopped:
+        module.main()
+    assert stopped.value.code == (word == "SLOWER")
+    assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()[1:]] == [word] * 8

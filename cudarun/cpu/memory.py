@@ -20,7 +20,7 @@ def free_host_bytes(root: Path = Path("/")) -> int:
         limits.append(_entry(root / "proc/meminfo", "MemAvailable:") * 1024)
     cgroup = root / "sys/fs/cgroup"
     for limit, statistics, used in CGROUP_FILES:
-        with suppress(OSError, KeyError, ValueError):  # no limit is spelt "max"
+        with suppress(OSError, KeyError, ValueError):  # a limit of "max" means none
             limits.append(int((cgroup / limit).read_text()) - _entry(cgroup / statistics, used))
     return max(min(limits), 0)
 

@@ -5,17 +5,26 @@ import gc
 import re
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
-from cudarun import Sampling, load, ops
+from cudarun import LLM, Sampling, load, ops
+from cudarun.checkpoint import Checkpoint, open_checkpoint
+from cudarun.cpu.runner import CpuRunner
 from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.launchers.heads import Heads
+from cudarun.cuda.runner import CudaRunner
 from cudarun.errors import CheckpointError, DeviceError
-from cudarun.protocol import LAST_SAMPLE, PAGE_TOKENS, SAMPLE, SlotStart, Step
+from cudarun.llm import session_of
+from cudarun.model.config import LayerSpec
+from cudarun.model.formats import WEIGHT_FORMATS
+from cudarun.model.rope import Rope
+from cudarun.protocol import LAST_SAMPLE, PAGE_TOKENS, SAMPLE, RunnerOptions, SlotStart, Step
+from cudarun.session import Session
 from tests.cuda.test_same_bits import job, run
 from tests.devices import H200, SHAPE_30B, RecordingDevice, load_on
 from tests.harness import HarnessDevice
@@ -70,6 +79,47 @@ def test_a_model_of_odd_sizes_matches_transformers(device, tmp_path):
         assert_close_in_kl(llm, model, TOKENS, ("q8_0", "f16"))
 
 
+@pytest.mark.parametrize("in_bf16", [("down", "out"), ("gate", "up", "head"), ("q", "k", "v", "embedding")])
+def test_each_matrix_may_have_its_own_format(device, tmp_path, monkeypatch, in_bf16):
+    def format_of(options, name, layer):
+        return WEIGHT_FORMATS["bf16" if name in in_bf16 and layer != 2 else "q8_0"]
+
+    model = save_tiny(tmp_path, "qwen3_moe", num_hidden_layers=3, mlp_only_layers=[0])
+    with load_on(device, tmp_path, weights="q8_0") as llm:
+        uniform = llm.logits(TOKENS)
+    monkeypatch.setattr(RunnerOptions, "format_of", format_of)
+    with load_on(device, tmp_path) as llm:
+        assert_close_in_kl(llm, model, TOKENS, ("q8_0", "f16"))
+        assert not np.array_equal(llm.logits(TOKENS), uniform)
+
+
+def test_layers_may_differ_in_their_heads_and_their_widths(device, tmp_path):
+    save_tiny(tmp_path, "qwen3_moe", mlp_only_layers=[0])
+    config = open_checkpoint(tmp_path).config
+    first, second = config.layers
+    rope = Rope(second.mixer.rope.frequencies[:12])
+    other = LayerSpec(
+        replace(second.mixer, heads=6, kv_heads=1, head_size=24, rope=rope),
+        replace(second.mlp, experts=5, top_k=3, width=32),
+    )
+    config = replace(config, layers=(first, other, second))
+    rng = np.random.default_rng(0)
+    tensors = {
+        key: rng.normal(0, spec.shape[-1] ** -0.5, spec.shape).astype(np.float32) + (len(spec.shape) == 1)
+        for key, spec in config.every_tensor()
+    }
+    checkpoint = Checkpoint("mixed", config, tensors)
+    options = RunnerOptions(max_context=128, max_batch=2, sampled_vocab=259, weights="bf16")
+    with (
+        LLM(Session(checkpoint, None, CudaRunner(checkpoint, options, device), options)) as llm,
+        LLM(Session(checkpoint, None, CpuRunner(checkpoint, options), options)) as reference,
+    ):
+        (decoded,) = llm.generate(TOKENS, max_tokens=4)
+        assert llm.score(TOKENS + decoded.token_ids)[0].logprobs[-4:] == decoded.logprobs
+        assert np.median(np.abs(llm.logits(TOKENS) - reference.logits(TOKENS))) < 0.01
+        assert llm.trace(TOKENS).counts.sum(1).tolist() == [0, 3 * len(TOKENS), 2 * len(TOKENS)]
+
+
 def test_a_weight_that_is_not_finite_is_an_error_and_not_a_token(device, tmp_path):
     model = save_tiny(tmp_path, "qwen3")
     model.model.layers[0].mlp.down_proj.weight[3, 5] = float("nan")
@@ -120,7 +170,7 @@ def test_attentions_partials_grow_while_graphs_are_live(device, tmp_path):
     save_tiny(tmp_path, "qwen3", num_hidden_layers=1, max_position_embeddings=2048)
     prompt, sampling = job(1, 5 * 256 - 3, 6)  # the sixth chunk comes in the middle of decoding
     with load_on(device, tmp_path, max_rows=16, max_batch=16) as llm:
-        (planner,) = llm._runner.model.planners
+        (planner,) = session_of(llm).runner.model.planners
         llm.generate(prompt[:3], max_tokens=3)
         partials = planner.partials.count
         samples = llm.generate(prompt, 16, sampling=sampling)
@@ -148,8 +198,8 @@ def test_a_full_cache_leaves_room_for_a_whole_batch_that_shares_the_longest_cont
     device = RecordingDevice(H200)
     device.memory = lambda: (total, total)
     with live_buffers(device) as live, load_on(device, SHAPE_30B, random_weights=True, max_batch=256) as llm:
-        runner = llm._runner
-        context = min(llm._options.max_context, runner.grow(runner.max_pages) * PAGE_TOKENS)
+        runner = session_of(llm).runner
+        context = min(session_of(llm).options.max_context, runner.grow(runner.max_pages) * PAGE_TOKENS)
         slots = np.arange(256, dtype=np.int32)
         rows = slots, np.full_like(slots, context - 1), slots
         runner.submit(Step([], [], [], *rows, slots, slots, np.full_like(slots, SAMPLE)))
@@ -198,7 +248,7 @@ def test_a_short_batch_in_the_graph_of_a_long_one_changes_only_its_own_slots(dev
     results = []
     for use_graphs in (True, False):
         with load_on(device, moe) as llm:
-            runner = llm._runner
+            runner = session_of(llm).runner
             runner.graphs.enabled = use_graphs
             runner.grow(full)
             before = decode(runner, range(full), 0)[2]
@@ -239,8 +289,8 @@ def test_prompts_of_like_lengths_share_a_graph_and_keep_their_bits(device, moe):
     prompts = [TOKENS[:length] for length in (64, 49, 60)]
     with load_on(device, moe) as llm:
         graphed = [llm.generate(prompt, max_tokens=1) for prompt in prompts]
-        assert [capacity.rows for capacity in llm._runner.graphs.captured] == [64]
-        llm._runner.graphs.enabled = False
+        assert [capacity.rows for capacity in session_of(llm).runner.graphs.captured] == [64]
+        session_of(llm).runner.graphs.enabled = False
         eager = [llm.generate(prompt, max_tokens=1) for prompt in prompts]
     assert [out[0].logprobs for out in graphed] == [out[0].logprobs for out in eager]
 
@@ -249,16 +299,16 @@ def test_prompts_of_like_lengths_share_a_graph_and_keep_their_bits(device, moe):
 def test_only_decode_gets_graphs_in_a_large_model_or_once_there_are_many(device, moe, limit):
     with mock.patch(f"cudarun.cuda.graphs.{limit}", 0), load_on(device, moe) as llm:
         llm.generate(TOKENS, max_tokens=3, ignore_eos=True)
-        assert [capacity.rows for capacity in llm._runner.graphs.captured] == [1]
+        assert [capacity.rows for capacity in session_of(llm).runner.graphs.captured] == [1]
 
 
 def test_a_step_runs_without_its_graph_if_the_capture_is_spoilt(device, moe):
     with load_on(device, moe) as llm:
         with mock.patch.object(device, "capture", side_effect=DeviceError("spoilt")):
             eager = run(llm, [job(0, 5, 3)])
-        assert not llm._runner.graphs.captured
+        assert not session_of(llm).runner.graphs.captured
         assert run(llm, [job(0, 5, 3)]) == eager
-        assert llm._runner.graphs.captured
+        assert session_of(llm).runner.graphs.captured
 
 
 @pytest.mark.parametrize("head_size", [32, 64, 80, 96, 128])
