@@ -148,7 +148,7 @@ def write_random_gguf(folder: Path, out: Path) -> None:
     for key, value in settings.items():
         add = writer.add_float32 if isinstance(value, float) else writer.add_uint32
         add(f"{architecture}.{KEYS[key]}", value)
-    writer.add_value_length(config.head_size)
+    writer.add_value_length(settings["head_dim"])
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_tokenizer_model("none")
     pieces = lay_out(checkpoint, writer)

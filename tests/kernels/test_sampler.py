@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from cudarun.cuda.layout import padded
 
 from cudarun import Sampling
 from cudarun.cpu.sampler import sample
+from cudarun.cuda.launchers.layout import padded
 from cudarun.cuda.launchers.sampler import Sampler
 from cudarun.protocol import MAX_TOP_LOGPROBS, SAMPLE, SlotStart
 from tests.kernels.buffers import POISON, assert_close, count_rows, get, is_poison, normal, put_rows
