@@ -27,7 +27,7 @@ MAX_HEADER_BYTES = 128 << 20
 MAX_HEADER_VALUES = 1 << 22
 MAX_ENTRIES = 1 << 16  # settings, or tensors
 
-_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
+_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 _LENGTH = struct.Struct("<Q")
 _SCALARS = {
     ValueType.UINT8: "B",
@@ -50,24 +50,24 @@ _NATIVE: dict[TensorType, Any] = {
 }
 
 
-def part_names(name: str) -> list[str]:
+def shard_names(name: str) -> list[str]:
     """The names of all the files of a model, given any one of them."""
-    match = _PART.fullmatch(name)
+    match = _SHARD.fullmatch(name)
     if match is None or int(match[2]) == 0:
         return [name]
-    return [f"{match[1]}-{part + 1:05}-of-{match[2]}.gguf" for part in range(int(match[2]))]
+    return [f"{match[1]}-{shard + 1:05}-of-{match[2]}.gguf" for shard in range(int(match[2]))]
 
 
 def read_gguf(path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
-    """The metadata, as plain Python values, and the tensors of all the parts."""
-    files = [path.with_name(name) for name in part_names(path.name)]
+    """The metadata, as plain Python values, and the tensors of all the shards."""
+    files = [path.with_name(name) for name in shard_names(path.name)]
     tensors: dict[str, StoredTensor] = {}
     metadata, *_ = [_Parser(file).read(tensors) for file in files]
-    parts, count = metadata.get("split.count") or 1, metadata.get("split.tensors.count", len(tensors))
-    if (parts, count) != (len(files), len(tensors)):
+    shards, count = metadata.get("split.count") or 1, metadata.get("split.tensors.count", len(tensors))
+    if (shards, count) != (len(files), len(tensors)):
         raise CheckpointError(
-            f"{files[0]} declares {count} tensors in {parts} parts, but {len(tensors)} were found in "
-            f"{len(files)}; keep all the parts together, named as in NAME-00001-of-00002.gguf"
+            f"{files[0]} declares {count} tensors in {shards} shards, but {len(tensors)} were found in "
+            f"{len(files)}; keep all the shards together, named as in NAME-00001-of-00002.gguf"
         )
     return metadata, tensors
 

@@ -13,7 +13,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from cudarun.checkpoint.files import OTHER_TOKENIZER_FILES
 from cudarun.checkpoint.folder import read_config
-from cudarun.checkpoint.gguf_file import part_names
+from cudarun.checkpoint.gguf_file import shard_names
 from cudarun.checkpoint.safetensors_file import INDEX, weight_files
 from cudarun.errors import CheckpointError
 
@@ -52,7 +52,7 @@ def fetch_folder(repo: str, revision: str | None, *, weights: bool) -> Path:
 
 
 def fetch_gguf(repo: str, file: str, revision: str | None) -> Path:
-    path = _fetch(repo, revision, part_names(file)) / file
+    path = _fetch(repo, revision, shard_names(file)) / file
     if not path.exists():
         raise _no_file(repo, file)
     return path

@@ -38,9 +38,9 @@ def job_digest(model: str, settings: Mapping[str, Any]) -> str:
         files = [*sorted(path.iterdir()), *sorted(path.glob("additional_chat_templates/*"))]
         identity = [_file_digest(file) for file in files if file.name.endswith(_MODEL_FILES)]
     elif path.is_file():
-        from cudarun.checkpoint.gguf_file import part_names  # a slow import
+        from cudarun.checkpoint.gguf_file import shard_names  # a slow import
 
-        parts = map(path.with_name, part_names(path.name))
+        parts = map(path.with_name, shard_names(path.name))
         identity = [_file_digest(part) for part in parts if part.is_file()]  # loading reports a missing one
     kept = {name: value for name, value in settings.items() if name not in _NOT_FINGERPRINTED}
     return _digest([identity, kept])

@@ -146,7 +146,7 @@ def test_split_gguf_loads_from_any_part_and_needs_them_all(tmp_path, llama):
     second.unlink()
     with pytest.raises(CheckpointError, match=f"{second.name} is missing"):
         open_checkpoint(first)
-    with pytest.raises(CheckpointError, match="in 2 parts"):
+    with pytest.raises(CheckpointError, match="in 2 shards"):
         open_checkpoint(first.rename(tmp_path / "renamed.gguf"))
 
 
