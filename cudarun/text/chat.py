@@ -37,7 +37,7 @@ def encode_chat(
         "documents": None,
         "add_generation_prompt": True,
     }
-    return tokenizer._markers.encode(tokenizer._template.render(variables | extras))
+    return tokenizer._merge(tokenizer._markers.encode(tokenizer._template.render(variables | extras)))
 
 
 def _as_json(name: str, value: object) -> Any:

@@ -1,7 +1,7 @@
 """A checkpoint's tokenizer, whichever files it came from."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import tokenizers
@@ -30,14 +30,19 @@ class Tokenizer:
         eos_token_ids: Iterable[int] = (),
         named_tokens: Mapping[str, str] | None = None,
         templates: Mapping[str, str] | None = None,
+        merge: Callable[[list[int]], list[int]] | None = None,
     ) -> None:
-        """`bos_ids` open every prompt; `named_tokens` are a template's variables, such as eos_token."""
+        """`bos_ids` open every prompt; `named_tokens` are a template's variables, such as eos_token.
+
+        `merge` joins the backend's ids, for a vocabulary whose merges the backend cannot express.
+        """
         backend.no_truncation()
         backend.no_padding()
         self.vocab_size: int = max(backend.get_vocab().values()) + 1
         self.eos_token_ids = frozenset(eos_token_ids)
         self._backend = backend
         self._bos_ids = list(bos_ids)
+        self._merge = merge or list
         self._added = backend.get_added_tokens_decoder()
         self._markers = Markers(backend)
         self._template = ChatTemplate(templates or {}, named_tokens or {}, self._markers)
@@ -51,7 +56,7 @@ class Tokenizer:
         if not isinstance(text, str):
             raise RequestError(f"the text to encode must be a string, not {brief(text)}")
         check_unicode("the text", text)
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        ids = self._merge(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         return ids if ids[: len(self._bos_ids)] == self._bos_ids else self._bos_ids + ids
 
     def decode(self, ids: Iterable[int]) -> str:

@@ -22,14 +22,35 @@ WORDS = {
     "deepseek-r1-qwen": "I|'M| camelCase| | |1|2|3|4|.\n|/x|(y",
     "llama-bpe": "I|'M| camelCase| | |123|4|.\n|/x|(y",
     "tekken": "I|'M| camel|Case| | |1|2|3|4|.\n/|x|(y",
+    "llama3": "I|'M| camelCase| | |123|4|.\n|/x|(y",
+    "smaug-bpe": "I|'M| camelCase| | |123|4|.\n|/x|(y",
+    "starcoder": "I|'|M| camelCase|  |1|2|3|4|.|\n|/|x|(|y",
+    "default": "I|'|M| camelCase| | |123|4|.|\n|/|x|(|y",
+    "falcon": "I|'|M| camelCase| | |123|4|.|\n|/|x|(|y",
+    "deepseek-coder": "I|'|M| camelCase|  |1|2|3|4|.|\n|/|x|(|y",
+    "deepseek-llm": "I|'|M| camelCase|  |1234|.|\n|/|x|(|y",
+    "gpt-4o": "I'M| camel|Case| | |123|4|.\n/|x|(y",
+    "qwen35": "I|'M| camelCase| | |1|2|3|4|.\n|/x|(y",
+    "seed-coder": "I|'M| camelCase| | |1|2|3|4|.|\n|/x|(y",
+    "poro-chat": "I'M| camelCase| | 1234|.\n|/x|(|y",
+    "viking": "I'M| camelCase| | |1|2|3|4|.\n|/x|(|y",
+}
+MARKED = "हिंदी น้ำ مَرْحَبًا 你好。"  # Hindi, Thai and Arabic with combining marks, and Chinese
+MARKED_WORDS = {
+    "tekken": "हिंदी| น้ำ| مَرْحَبًا| 你好|。",
+    "gpt-4o": "हिंदी| น้ำ| مَرْحَبًا| 你好|。",
+    "qwen35": "हिंदी| น้ำ| مَرْحَبًا| 你好|。",
+    "qwen2": "ह|िं|द|ी| น|้ำ| م|َر|ْح|َب|ًا| 你好|。",
+    "llama-bpe": "ह|िं|द|ी| น|้ำ| م|َر|ْح|َب|ًا| 你好|。",
+    "gpt-2": "ह|िं|द|ी| น|้|ำ| م|َ|ر|ْ|ح|َ|ب|ً|ا| 你好|。",
 }
 ADDED = {"<s>": 3, "</s>": 3, "<|im_start|>": 3, "<|im_end|>": 3, "<think>": 4, "[PAD1]": 4, "<pad>": 5}
 
 
-def byte_level_metadata(pre, **fields):
-    """Every part of SAMPLE is a token, so that its ids show where it was cut. No merge leads to "zzz"."""
+def byte_level_metadata(pre, sample=SAMPLE, **fields):
+    """Every part of the sample is a token, so that its ids show where it was cut. No merge leads to "zzz"."""
     ((letters, _),) = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(
-        SAMPLE
+        sample
     )
     parts = sorted({letters[start:end] for end in range(len(letters) + 1) for start in range(end - 1)})
     normal = [*BYTE_LETTERS, *parts, "zzz"]
@@ -42,6 +63,19 @@ def byte_level_metadata(pre, **fields):
         bos_token_id=len(normal),
         eos_token_id=len(normal) + 1,
     ) | ggml(**fields)
+
+
+def with_tokens(metadata, kinds):
+    added = ggml(tokens=list(kinds), token_type=list(kinds.values()), scores=[0.0] * len(kinds))
+    return metadata | {key: metadata[key] + values for key, values in added.items()}
+
+
+def tied_metadata():
+    """A SentencePiece vocabulary whose scores are all equal."""
+    words = dict.fromkeys(["cd", "bc", "da", "ab", "abc", *"abc"], 1)
+    metadata = with_tokens(sentencepiece_metadata(), words)
+    scores = [0.0] * len(metadata["tokenizer.ggml.tokens"])
+    return metadata | ggml(scores=scores, add_bos_token=False, add_space_prefix=False)
 
 
 def pieces(metadata, text):
@@ -67,14 +101,90 @@ def test_each_pre_tokenizer_cuts_words_in_its_own_way(pre):
 
 
 @pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="needs llama.cpp")
-@pytest.mark.parametrize("pre", [*WORDS, None])
+@pytest.mark.parametrize("pre", [*WORDS, "scored", "tied"])
 def test_ids_equal_those_of_llama_tokenize(tmp_path, pre):
-    metadata = byte_level_metadata(pre) if pre else sentencepiece_metadata()
+    sentencepiece = {"scored": sentencepiece_metadata(), "tied": tied_metadata()}
+    metadata = (
+        with_tokens(sentencepiece[pre], {"<|im_end|>": 1}) if pre not in WORDS else byte_level_metadata(pre)
+    )
     write_vocabulary(tmp_path / "m.gguf", metadata)
-    text = f"{SAMPLE}\nzzz<think>é 🦙</s> Hello       world"
+    text = f"{SAMPLE}\nzzz<think>é 🦙</s> Hello       world<|im_end|>abcd bcd cdabc dabcd"
     command = ["llama-tokenize", "-m", tmp_path / "m.gguf", "--stdin", "--ids", "--no-escape"]
     output = subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout
     assert tokenizer_from_gguf(metadata, "m.gguf").encode(text) == json.loads(output)
+
+
+@pytest.mark.parametrize("pre", MARKED_WORDS)
+def test_combining_marks_belong_to_words_where_the_model_says_so(pre):
+    tokenizer = tokenizer_from_gguf(byte_level_metadata(pre, MARKED, add_bos_token=False), "m.gguf")
+    assert "|".join(tokenizer.decode([token]) for token in tokenizer.encode(MARKED)) == MARKED_WORDS[pre]
+
+
+def test_tekken_knows_the_case_of_letters_beyond_ascii():
+    metadata = byte_level_metadata("tekken", "даНет", add_bos_token=False)
+    tokenizer = tokenizer_from_gguf(metadata, "m.gguf")
+    assert [tokenizer.decode([token]) for token in tokenizer.encode("даНет")] == ["да", "Нет"]
+
+
+def test_an_absent_pre_tokenizer_is_the_default_one_with_a_notice():
+    metadata = byte_level_metadata("default")
+    expected = pieces(metadata, SAMPLE)
+    del metadata["tokenizer.ggml.pre"]
+    with pytest.warns(UserWarning, match=r"m\.gguf has no tokenizer\.ggml\.pre"):
+        assert pieces(metadata, SAMPLE) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("abcd", "abc|d"),
+        ("bcd", "bc|d"),
+        ("cdabc", "cd|abc"),
+        ("dabcd", "da|bc|d"),
+        ("abc</s>dé", "abc|</s>|d|<0xC3>|<0xA9>"),
+    ],
+)
+@pytest.mark.parametrize("has_scores", [True, False])
+def test_sentencepiece_with_equal_scores_merges_from_the_left(text, expected, has_scores):
+    metadata = tied_metadata()
+    if not has_scores:
+        del metadata["tokenizer.ggml.scores"]
+    assert "|".join(pieces(metadata, text)) == expected
+
+
+def test_chat_merges_equal_scores_too():
+    metadata = tied_metadata() | {"tokenizer.chat_template": "{{ messages[0].content }}</s>"}
+    tokenizer = tokenizer_from_gguf(metadata, "m.gguf")
+    assert encode_chat(tokenizer, [{"role": "user", "content": "dabcd"}]) == tokenizer.encode("dabcd</s>")
+
+
+@pytest.mark.parametrize("kind", [1, 3, 4, 5])
+@pytest.mark.parametrize("marker", ["<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<|file_sep|>"])
+def test_a_marker_that_ends_a_turn_is_one_id_that_stops_whatever_its_kind(marker, kind):
+    metadata = with_tokens(sentencepiece_metadata(), {marker: kind, "last": 1})
+    tokenizer = tokenizer_from_gguf(metadata, "m.gguf")
+    _, token = tokenizer.encode(marker)
+    assert token in tokenizer.eos_token_ids
+    assert tokenizer.decode([token]) == ""
+
+
+def test_an_ordinary_token_for_html_strikethrough_does_not_stop():
+    metadata = byte_level_metadata("qwen2", eos_token_id=0)
+    token = metadata["tokenizer.ggml.tokens"].index("</s>")
+    assert token in tokenizer_from_gguf(metadata, "m.gguf").eos_token_ids
+    metadata["tokenizer.ggml.token_type"][token] = 1
+    assert token not in tokenizer_from_gguf(metadata, "m.gguf").eos_token_ids
+
+
+def test_the_end_of_a_message_does_not_stop_where_a_reply_has_several():
+    metadata = with_tokens(sentencepiece_metadata(), {"<|end|>": 3, "<|return|>": 3, "<|call|>": 3})
+    tokenizer = tokenizer_from_gguf(metadata, "m.gguf")
+    assert tokenizer.eos_token_ids == set(tokenizer.encode("</s><|return|><|call|>")[1:])
+
+
+def test_the_markers_of_phi_3_absorb_the_spaces_after_them():
+    metadata = sentencepiece_metadata() | {"general.name": "Phi-3-mini"}
+    assert pieces(metadata, "</s>\n Hello") == ["<s>", "</s>", "▁Hello"]
 
 
 def test_llama_bpe_adds_bos_and_takes_a_known_word_whole():
@@ -122,7 +232,7 @@ def test_a_file_without_a_vocabulary_has_no_tokenizer():
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"pre": "falcon"}, "pre is 'falcon'; supported: gpt-2"),
+        ({"pre": "kimi-k2"}, "pre is 'kimi-k2'; supported: .*gpt-2"),
         ({"model": "bert"}, "model is 'bert'"),
         ({"token_type": [1]}, "damaged"),
         ({"merges": ["not there"]}, "damaged"),
