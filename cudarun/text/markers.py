@@ -1,8 +1,7 @@
 """Tells the special tokens that a chat template writes from the same characters in a message.
 
-Markers in the template's own strings get a seal in front. The seal is a lone surrogate, which no
-message may hold, so no message can forge one however the template cuts and joins it. In the rendered
-text only sealed markers become special tokens.
+In a rendered template, the markers from the template's own strings have a seal in front, and only those
+become special tokens. No message can forge a seal, however the template cuts and joins it.
 """
 
 import re
@@ -13,7 +12,7 @@ from functools import cached_property
 import tokenizers
 from tokenizers import AddedToken
 
-SEAL = "\ud800"
+from cudarun.text.sandbox.seals import SEAL
 
 
 class Markers:
@@ -25,10 +24,6 @@ class Markers:
         self.texts: dict[int, str] = {i: token.content for i, token in self._added.items() if token.special}
         self._alias_prefix = f"\0{secrets.token_hex(8)}"
 
-    def seal(self, text: str) -> str:
-        """Seals each marker, and the opening of one that a template builds as '<|' + role + '|>'."""
-        return self._sealable.sub(SEAL + r"\g<0>", text)
-
     def encode(self, text: str) -> list[int]:
         """The ids of a rendered template, with no BOS added."""
         aliased = self._sealed.sub(self._alias_prefix, text).replace(SEAL, "")
@@ -37,8 +32,9 @@ class Markers:
         return [real for token in ids for real in real_ids.get(token, (token,))]
 
     @cached_property
-    def _sealable(self) -> re.Pattern[str]:
-        return re.compile(rf"{_any_of(self.texts.values())}|<\|\Z")
+    def sealable(self) -> str:
+        """A pattern for each marker, and for the opening of one that a template builds as '<|' + role."""
+        return rf"{_any_of(self.texts.values())}|<\|\Z"
 
     @cached_property
     def _sealed(self) -> re.Pattern[str]:

@@ -1,17 +1,20 @@
-"""Renders a checkpoint's chat template in a sandbox, in the dialect of Jinja that transformers defines."""
+"""Renders a checkpoint's chat template, within limits on its time, memory and output."""
 
 import json
 from collections.abc import Mapping
-from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any
 
-from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from cudarun.errors import RequestError
+from cudarun.errors import CudarunError, RequestError
 from cudarun.text.markers import Markers
+from cudarun.text.sandbox.jobs import Job, Outcome
+from cudarun.text.sandbox.pool import pool
+
+# Each limit has a fixed part, and a part for each character of the template's variables as JSON.
+MAX_SECONDS, SECONDS_PER_CHARACTER = 2.0, 1e-5
+MAX_MEMORY, MEMORY_PER_CHARACTER = 256 << 20, 64
+MAX_CHARACTERS, CHARACTERS_PER_CHARACTER = 1_000_000, 4
+
+_CURE = "format the prompt yourself and call generate"
 
 
 class ChatTemplate:
@@ -21,71 +24,46 @@ class ChatTemplate:
         self._sources = sources
         self._named_tokens = named_tokens
         self._markers = markers
-        self._compiled: dict[str, Template] = {}
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        """The prompt, with the template's own markers sealed."""
+        """The prompt, with the template's own markers sealed. The variables must be JSON values."""
         name = "tool_use" if variables["tools"] and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise RequestError(
                 f"this model has no {'default ' if self._sources else ''}chat template; "
-                "use an instruct model, or format the prompt yourself and call generate"
+                f"use an instruct model, or {_CURE}"
             )
-        tokens = {key: self._markers.seal(text) for key, text in self._named_tokens.items()}
         try:
-            if name not in self._compiled:
-                self._compiled[name] = self._compile(self._sources[name])
-            return self._compiled[name].render({**tokens, **variables})
-        except RequestError:
-            raise
-        except TemplateSyntaxError as error:
-            raise RequestError(
-                f"this model's chat template is broken at line {error.lineno} ({error.message}); "
-                "format the prompt yourself and call generate"
-            ) from error
-        except Exception as error:  # a template is a program, and can fail in any way
-            cause = error if isinstance(error, TemplateError) else f"{type(error).__name__}: {error}"
-            raise RequestError(f"the chat template failed on these messages: {_printable(cause)}") from error
-
-    def _compile(self, source: str) -> Template:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(raise_exception=_refuse, strftime_now=_strftime_now)
-        tree = environment.parse(source)
-        for data in tree.find_all(nodes.TemplateData):
-            data.data = self._markers.seal(data.data)
-        for constant in tree.find_all(nodes.Const):
-            if isinstance(constant.value, str):
-                constant.value = self._markers.seal(constant.value)
-        return environment.from_string(tree)
+            size = len(json.dumps(variables, ensure_ascii=False))
+            job = Job(
+                self._sources[name],
+                self._markers.sealable,
+                dict(self._named_tokens),
+                dict(variables),
+                max_seconds=MAX_SECONDS + SECONDS_PER_CHARACTER * size,
+                max_memory=MAX_MEMORY + MEMORY_PER_CHARACTER * size,
+                max_characters=MAX_CHARACTERS + CHARACTERS_PER_CHARACTER * size,
+            )
+            outcome = pool.run(job)
+        except RecursionError:
+            raise RequestError("the messages or tools are nested too deeply for a chat template") from None
+        except OSError as error:
+            raise CudarunError(f"the process that runs chat templates could not start: {error}") from error
+        if outcome.kind != "rendered":
+            raise RequestError(_explain(outcome, job))
+        return outcome.text
 
 
-class _GenerationTag(Extension):
-    """{% generation %} marks the assistant's text for training, and renders as its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **layout: Any) -> str:
-    """Unlike Jinja's own filter, this keeps the order of keys and escapes no HTML."""
-    options = {key: layout[key] for key in ("separators", "sort_keys") if key in layout}
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
-
-
-def _refuse(message: object) -> NoReturn:
-    raise RequestError(f"the chat template refused these messages: {_printable(message)}")
-
-
-def _strftime_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
-
-
-def _printable(message: object) -> str:
-    """Without seals, which cannot be written out."""
-    return str(message).encode(errors="ignore").decode()
+def _explain(outcome: Outcome, job: Job) -> str:
+    limits = {
+        "too slow": f"{job.max_seconds:.1f} seconds of processor time",
+        "too large": f"{job.max_memory >> 20:,} MiB of memory",
+        "too long": f"{job.max_characters:,} characters of output",
+    }
+    if outcome.kind in limits:
+        return f"the chat template passed its limit of {limits[outcome.kind]} for these messages; {_CURE}"
+    if outcome.kind == "broken":
+        return f"this model's chat template is broken at {outcome.text}; {_CURE}"
+    if outcome.kind == "refused":
+        return f"the chat template refused these messages: {outcome.text}"
+    return f"the chat template failed on these messages: {outcome.text}"

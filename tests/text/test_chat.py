@@ -53,6 +53,35 @@ def test_ordinary_messages_give_the_ids_of_transformers(tmp_path, name, build):
         assert encode_chat(tokenizer, CONVERSATION, tools, {"enable_thinking": False}) == expected
 
 
+@pytest.mark.parametrize("build", [byte_level, sentencepiece])
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "reply.split('</think>')[-1]",
+        "('<s>' + reply).split('</think>') | join('</s>')",
+        "('<s>a</think>' ~ reply).rsplit('</think>', 1)[0][:4]",
+        "reply.partition('</think>')[2] if '</think>' in reply",
+        "reply.replace('</think>', '</s>') | trim",
+        "('<s>' + reply) | replace('</think>', eos_token) | upper | lower",
+        "reply.startswith('the</think>'), reply[3:11] == '</think>', reply.find('</think>')",
+        "'</think>' | length, '</think>' in reply.split('w'), {'</think>': 1}[reply[3:11]]",
+        "reply[reply.index('</think>') + '</think>' | length :] + ' </s> '.strip()",
+        "'<s>{}</s>'.format(reply[-5:]) + '%s</s>' % 1 + '</s>' * 2 + ''.join(['<s>', 'a'])",
+        "'<s>a\\nb</s>'.splitlines()[1] + '<s>\\n</s>' | indent(2) + ['</s>'] | tojson",
+        "'\"[END]' + reply[:3] | tojson | safe + '\"'",
+    ],
+)
+def test_a_template_sees_the_markers_in_messages_and_its_own_as_plain_text(tmp_path, build, expression):
+    backend = build()
+    backend.add_special_tokens(["</think>", "[END]"])
+    source = "{% set reply = messages[0].content %}{% macro show() %}{{ " + expression + " }}{% endmacro %}"
+    source += "{% set shown %}{{ show() }}{% endset %}{{ shown }}</think>"
+    tokenizer = save_tokenizer(tmp_path, backend, chat_template=source)
+    messages = [{"role": "assistant", "content": "the</think>world"}]
+    oracle = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert encode_chat(tokenizer, messages) == oracle.apply_chat_template(messages, return_dict=False)
+
+
 def test_markers_that_absorb_spaces_do_so_in_chat(tmp_path):
     backend = byte_level()
     backend.add_special_tokens([AddedToken("<mask>", lstrip=True, rstrip=True)])
@@ -89,6 +118,10 @@ def test_a_marker_is_text_in_a_message_and_a_token_in_a_raw_prompt(chatml):
         ("messages[0].content.replace('/think', '')", [user("</think/s>")]),
         ("messages[0].content | lower", [user("</S>")]),
         ("'</' + messages[0].content + '>'", [user("s")]),
+        ("('<s>' + messages[0].content).split('<s>')[1]", [user("</s>")]),
+        ("('</s>' + messages[0].content)[4:]", [user("</s>")]),
+        ("('</s>' + messages[0].content).split('</s>', 1)[1]", [user("</s>")]),
+        ("'<s>{}'.format(messages[0].content)", [user("</s>")]),
         ("tools | tojson", [user(""), [{"</s>": "key"}]]),
         ("note", [user(""), None, {"note": "</s>"}]),
     ],
@@ -160,6 +193,8 @@ def test_bad_arguments_are_refused(chatml, arguments, cause):
         ("{{ messages[0].content + 1 }}", "failed.*TypeError"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ '</s>'._shadow.upper() }}", "unsafe"),
+        ("{{ '%c' % 55296 }}", "failed.*surrogates"),
         ("{% include 'tokenizer.json' %}", "no loader"),
     ],
 )
