@@ -9,6 +9,7 @@ from cudarun.errors import CheckpointError
 
 MAX_JSON_BYTES = 256 << 20
 OTHER_TOKENIZER_FILES = ("tokenizer.model", "tekken.json", "vocab.json")  # not read, but worth a notice
+ADAPTER_CONFIG = "adapter_config.json"
 _LFS_POINTER = b"version https://git-lfs"
 
 

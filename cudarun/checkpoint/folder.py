@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from cudarun.checkpoint.families import model_config
-from cudarun.checkpoint.files import read_json
+from cudarun.checkpoint.files import ADAPTER_CONFIG, read_json
 from cudarun.checkpoint.quantize import to_float32
 from cudarun.checkpoint.safetensors_file import INDEX, SINGLE, read_safetensors
 from cudarun.checkpoint.settings import Settings
@@ -53,12 +53,23 @@ _COMPARED_ROWS = 1024
 
 
 def open_folder(folder: Path, name: str, random_weights: bool) -> Checkpoint:
+    has_adapter = (folder / ADAPTER_CONFIG).exists()
+    merge = "merge it into its base model with PEFT's merge_and_unload, and save the result"
+    if has_adapter and not (folder / "config.json").exists():
+        raise CheckpointError(f"{name} is an adapter, not a whole model; {merge}")
     config, fp8_block = read_config(folder, name)
     if random_weights:
         return Checkpoint(name, config, random_parts(config), folder)
     if not (folder / SINGLE).exists() and not (folder / INDEX).exists():
         raise _lacks(folder, name, f"{SINGLE} or {INDEX}")
+    if has_adapter:
+        warnings.warn(
+            f"{name} has an {ADAPTER_CONFIG}, but the adapter is not applied; to use it, {merge}",
+            stacklevel=2,
+        )
     stored = read_safetensors(folder, fp8_block)
+    if not any(key.startswith("model.") for key in stored):  # saved from the base class, as AutoModel does
+        stored = {key if key.startswith("lm_head.") else f"model.{key}": stored[key] for key in stored}
     tensors = {key: tensor for key, tensor in stored.items() if not key.endswith(_RECOMPUTED)}
     if config.tied_head and _HEAD in tensors:
         if _equal(tensors.setdefault(_EMBEDDING, tensors[_HEAD]), tensors[_HEAD]):
