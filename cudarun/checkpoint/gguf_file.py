@@ -7,6 +7,7 @@ vocabulary and trusts the sizes that a header claims, so the header is parsed he
 import math
 import re
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ MAX_HEADER_VALUES = 1 << 22
 MAX_ENTRIES = 1 << 16  # settings, or tensors
 
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
+_SETTING_TENSORS = ("rope_freqs.weight",)  # their values are read with the settings
 _LENGTH = struct.Struct("<Q")
 _SCALARS = {
     ValueType.UINT8: "B",
@@ -72,11 +74,17 @@ def read_gguf(path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     return metadata, tensors
 
 
+def fill_header(path: Path, fill: Callable[[int, int], None]) -> None:
+    """For a file that is fetched on demand: calls `fill(start, end)` on all that opening a model reads."""
+    _Parser(path, fill).read({})
+
+
 class _Parser:
     """Reads one file, checking each claimed size before it is used."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, fill: Callable[[int, int], None] | None = None) -> None:
         self.path = path
+        self.fill = fill
         self.data = map_file(path)
         self.header_limit = min(len(self.data), MAX_HEADER_BYTES)
         self.position = 4
@@ -104,6 +112,8 @@ class _Parser:
                 raise self.damaged(f"the tensor {name} is repeated, misaligned or overlaps another")
             tensors[name] = self.tensor(name, shape, kind, start + offset)
             end = start + offset + tensors[name].array.nbytes
+            if self.fill and name in _SETTING_TENSORS:
+                self.fill(start + offset, end)
         return metadata
 
     def damaged(self, cause: str) -> CheckpointError:
@@ -113,6 +123,8 @@ class _Parser:
         start, self.position = self.position, self.position + size
         if self.position > self.header_limit:
             raise self.damaged(f"its header claims to go on past byte {self.header_limit:,}")
+        if self.fill:
+            self.fill(start, self.position)
         return start
 
     def unpack(self, layout: str) -> tuple[Any, ...]:

@@ -4,29 +4,44 @@ import contextlib
 import glob
 import re
 import time
-import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
+from huggingface_hub import (
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    model_info,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils.tqdm import tqdm
 
-from cudarun.checkpoint.files import OTHER_TOKENIZER_FILES
-from cudarun.checkpoint.folder import read_config
+from cudarun.checkpoint.files import ADAPTER_CONFIG, OTHER_TOKENIZER_FILES
 from cudarun.checkpoint.gguf_file import shard_names
-from cudarun.checkpoint.safetensors_file import INDEX, weight_files
+from cudarun.checkpoint.hub_names import HubName, ask_to_choose, choose_gguf, gguf_models
+from cudarun.checkpoint.hub_preview import preview
+from cudarun.checkpoint.safetensors_file import INDEX, SINGLE, weight_files
 from cudarun.errors import CheckpointError
 
+# Opens a folder or a GGUF file, and raises if it cannot be run. The flag says whether it has its tensors.
+Check = Callable[[Path, bool], None]
+
+_SETTINGS_FILES = ["config.json", "generation_config.json", INDEX]
 _SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
+    *_SETTINGS_FILES,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
-    INDEX,
+    ADAPTER_CONFIG,
 ]
+# Faults of the name and not of the network. A gated repository's error is of the first kind.
+_REFUSALS = (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError)
+_LISTING_TIMEOUT_SECONDS = 10
 _QUIET_SECONDS = 0.5
 
 
@@ -41,21 +56,70 @@ class _LateBar(tqdm):
         return time.monotonic() > self._due and super().display(*args, **kwargs)
 
 
-def fetch_folder(repo: str, revision: str | None, *, weights: bool) -> Path:
+def fetch(name: HubName, check: Check, *, weights: bool) -> Path:
+    """The model's folder or GGUF file in the cache. `check` may refuse it before its weights are fetched."""
+    repo, revision, file = name.repo, name.revision, name.file
+    if name.quantization:
+        file = _find_gguf(repo, name.quantization, revision)
+    return _fetch_gguf(repo, file, revision, check) if file else _fetch_folder(repo, revision, check, weights)
+
+
+def _fetch_folder(repo: str, revision: str | None, check: Check, weights: bool) -> Path:
+    if weights and not any(_is_cached(repo, revision, file) for file in (SINGLE, INDEX)):
+        try:
+            files = _list_files(repo, revision)
+        except CheckpointError:  # a mirror may serve files that it cannot list
+            files = []
+        if {SINGLE, INDEX}.isdisjoint(files) and (models := gguf_models(files)):
+            raise CheckpointError(f"{repo} has its weights only as GGUF files; {ask_to_choose(repo, models)}")
     folder = _fetch(repo, revision, _SMALL_FILES)
     if not weights:
         return folder
-    with warnings.catch_warnings(action="ignore"):
-        read_config(folder, repo)  # refuses an unsupported model before its weights are downloaded
+    commit, shards = folder.name, weight_files(folder)  # the folder is named after its commit
+    if not all((folder / shard).exists() for shard in shards):
+        check(folder, False)
+        settings = [path for name in _SETTINGS_FILES if (path := folder / name).exists()]
+        preview(repo, commit, shards, settings, lambda stand_ins: check(stand_ins, True))
     others = () if (folder / "tokenizer.json").exists() else OTHER_TOKENIZER_FILES
-    return _fetch(repo, folder.name, [*weight_files(folder), *others])  # the folder is named after its commit
+    return _fetch(repo, commit, [*shards, *others])
 
 
-def fetch_gguf(repo: str, file: str, revision: str | None) -> Path:
-    path = _fetch(repo, revision, shard_names(file)) / file
+def _fetch_gguf(repo: str, file: str, revision: str | None, check: Check) -> Path:
+    shards = shard_names(file)
+    if not all(_is_cached(repo, revision, shard) for shard in shards):
+        preview(repo, revision, shards, [], lambda stand_ins: check(stand_ins / file, True))
+    path = _fetch(repo, revision, shards) / file
     if not path.exists():
         raise _no_file(repo, file)
     return path
+
+
+def _is_cached(repo: str, revision: str | None, file: str) -> bool:
+    try:
+        return isinstance(try_to_load_from_cache(repo, file, revision=revision), str)
+    except errors.HFValidationError:
+        return False
+
+
+def _list_files(repo: str, revision: str | None) -> list[str]:
+    try:
+        about = model_info(repo, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS)
+    except Exception as error:
+        raise _explain(error, repo, revision) from error
+    return [file.rfilename for file in about.siblings or ()]
+
+
+def _find_gguf(repo: str, quantization: str, revision: str | None) -> str:
+    """Chooses among the repository's files, or among the cached ones if the Hub does not list them."""
+    try:
+        files = _list_files(repo, revision)
+    except CheckpointError:
+        with contextlib.suppress(OSError, CheckpointError, errors.HFValidationError):
+            folder = _snapshot(repo, revision, [], cached=True)
+            cached = [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")]
+            return choose_gguf(repo, quantization, cached)
+        raise
+    return choose_gguf(repo, quantization, files)
 
 
 def _snapshot(repo: str, revision: str | None, names: list[str], cached: bool = False) -> Path:
@@ -96,17 +160,8 @@ def _download(repo: str, revision: str | None, names: list[str]) -> Path:
 def _fetch(repo: str, revision: str | None, names: list[str]) -> Path:
     try:
         return _download(repo, revision, names)
-    except errors.GatedRepoError as error:
-        raise CheckpointError(
-            f"{repo} is gated: accept its terms at https://huggingface.co/{repo}, then run `hf auth login`"
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise CheckpointError(f"{repo} has no revision {revision!r} on the Hugging Face Hub") from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise CheckpointError(
-            f"{repo} is neither a local path nor a model on the Hugging Face Hub; check the spelling, "
-            "or run `hf auth login` if it is private"
-        ) from error
+    except _REFUSALS as error:
+        raise _explain(error, repo, revision) from error
     except Exception as error:  # the client's transports and their errors differ between versions
         with contextlib.suppress(OSError):  # it turns to its cache for most of them, but not a proxy's
             cached = _snapshot(repo, revision, names, cached=True)
@@ -114,7 +169,20 @@ def _fetch(repo: str, revision: str | None, names: list[str]) -> Path:
                 return cached
         if isinstance(error, CheckpointError):
             raise
-        cause = " ".join(str(error.__cause__ or error).split())
-        raise CheckpointError(
-            f"{repo} is not a local path, is not cached, and could not be downloaded: {cause}"
-        ) from error
+        raise _explain(error, repo, revision) from error
+
+
+def _explain(error: Exception, repo: str, revision: str | None) -> CheckpointError:
+    if isinstance(error, errors.GatedRepoError):
+        return CheckpointError(
+            f"{repo} is gated: accept its terms at https://huggingface.co/{repo}, then run `hf auth login`"
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return CheckpointError(f"{repo} has no revision {revision!r} on the Hugging Face Hub")
+    if isinstance(error, _REFUSALS):
+        return CheckpointError(
+            f"{repo} is neither a local path nor a model on the Hugging Face Hub; check the spelling, "
+            "or run `hf auth login` if it is private"
+        )
+    cause = " ".join(str(error.__cause__ or error).split())
+    return CheckpointError(f"{repo} is not a local path, is not cached, and could not be downloaded: {cause}")

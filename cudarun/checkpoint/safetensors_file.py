@@ -1,6 +1,7 @@
 """Maps safetensors files, sharded or not, and pairs FP8 weights with their scales."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from cudarun.errors import CheckpointError
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+_LENGTH_BYTES = 8  # a file opens with the length of its header
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _FP8 = {
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
@@ -58,6 +61,15 @@ def read_safetensors(folder: Path, fp8_block: tuple[int, int]) -> dict[str, Stor
     return tensors
 
 
+def fill_header(path: Path, fill: Callable[[int, int], None]) -> None:
+    """For a file that is fetched on demand: calls `fill(start, end)` on its header."""
+    with map_file(path) as data:
+        fill(0, min(_LENGTH_BYTES, len(data)))
+        length = int.from_bytes(data[:_LENGTH_BYTES], "little")
+        if length <= min(_MAX_HEADER_BYTES, len(data) - _LENGTH_BYTES):
+            fill(0, _LENGTH_BYTES + length)
+
+
 def _map_tensors(path: Path) -> dict[str, StoredTensor]:
     data = map_file(path)
     try:
@@ -65,8 +77,8 @@ def _map_tensors(path: Path) -> dict[str, StoredTensor]:
         safetensors.safe_open(path, framework="numpy")
     except safetensors.SafetensorError as error:
         raise CheckpointError(f"{path} is cut short or damaged ({error}); download it again") from error
-    start = 8 + int.from_bytes(data[:8], "little")
-    header = json.loads(data[8:start])
+    start = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
+    header = json.loads(data[_LENGTH_BYTES:start])
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():

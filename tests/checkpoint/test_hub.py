@@ -11,11 +11,13 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 from cudarun.checkpoint import open_checkpoint
 from cudarun.text import load_tokenizer
-from tests.checkpoint.helpers import edit_config, save_gguf
+from tests.checkpoint.helpers import edit_config, edit_tensors, save_gguf
 
 COMMIT, NEWER_COMMIT = "c" * 40, "d" * 40
 OPEN_EACH = """
@@ -28,6 +30,17 @@ for argument in sys.argv[1:]:
         print(open_checkpoint(name, revision=revision or None).config.family)
     except CheckpointError as error:
         print(error)
+"""
+
+
+LOAD = """
+import sys
+import cudarun
+try:
+    cudarun.load(sys.argv[1], device="cpu").close()
+    print("loaded")
+except cudarun.CheckpointError as error:
+    print(error)
 """
 
 
@@ -55,6 +68,11 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(200, json.dumps(about).encode())
         elif repo == "gated":
             self.reply(403, error="GatedRepo")
+        elif self.server.serves_ranges and "Range" in self.headers:
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            data = files[name][first : last + 1]
+            self.server.range_bytes += len(data)
+            self.reply(206, data, span=f"bytes {first}-{first + len(data) - 1}/{len(files[name])}")
         else:
             self.server.fetched.add(name)
             time.sleep(self.server.delay if name.endswith(".safetensors") else 0)
@@ -62,8 +80,10 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def reply(self, status, body=b"", error=""):
+    def reply(self, status, body=b"", error="", span=""):
         self.send_response(status)
+        if span:
+            self.send_header("Content-Range", span)
         self.send_header("X-Error-Code", error)
         self.send_header("X-Repo-Commit", self.server.held_commit)
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
@@ -81,14 +101,15 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, folder, cache):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.cache, self.fetched, self.delay = folder, cache, set(), 0
+        self.serves_ranges, self.range_bytes = True, 0
         self.named_commit = self.held_commit = COMMIT
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
-    def open(self, *names):
+    def open(self, *names, script=OPEN_EACH):
         environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(self.cache)}
         environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
-        command, root = [sys.executable, "-c", OPEN_EACH, *names], Path(__file__).parents[2]
+        command, root = [sys.executable, "-c", script, *names], Path(__file__).parents[2]
         result = subprocess.run(
             command, env=environment, cwd=root, capture_output=True, text=True, check=True
         )
@@ -170,6 +191,90 @@ def test_hub_errors_name_the_model_and_the_cause(hub, tmp_path):
     for message, cause in zip(hub.open(*causes)[0], causes.values(), strict=True):
         assert cause in message
     assert "model.safetensors" not in hub.fetched
+
+
+def keep_only_ggufs(folder, model, *names):
+    file = save_gguf(folder, model)
+    for name in names:
+        (folder / name).write_bytes(file.read_bytes())
+    for other in folder.iterdir():
+        if other.name not in names:
+            other.unlink()
+
+
+def test_a_quantisation_or_a_link_names_one_gguf_and_then_loads_offline(hub, tmp_path, llama):
+    keep_only_ggufs(tmp_path, llama, "m-Q4_K_M.gguf", "m-Q4_K_S.gguf", "m-Q8_0.gguf", "mmproj-Q4_K_M.gguf")
+    names = ["owner/model:q4_k_m", "https://huggingface.co/owner/model/blob/main/m-Q8_0.gguf"]
+    assert hub.open(*names)[0] == ["llama", "llama"]
+    assert hub.fetched == {"m-Q4_K_M.gguf", "m-Q8_0.gguf"}
+    hub.stop()
+    *families, uncached = hub.open(*names, "owner/model:Q4_K_S")[0]
+    assert families == ["llama", "llama"]
+    assert "owner/model is not a local path, is not cached" in uncached
+
+
+@pytest.mark.parametrize("has_config", [False, True])
+def test_a_repository_of_only_ggufs_lists_them(hub, tmp_path, llama, has_config):
+    keep_only_ggufs(tmp_path, llama, "m-Q4_K_M.gguf", "m-Q8_0.gguf")
+    if has_config:
+        (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    bare, absent, mistyped = hub.open("owner/model", "owner/model:Q5_0", "owner/mistyped:Q8_0")[0]
+    choices = "name one as owner/model/FILE: m-Q4_K_M.gguf, m-Q8_0.gguf"
+    assert bare == f"owner/model has its weights only as GGUF files; {choices}"
+    assert absent == f"owner/model has no Q5_0 file; {choices}"
+    assert "owner/mistyped is neither a local path nor a model" in mistyped
+    assert hub.fetched == set()
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"settings": {"llama.attention.causal": False}}, "owner/model/model.gguf: llama.attention.causal"),
+        ({"settings": {"tokenizer.ggml.model": "bert"}}, "tokenizer.ggml.model is 'bert'"),
+        ({"settings": {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "new"}}, "pre is 'new'"),
+        ({"tensors": {"extra.weight": np.ones(1 << 21, np.float32)}}, "extra.weight has no place"),
+    ],
+)
+def test_an_unsupported_gguf_is_refused_from_its_header(hub, tmp_path, llama, changes, cause):
+    save_gguf(tmp_path, llama, **changes)
+    assert cause in hub.open("owner/model/model.gguf", script=LOAD)[0][0]
+    assert hub.fetched == set()
+    assert hub.range_bytes <= 1 << 20
+
+
+def test_a_long_header_and_the_rope_divisors_behind_it_pass_the_early_check(hub, tmp_path, llama):
+    divisors = {"rope_freqs.weight": np.ones(16, np.float32)}
+    save_gguf(tmp_path, llama, settings={"general.description": "a" * (3 << 20)}, tensors=divisors)
+    assert hub.open("owner/model/model.gguf", script=LOAD)[0] == ["loaded"]
+    assert hub.range_bytes > 3 << 20
+    hub.range_bytes = 0
+    assert hub.open("owner/model/model.gguf")[0] == ["llama"]
+    assert hub.range_bytes == 0
+
+
+def test_unsupported_safetensors_are_refused_from_their_header(hub, tmp_path):
+    edit_tensors(tmp_path, {"model.norm.weight": torch.ones(64, dtype=torch.int8)})
+    (message,), _ = hub.open("owner/model")
+    assert message.startswith("owner/model/model.safetensors: the tensor model.norm.weight has type I8")
+    assert "model.safetensors" not in hub.fetched
+
+
+def test_a_damaged_tokenizer_is_refused_before_the_weights_are_fetched(hub, tmp_path):
+    (tmp_path / "tokenizer.json").write_text("{}")
+    assert "the tokenizer is damaged" in hub.open("owner/model", script=LOAD)[0][0]
+    assert "model.safetensors" not in hub.fetched
+
+
+def test_a_mirror_that_ignores_ranges_still_serves_models(hub, tmp_path, llama):
+    save_gguf(tmp_path, llama)
+    hub.serves_ranges = False
+    assert hub.open("owner/model", "owner/model/model.gguf")[0] == ["llama", "llama"]
+
+
+def test_an_adapter_on_the_hub_gets_its_notice_once(hub, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    families, notices = hub.open("owner/model")
+    assert (families, notices.count("the adapter is not applied")) == (["llama"], 1)
 
 
 @pytest.mark.hub
