@@ -75,7 +75,9 @@ def load(
     release_shown(LLM)
     # A missing GPU should not cost a download first.
     gpu, no_gpu = _open_gpu(device)
-    checkpoint = open_checkpoint(_model_name(model), revision=revision, random_weights=random_weights)
+    checkpoint = open_checkpoint(
+        _model_name(model), revision=revision, random_weights=random_weights, before_download=load_tokenizer
+    )
     config = checkpoint.config
     if max_context and max_context > config.max_context:
         raise RequestError(f"max_context={max_context} is above this model's limit of {config.max_context}")
