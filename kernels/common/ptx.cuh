@@ -9,6 +9,10 @@ __device__ __forceinline__ int4* dynamic_shared() {
   return shared_words;
 }
 
+__device__ __forceinline__ unsigned shared_address(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
 // Tells the compiler that a pointer read from memory is to global memory.
 template <class T>
 __device__ __forceinline__ T* as_global(T* pointer) {
@@ -53,7 +57,7 @@ __device__ __forceinline__ void prefetch_to_l2(const void* start, int bytes) {
 #endif
 }
 
-// The next two take their condition along. Under an `if`, the compiler branches around each call.
+// The next four take their condition along. Under an `if`, the compiler branches around each call.
 __device__ __forceinline__ void store_if(bool wanted, float2* global, float2 pair) {
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2,%3};}" ::"r"(+wanted),
@@ -61,13 +65,33 @@ __device__ __forceinline__ void store_if(bool wanted, float2* global, float2 pai
       : "memory");
 }
 
+__device__ __forceinline__ void store_if(bool wanted, unsigned* global, unsigned pair) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2;}" ::"r"(+wanted),
+               "l"(global), "r"(pair)
+               : "memory");
+}
+
+// Adds in memory, without waiting for the old values. No other thread may add to the same pair,
+// since the order of two additions would show in the result.
+__device__ __forceinline__ void add_if(bool wanted, float2* global, float2 pair) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; "
+#if __CUDA_ARCH__ >= 900
+      "@p red.global.add.v2.f32 [%1], {%2,%3};}"
+#else
+      "@p red.global.add.f32 [%1], %2; @p red.global.add.f32 [%1 + 4], %3;}"
+#endif
+      ::"r"(+wanted),
+      "l"(global), "f"(pair.x), "f"(pair.y)
+      : "memory");
+}
+
 // Starts a 16-byte copy from global to shared memory.
 __device__ __forceinline__ void copy_async(int4* shared, const int4* global, bool wanted = true) {
-  const unsigned destination = static_cast<unsigned>(__cvta_generic_to_shared(shared));
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16;}" ::"r"(
           +wanted),
-      "r"(destination), "l"(global)
+      "r"(shared_address(shared)), "l"(global)
       : "memory");
 }
 
