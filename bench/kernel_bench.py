@@ -11,7 +11,7 @@ import argparse
 from workload import Work, run
 
 import cudarun
-from cudarun.cuda.blocks.base import Load
+from cudarun.cuda.blocks.base import Workload
 from cudarun.cuda.timing import read_ceiling, stage_bytes, time_stages
 from cudarun.llm import session_of
 
@@ -21,7 +21,7 @@ def shapes(text):
 
 
 def stage_operations(model, rows, mean_context):
-    costs = model.costs(Load(rows, prefill_context=mean_context))
+    costs = model.costs(Workload(rows, prefill_context=mean_context))
     return {stage: cost.operations for stage, cost in costs.items() if cost.operations}
 
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from cudarun.cuda.blocks import BLOCKS
-from cudarun.cuda.blocks.base import Builder, Cost, Load, Mixer, Mlp, matmul_cost
+from cudarun.cuda.blocks.base import Builder, Cost, Mixer, Mlp, Workload, matmul_cost
 from cudarun.cuda.driver.device import Allocate, Buffer
 from cudarun.cuda.driver.launch import Kernels
 from cudarun.cuda.launchers.layout import padded
 from cudarun.cuda.launchers.matmul import matmul
 from cudarun.cuda.launchers.sampler import Sampler
 from cudarun.cuda.tables import StepSize, Tables, most_table_bytes
-from cudarun.cuda.weights import Progress
+from cudarun.cuda.weights import TrackLayers
 from cudarun.model.config import ModelConfig, Weights
 from cudarun.protocol import Floats, Observer, RunnerOptions
 
@@ -51,7 +51,7 @@ class Model:
         )
         self.table_buffer = allocate_work(most_table_bytes(largest, self.planners))
 
-    def load(self, source: Weights, progress: Progress) -> None:
+    def load(self, source: Weights, progress: TrackLayers) -> None:
         for buffer, values in self._builder.constants:
             self.kernels.device.upload(buffer, values())
         self._builder.weights.load(self.kernels, source, progress)
@@ -82,11 +82,11 @@ class Model:
             )
             sampler(tables.requests, outputs)
 
-    def costs(self, load: Load) -> dict[str, Cost]:
+    def costs(self, workload: Workload) -> dict[str, Cost]:
         """By stage, over all layers. The head's operations are not counted, as few rows may reach it."""
-        totals = {"head": matmul_cost(self._head, replace(load, rows=0))}
+        totals = {"head": matmul_cost(self._head, replace(workload, rows=0))}
         for layer in self._layers:
-            for stage, nbytes, operations in (cost for block in layer for cost in block.costs(load)):
+            for stage, nbytes, operations in (cost for block in layer for cost in block.costs(workload)):
                 total = totals.get(stage, Cost(stage, 0, 0))
                 totals[stage] = Cost(stage, total.bytes + nbytes, total.operations + operations)
         return totals

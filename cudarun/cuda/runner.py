@@ -12,11 +12,11 @@ from cudarun.cuda.driver.launch import Kernels
 from cudarun.cuda.graphs import Graphs
 from cudarun.cuda.model import Model
 from cudarun.cuda.tables import Capacity, Planner, StepSize, Tables, upload_tables
-from cudarun.cuda.weights import Progress
+from cudarun.cuda.weights import TrackLayers
 from cudarun.errors import CheckpointError, DeviceError
 from cudarun.model.config import Weights
 from cudarun.model.limits import MAX_GPU_HIDDEN
-from cudarun.protocol import NoRoomError, Observer, RunnerOptions, Step, StepResult
+from cudarun.protocol import PAGE_TOKENS, NoRoomError, Observer, RunnerOptions, Step, StepResult
 
 _FEWEST_OUTPUTS = 256  # so that scoring a prompt is quick even with a small max_batch
 
@@ -30,7 +30,7 @@ class CudaRunner:
         options: RunnerOptions,
         device: Device,
         max_rows: int = 4096,
-        progress: Progress = iter,
+        progress: TrackLayers = iter,
     ) -> None:
         config = weights.config
         if config.hidden_size > MAX_GPU_HIDDEN:
@@ -49,6 +49,7 @@ class CudaRunner:
         budget = Budget.measure(build)
         self.weight_bytes, self.page_bytes = budget.weights, budget.page
         self.max_pages = budget.count_pages(device, options)
+        self._longest_context = min(options.max_context, self.max_pages * PAGE_TOKENS)
         try:
             model = budget.build(device, build)
             model.load(weights, progress)
@@ -99,7 +100,7 @@ class CudaRunner:
             if not planner.has_room(plan):
                 self.device.synchronize()
                 self.graphs.captured.clear()  # they hold the addresses of the old buffers
-                planner.make_room(plan)
+                planner.make_room(plan, self._longest_context)
 
     def collect(self) -> StepResult:
         self.device.activate()

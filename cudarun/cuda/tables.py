@@ -30,7 +30,7 @@ class Planner(Protocol):
 
     def has_room(self, plan: Any) -> bool: ...
 
-    def make_room(self, plan: Any) -> None:
+    def make_room(self, plan: Any, longest_context: int) -> None:
         """Replaces its buffers with larger ones. No queued work and no graph may still use them."""
 
     def capacity(self, plan: Any, rounded: StepSize | None) -> Hashable:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cudarun.cuda.blocks.base import Load
+from cudarun.cuda.blocks.base import Workload
 from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.driver.launch import Kernels, Launch
 from cudarun.cuda.launchers.layout import WORD_BYTES
@@ -81,7 +81,7 @@ class ExpertCounter:
 
 def stage_bytes(model: Model, experts: float, cached_tokens: float) -> dict[str, float]:
     """What each stage of a decode step must read: weights, `experts` experts a layer, and the cache."""
-    costs = model.costs(Load(rows=0, experts=experts, cached_tokens=cached_tokens))
+    costs = model.costs(Workload(rows=0, experts=experts, cached_tokens=cached_tokens))
     return {stage: cost.bytes for stage, cost in costs.items()}
 
 

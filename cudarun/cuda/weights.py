@@ -19,7 +19,7 @@ from cudarun.protocol import Floats, RunnerOptions
 _READER_THREADS = 8  # quantised types other than Q8_0 are slow to decode
 
 ReadFloats = Callable[[str], Floats]  # a float32 tensor of the same layer, by name
-Progress = Callable[[Sequence[int]], Iterable[int]]  # yields the layers, and may show how far it has come
+TrackLayers = Callable[[Sequence[int]], Iterable[int]]  # yields the layers, and may show how far it has come
 
 
 def pad_columns(values: Floats) -> Floats:
@@ -69,7 +69,7 @@ class DeviceWeights:
         self._loads[layer].append(_FloatsLoad(target, values))
         return target
 
-    def load(self, kernels: Kernels, source: Weights, progress: Progress) -> None:
+    def load(self, kernels: Kernels, source: Weights, progress: TrackLayers) -> None:
         packer = Packer(kernels)
         with ThreadPoolExecutor(_READER_THREADS) as readers:
             self._load_layer(kernels, packer, readers, source, None)

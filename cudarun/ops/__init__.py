@@ -1,7 +1,7 @@
 """The model's kernels as plain functions, on CuPy's current GPU.
 
 They take CuPy or NumPy arrays of floats, and return CuPy arrays if they were given any. A `format`,
-"q8_0" or "bf16", is `load`'s `weights`: it sets the rounding of matrices and of the rows they multiply.
+"int8", "q8_0" or "bf16", is `load`'s `weights`: it sets the rounding of matrices and of their inputs.
 """
 
 from cudarun.checks import check_choice as _check_choice

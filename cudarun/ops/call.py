@@ -16,6 +16,7 @@ from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.driver.gpu import Gpu
 from cudarun.cuda.driver.launch import Constants, Kernels
 from cudarun.cuda.launchers.layout import WARP_LANES, Inputs, Rows, padded, slices, struct_of
+from cudarun.cuda.launchers.packing import round_inputs
 from cudarun.errors import DeviceError, RequestError
 from cudarun.model.formats import WEIGHT_FORMATS, InputFormat, WeightFormat
 from cudarun.model.limits import MAX_EXPERTS, MAX_GPU_HIDDEN, MAX_HEAD_SIZE, MAX_VOCAB, MAX_WIDTH
@@ -199,13 +200,13 @@ class Call:
         rows: int,
         columns: int,
     ) -> None:
-        """Launches pack_inputs.cu, unpack_inputs.cu or unpack.cu."""
+        """Launches unpack_inputs.cu or unpack.cu."""
         constants: Constants = {"Format": struct_of(format), "kSlices": slices(columns)}
         self.kernels.launch(kernel, constants, (rows, slices(columns)), WARP_LANES, target, source)
 
     def put_inputs(self, format: InputFormat, x: Array) -> Inputs:
         inputs = Inputs.allocate(self.allocate, format, *x.shape)
-        self.convert("pack_inputs", format, inputs.buffer, self.put_rows(x), *x.shape)
+        round_inputs(self.kernels, inputs, self.put_rows(x), x.shape[1], self.rows(len(x)))
         return inputs
 
     def get_inputs(self, inputs: Inputs, rows: int, columns: int) -> Array:

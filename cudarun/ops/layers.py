@@ -3,8 +3,9 @@
 import numpy as np
 
 from cudarun.checks import check_flag, check_integer, check_number
+from cudarun.cuda.launchers.feed_forward import FeedForward, Hidden
 from cudarun.cuda.launchers.layout import WARP_LANES, Inputs, padded
-from cudarun.cuda.launchers.matmul import Epilogue, matmul
+from cudarun.cuda.launchers.matmul import Epilogue
 from cudarun.cuda.launchers.residual import Mixture, Norm, Residual
 from cudarun.cuda.launchers.routing import Routing, norm_and_route
 from cudarun.model.formats import WeightFormat
@@ -115,10 +116,12 @@ def moe(
         down = call.floats("down", down, "experts", "hidden", "width")
         gate_up, down = pack(call, layout, gate, up), pack(call, layout, down)
 
-        kernels, pairs = call.kernels, count.capacity * routing.top_k
-        hidden = Inputs.allocate(call.allocate, layout.inputs, pairs, gate.shape[1])
-        outputs = call.allocate(pairs * padded(residual.hidden) * 4)
-        matmul(kernels, hidden, gate_up, rows.norm.output, count, Epilogue.SWIGLU, routing=routing)
-        matmul(kernels, outputs, down, hidden, count, routing=routing)
-        residual.normalize(rows.norm, count, adding=Mixture(outputs, routing.gates, routing.top_k, 1.0))
+        pairs, bf16 = count.capacity * routing.top_k, layout.bf16_expert_outputs
+        hidden = Hidden.allocate(call.allocate, layout.inputs, pairs, gate.shape[1])
+        outputs = call.allocate(pairs * padded(residual.hidden) * (2 if bf16 else 4))
+        epilogue = Epilogue.STORE_BF16 if bf16 else Epilogue.STORE
+        FeedForward(call.kernels, gate_up, down, hidden, epilogue, routing=routing)(
+            outputs, rows.norm.output, count
+        )
+        residual.normalize(rows.norm, count, adding=Mixture(outputs, routing.gates, routing.top_k, 1.0, bf16))
         return call.get_rows(residual.buffer, residual.hidden)

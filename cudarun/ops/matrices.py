@@ -1,22 +1,31 @@
 """Quantisation, and the products of rows and matrices."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from cudarun.checks import check_choice
 from cudarun.cuda.driver.launch import Kernels
-from cudarun.cuda.launchers.layout import Inputs, MatrixShape, PackedMatrix, padded
-from cudarun.cuda.launchers.matmul import Epilogue
+from cudarun.cuda.launchers import feed_forward
+from cudarun.cuda.launchers.layout import MatrixShape, PackedMatrix, padded
 from cudarun.cuda.launchers.matmul import matmul as launch_matmul
 from cudarun.cuda.launchers.packing import Packer
 from cudarun.cuda.launchers.routing import score_experts
-from cudarun.cuda.launchers.tiling import Tiling, choose_tiling
+from cudarun.cuda.launchers.tilings import Tiling
+from cudarun.cuda.launchers.tuning import choose_tiling
 from cudarun.errors import RequestError
 from cudarun.model.formats import WeightFormat
 from cudarun.ops.call import Array, Call, calling, check_format, to_host
 
 _STAGING_BYTES = 16 << 20
 # Each choice's kernel, and a token count at which the model picks it.
-_KERNELS = {"dp4a": ("gemv_dp4a", 1), "mma": ("gemm_split_k", 8), "mma_tiled": ("gemm_tiled", 4096)}
+_KERNELS = {
+    "dp4a": ("gemv_dp4a", 1),
+    "mma": ("gemm_split_k", 8),
+    "mma_tiled": ("gemm_tiled", 4096),
+    "wgmma": ("gemm_wgmma", 4096),
+}
+_WITHOUT_WGMMA = (8, 0)  # a compute capability on which many tokens take gemm_tiled in every format
 
 
 class Quantized:
@@ -58,7 +67,7 @@ def quantize(matrix: Array, format: str = "q8_0") -> Quantized:
 
 
 def dequantize(matrix: Quantized) -> Array:
-    """The exact values of a quantised matrix, as float32, in the kind of array that it came from."""
+    """The values of a quantised matrix, as float32, in the kind of array that it came from."""
     if not isinstance(matrix, Quantized):
         raise RequestError(f"matrix must be a result of quantize, not a {type(matrix).__name__}")
     with calling(cupy=matrix._cupy) as call:
@@ -69,7 +78,7 @@ def dequantize(matrix: Quantized) -> Array:
 
 
 def round_activations(x: Array, format: str = "q8_0") -> Array:
-    """x [..., columns] as a matmul sees it: int8 with a float32 scale for every 32 columns, or bf16."""
+    """x [..., columns] as a matmul sees it: rounded as the inputs of a matrix in this format."""
     with calling(x) as call:
         x, layout = call.floats("x", x, "...", "columns"), check_format(format)
         return call.get_inputs(call.put_inputs(layout.inputs, x), *x.shape)
@@ -78,8 +87,9 @@ def round_activations(x: Array, format: str = "q8_0") -> Array:
 def matmul(x: Array, matrix: Quantized | Array, kernel: str = "auto") -> Array:
     """x [..., columns] times the transpose of a matrix [rows, columns], summed in float32.
 
-    A quantised matrix meets `round_activations(x)`, in the `kernel` "dp4a" (Q8_0 only), "mma" or
-    "mma_tiled"; all give the same bits. A plain array is multiplied in float32, by the router's kernel.
+    A quantised matrix meets `round_activations(x)`, in the `kernel` "dp4a" (not for bf16), "mma",
+    "mma_tiled" or "wgmma" (int8 on Hopper); all give the same bits. A plain array is multiplied in
+    float32, by the router's kernel.
     """
     check_choice("kernel", kernel, ("auto", *_KERNELS))
     with calling(x, matrix) as call:
@@ -100,10 +110,14 @@ def _tiling(call: Call, matrix: Quantized, kernel: str) -> Tiling | None:
     if kernel == "auto":
         return None
     name, tokens = _KERNELS[kernel]
-    tiling = choose_tiling(matrix._packed.shape, tokens, False, call.kernels.device.architecture)
+    architecture = call.kernels.device.architecture
+    if kernel != "wgmma":
+        architecture = replace(architecture, capability=_WITHOUT_WGMMA)
+    tiling = choose_tiling(matrix._packed.shape, tokens, False, architecture)
     if tiling.kernel != name:
         raise RequestError(
-            f"kernel={kernel!r} cannot multiply a {matrix.format} matrix of {list(matrix.shape)}; use 'auto'"
+            f"kernel={kernel!r} cannot multiply a {matrix.format} matrix of {list(matrix.shape)} "
+            f"on {call.kernels.device.name}; use 'auto'"
         )
     return tiling
 
@@ -124,7 +138,7 @@ def swiglu(x: Array, gate: Array, up: Array, *, format: str = "q8_0") -> Array:
     with calling(x, gate, up) as call:
         x, layout = call.floats("x", x, "...", "columns"), check_format(format)
         gate, up = call.floats("gate", gate, "width", "columns"), call.floats("up", up, "width", "columns")
-        output = Inputs.allocate(call.allocate, layout.inputs, len(x), len(gate))
+        output = feed_forward.Hidden.allocate(call.allocate, layout.inputs, len(x), len(gate))
         matrix, inputs = pack(call, layout, gate, up), call.put_inputs(layout.inputs, x)
-        launch_matmul(call.kernels, output, matrix, inputs, call.rows(len(x)), Epilogue.SWIGLU)
-        return call.get_inputs(output, len(x), len(gate))
+        feed_forward.swiglu(call.kernels, output, matrix, inputs, call.rows(len(x)))
+        return call.get_inputs(output.rounded, len(x), len(gate))

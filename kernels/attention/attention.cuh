@@ -1,16 +1,19 @@
 // The arithmetic of attention, shared by prefill and decode so that they agree to the bit.
 //
-// One warp takes 16 queries against one cache tile, giving a maximum, a sum and an output that
-// depend on nothing else. Tiles fold in order into chunks of kChunkTiles, and chunks fold in order
-// into the result. Scores are in base 2. A lane holds two queries: quad g has g and g + 8.
+// A row's positions are cut into chunks, each of two spans of two cache tiles. A chunk gives a
+// maximum, a sum and an output that depend on nothing else, and chunks fold in order into the
+// result. Within a chunk it is the usual online softmax: the second span raises the maximum,
+// rescales the first one's output, and adds to it in the tensor cores, 16 positions at a time.
+// Scores are in base 2. A warp has 16 queries and a lane two of them: quad g has g and g + 8.
 #pragma once
 #include "format.cuh"
 #include "kv_cache.cuh"
 
 constexpr int kColumns = kHeads * kHeadSize;  // of the result, a matmul input row
 constexpr int kInputSlices = (kColumns + kSliceColumns - 1) / kSliceColumns;
-constexpr int kKeyWords = kKeyGroups * 8;
-constexpr int kOutputWords = kHeadSize / 8;  // a lane holds two of every eight dimensions
+constexpr int kSpanTiles = 2;
+static_assert(kChunkTiles == 2 * kSpanTiles, "a chunk is two spans");
+constexpr float kLevels = INT8_CACHE ? 127.f : 1.f;  // of a cached element, per unit of its range
 
 // The state of a softmax over some positions.
 struct __align__(8) Softmax {
@@ -38,41 +41,71 @@ struct Fold {
   }
 };
 
-__device__ __forceinline__ int4 load_query_word(const Bits16* query, int group) {
-  return reinterpret_cast<const int4*>(query)[group * 4 + quad_lane()];
-}
+// The softmax of a chunk so far. x is the lane's first query, and y its second.
+struct ChunkSoftmax {
+  float2 maximum = {kNoMaximum, kNoMaximum};
+  float2 lane_sum = {0.f, 0.f};
 
-struct Queries {
-  int4 fragment[kKeyGroups][2];
+  // Takes in the maxima of a span's tiles. Returns the factor for the output so far.
+  __device__ __forceinline__ float2 raise(float2 first, float2 second) {
+    const float2 old = maximum;
+    maximum = {fmaxf(old.x, fmaxf(first.x, second.x)), fmaxf(old.y, fmaxf(first.y, second.y))};
+    return {fast_exp2(old.x - maximum.x), fast_exp2(old.y - maximum.y)};
+  }
 
-  // word(query, group) gives the quad lane's eight f16 values, of a group of 32 dimensions.
-  template <class Word>
-  __device__ __forceinline__ explicit Queries(Word word) {
-#pragma unroll
-    for (int group = 0; group < kKeyGroups; ++group) {
-      const int4 low = word(0, group);
-      const int4 high = word(1, group);
-      fragment[group][0] = {low.x, high.x, low.y, high.y};
-      fragment[group][1] = {low.z, high.z, low.w, high.w};
-    }
+  // Takes in the lane's sums of those tiles' weights.
+  __device__ __forceinline__ void add(float2 factor, float2 first, float2 second) {
+    lane_sum = {fmaf(lane_sum.x, factor.x, first.x + second.x),
+                fmaf(lane_sum.y, factor.y, first.y + second.y)};
+  }
+
+  // The whole warp calls this.
+  __device__ __forceinline__ Softmax finish(int query) const {
+    const float sum = reduce_lanes<4>(query ? lane_sum.y : lane_sum.x, Add());
+    return {query ? maximum.y : maximum.x, sum * kLevels};
   }
 };
 
-struct TileWeights {
-  Softmax softmax[2];
-  int4 fragment[4];  // 16 positions each, f16
-};
+__device__ __forceinline__ void rescale(float4& output, float2 factor) {
+  output = {output.x * factor.x, output.y * factor.x, output.z * factor.y, output.w * factor.y};
+}
+
+// Two steps of mma.sync over 32 elements, from the words of a lane's two queries and of a run.
+__device__ __forceinline__ void multiply_words(float4& sum, int4 first, int4 second,
+                                               const CacheWord& word) {
+  const int4 elements = to_f16(word);
+  mma_f16(sum, {first.x, second.x, first.y, second.y}, elements.x, elements.y);
+  mma_f16(sum, {first.z, second.z, first.w, second.w}, elements.z, elements.w);
+}
+
+// Below, `scores` is a lane's share of a tile: word i has positions 8i + 2t and the next, in x and
+// y for the first query and in z and w for the second.
+constexpr int kScoreWords = kPageTokens / 8;
+
+// query(which, group) and key(word, group) give the lane's words, for a group of 32 dimensions.
+template <class Query, class Key>
+__device__ __forceinline__ void multiply_keys(float4* scores, Query query, Key key) {
+#pragma unroll
+  for (int group = 0; group < kKeyGroups; ++group) {
+    const int4 first = query(0, group);
+    const int4 second = query(1, group);
+#pragma unroll
+    for (int word = 0; word < kScoreWords; ++word) {
+      if (group == 0) scores[word] = {};
+      multiply_words(scores[word], first, second, key(word, group));
+    }
+  }
+}
 
 #if INT8_CACHE
 // Scales a lane's scores or weights by the ranges of their positions.
-__device__ __forceinline__ void apply_ranges(float4 (&scores)[8], const Bits16* ranges) {
+__device__ __forceinline__ void apply_ranges(float4* scores, const Bits16* ranges) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const uint4 word = reinterpret_cast<const uint4*>(ranges)[half * 4 + quad_lane()];
-    const unsigned pairs[4] = {word.x, word.y, word.z, word.w};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float2 range = unpack_f16(pairs[i]);
+      const float2 range = unpack_f16(element(word, i));
       float4& score = scores[half * 4 + i];
       score = {score.x * range.x, score.y * range.y, score.z * range.x, score.w * range.y};
     }
@@ -80,42 +113,17 @@ __device__ __forceinline__ void apply_ranges(float4 (&scores)[8], const Bits16* 
 }
 #endif
 
-// The tile's two matrix products, by one warp. key(i) and value(i) give the lane's word i.
-template <class Key>
-__device__ __forceinline__ void multiply_keys(float4 (&scores)[8], const Queries& queries,
-                                              Key key) {
-#pragma unroll
-  for (int word = 0; word < kKeyWords; ++word) {
-    const int4 elements = to_f16(key(word));
-    if (word < 8) scores[word] = {};
-    mma_f16(scores[word % 8], queries.fragment[word / 8][0], elements.x, elements.y);
-    mma_f16(scores[word % 8], queries.fragment[word / 8][1], elements.z, elements.w);
-  }
-}
-
-// Dimensions 8 * word + 2t and the next of the tile's output: x and y for the first query.
-template <class Value>
-__device__ __forceinline__ float4 multiply_values(const TileWeights& weights, int word,
-                                                  Value value) {
-  float4 output = {};
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int4 elements = to_f16(value(half * kOutputWords + word));
-    mma_f16(output, weights.fragment[2 * half], elements.x, elements.y);
-    mma_f16(output, weights.fragment[2 * half + 1], elements.z, elements.w);
-  }
-  return output;
-}
+// What turns a dot product into a power of 2.
+__device__ __forceinline__ float exponent_scale(float scale) { return scale * (kLog2E / kLevels); }
 
 // The lane's two queries see the tile's positions up to last.x and last.y.
-__device__ __forceinline__ void finish_scores(float4 (&scores)[8], const CacheTile& tile,
-                                              int2 last) {
+__device__ __forceinline__ void finish_scores(float4* scores, const KeyTile& tile, int2 last) {
 #if INT8_CACHE
   apply_ranges(scores, tile.key_ranges);
 #endif
   if (min(last.x, last.y) < kPageTokens - 1) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
+    for (int i = 0; i < kScoreWords; ++i) {
       const int position = i * 8 + quad_lane() * 2;
       if (position > last.x) scores[i].x = minus_infinity();
       if (position >= last.x) scores[i].y = minus_infinity();
@@ -125,41 +133,50 @@ __device__ __forceinline__ void finish_scores(float4 (&scores)[8], const CacheTi
   }
 }
 
-// The softmax of a tile.
-__device__ __forceinline__ TileWeights weigh_positions(float4 (&scores)[8], const CacheTile& tile,
-                                                       float scale) {
-  constexpr float kLevels = INT8_CACHE ? 127.f : 1.f;  // of an element, per unit of its range
+// The greatest exponent of each query in a tile.
+__device__ __forceinline__ float2 tile_maximum(const float4* scores, float to_exponent) {
+  float2 best = {fmaxf(scores[0].x, scores[0].y), fmaxf(scores[0].z, scores[0].w)};
+#pragma unroll
+  for (int i = 1; i < kScoreWords; ++i) {
+    best.x = fmaxf(best.x, fmaxf(scores[i].x, scores[i].y));
+    best.y = fmaxf(best.y, fmaxf(scores[i].z, scores[i].w));
+  }
+  return {reduce_lanes<4>(best.x, Max()) * to_exponent,
+          reduce_lanes<4>(best.y, Max()) * to_exponent};
+}
+
+// A tile's softmax weights, before they are divided by their sum.
+struct TileWeights {
+  int2 pairs[kScoreWords];  // f16, for the first query and the second
+  float2 lane_sum;
+
+  // The first operand of an mma over positions 16 * step and up.
+  __device__ __forceinline__ int4 fragment(int step) const {
+    return {pairs[2 * step].x, pairs[2 * step].y, pairs[2 * step + 1].x, pairs[2 * step + 1].y};
+  }
+};
+
+__device__ __forceinline__ TileWeights weigh_positions(float4* scores, const KeyTile& tile,
+                                                       float2 maximum, float to_exponent) {
+  const auto weigh = [=](float score, float best) {
+    return fast_exp2(fmaf(score, to_exponent, -best));
+  };
   TileWeights weights;
-  const float to_exponent = scale * (kLog2E / kLevels);
 #pragma unroll
-  for (int query = 0; query < 2; ++query) {
-    float best = minus_infinity();
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      best = fmaxf(best, query ? fmaxf(scores[i].z, scores[i].w) : fmaxf(scores[i].x, scores[i].y));
-    }
-    const float maximum = fmaxf(reduce_lanes<4>(best, Max()) * to_exponent, kNoMaximum);
-    float sum = 0.f;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      float& even = query ? scores[i].z : scores[i].x;
-      float& odd = query ? scores[i].w : scores[i].y;
-      even = fast_exp2(fmaf(even, to_exponent, -maximum));
-      odd = fast_exp2(fmaf(odd, to_exponent, -maximum));
-      sum += even + odd;
-    }
-    weights.softmax[query] = {maximum, reduce_lanes<4>(sum, Add()) * kLevels};
+  for (int i = 0; i < kScoreWords; ++i) {
+    float4& own = scores[i];
+    own = {weigh(own.x, maximum.x), weigh(own.y, maximum.x), weigh(own.z, maximum.y),
+           weigh(own.w, maximum.y)};
+    const float2 pair = {own.x + own.y, own.z + own.w};
+    weights.lane_sum = i ? float2{weights.lane_sum.x + pair.x, weights.lane_sum.y + pair.y} : pair;
   }
 #if INT8_CACHE
   apply_ranges(scores, tile.value_ranges);
 #endif
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float4 low = scores[2 * i];
-    const float4 high = scores[2 * i + 1];
-    weights.fragment[i] = {
-        static_cast<int>(pack_f16(low.x, low.y)), static_cast<int>(pack_f16(low.z, low.w)),
-        static_cast<int>(pack_f16(high.x, high.y)), static_cast<int>(pack_f16(high.z, high.w))};
+  for (int i = 0; i < kScoreWords; ++i) {
+    weights.pairs[i] = {static_cast<int>(pack_f16(scores[i].x, scores[i].y)),
+                        static_cast<int>(pack_f16(scores[i].z, scores[i].w))};
   }
   return weights;
 }

@@ -11,9 +11,9 @@ struct __align__(kThreadColumns == 1 ? 4 : 16) Columns {
 };
 
 // Folds whole batches of partials, loading all of a batch before it folds any.
-template <int kBatch, class LoadPart>
+template <int kBatch, class LoadPartial>
 __device__ __forceinline__ void fold_partials(Softmax& softmax, Columns& own, int& partial,
-                                              int partials, LoadPart load_partial) {
+                                              int partials, LoadPartial load_partial) {
 #pragma unroll 1
   for (; partial + kBatch <= partials; partial += kBatch) {
     Softmax softmaxes[kBatch];

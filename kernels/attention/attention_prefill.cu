@@ -1,16 +1,11 @@
 // Tiled causal attention for runs of rows at consecutive positions. Each row is finished, or if
 // `inputs` is null gives one partial, with all its chunks already folded; see Destination.
 //   queries  [rows, kHeads, kPaddedHead] f16
-// A block takes one item and one KV head. Its kWarps x 16 queries are the item's rows times that
-// head's query heads. It walks the cache tiles in order, through kStages stages of shared memory.
+// A thread block takes one item and one KV head. Its kWarps x 16 queries are the item's rows times
+// that head's query heads. Every warp walks the spans in order, at its own pace, so that one team's
+// softmax overlaps the other's matrix products.
 #include "attention_results.cuh"
 #include "attention_staged.cuh"
-
-static_assert(kWarps == 8, "two teams of four");
-// Given a stage to spare, the second team runs half a tile behind the first, so that one's softmax
-// overlaps the other's matrix products. Either way each team calls publish once for each tile.
-constexpr bool kStaggered = kStages > 2;
-constexpr int kAhead = kStages - 1 - kStaggered;
 
 struct Item {
   int first_row;
@@ -20,44 +15,27 @@ struct Item {
   int first_partial;
 };
 
-// The state of a lane's two queries.
-struct Attention {
-  Softmax softmax[2] = {{kNoMaximum, 0.f}, {kNoMaximum, 0.f}};
-  float4 output[kOutputWords] = {};
+struct Shared {
+  QueryTile queries;
+  Stage stages[kStages];
+};
 
-  // get_words(words, first) gives kWords words of the later output at a time.
-  template <int kWords, class GetWords>
-  __device__ __forceinline__ void fold_in(const Softmax (&later_softmax)[2], GetWords get_words) {
-    const Fold first(softmax[0], later_softmax[0]);
-    const Fold second(softmax[1], later_softmax[1]);
+// The folded chunks of a lane's two queries.
+struct Total {
+  Softmax softmax[2] = {{kNoMaximum, 0.f}, {kNoMaximum, 0.f}};
+  Output output = {};
+
+  __device__ __forceinline__ void fold_in(const ChunkSoftmax& chunk, const Output& later) {
+    const Fold first(softmax[0], chunk.finish(0));
+    const Fold second(softmax[1], chunk.finish(1));
 #pragma unroll
-    for (int word = 0; word < kOutputWords; word += kWords) {
-      float4 later[kWords];
-      get_words(later, word);
-#pragma unroll
-      for (int i = 0; i < kWords; ++i) {
-        float4& own = output[word + i];
-        own = {first(own.x, later[i].x), first(own.y, later[i].y), second(own.z, later[i].z),
-               second(own.w, later[i].w)};
-      }
+    for (int word = 0; word < kOutputWords; ++word) {
+      float4& own = output[word];
+      own = {first(own.x, later[word].x), first(own.y, later[word].y), second(own.z, later[word].z),
+             second(own.w, later[word].w)};
     }
   }
 };
-
-__device__ __forceinline__ CacheTile* stage_of(unsigned page) {
-  return reinterpret_cast<CacheTile*>(dynamic_shared()) + page % kStages;
-}
-
-__device__ __forceinline__ void fetch_tile(int page, const CacheTile* tile) {
-  constexpr int kWords = sizeof(CacheTile) / 16;
-  int4* destination = reinterpret_cast<int4*>(stage_of(page)) + threadIdx.x;
-  const int4* source = reinterpret_cast<const int4*>(tile) + threadIdx.x;
-#pragma unroll
-  for (int word = 0; word < kWords; word += kWarps * 32) {
-    copy_async(destination + word, source + word,
-               word + kWarps * 32 <= kWords || word + threadIdx.x < kWords);
-  }
-}
 
 // Which row of the item, and which of the KV head's query heads, one of the warp's 16 queries is.
 __device__ __forceinline__ int row_of(int query) { return (warp_index() * 16 + query) / kGroup; }
@@ -65,35 +43,72 @@ __device__ __forceinline__ int head_of(int query) {
   return blockIdx.x % kKvHeads * kGroup + (warp_index() * 16 + query) % kGroup;
 }
 
-__device__ __forceinline__ void stage_queries(QueryTile& tile, const Bits16* queries,
-                                              const Item& item) {
-  int4 words[2][kKeyGroups];
+__device__ __forceinline__ void copy_queries(QueryTile& tile, const Bits16* queries,
+                                             const Item& item) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int query = half * 8 + quad_index();
-    const int row = item.first_row + min(row_of(query), item.rows - 1);
+    const size_t row = item.first_row + min(row_of(query), item.rows - 1);
+    const int4* own =
+        reinterpret_cast<const int4*>(queries + (row * kHeads + head_of(query)) * kPaddedHead);
 #pragma unroll
     for (int group = 0; group < kKeyGroups; ++group) {
-      words[half][group] =
-          load_query_word(queries + (row * kHeads + head_of(query)) * kPaddedHead, group);
+      Bits16* run = tile.runs[warp_index() * 2 + half][group];
+      copy_async(reinterpret_cast<int4*>(run + in_run(quad_index(), quad_lane() * 8)),
+                 own + group * 4 + quad_lane());
     }
   }
+  commit_copies();
+}
+
+// Adds a span to its chunk. A span that lies wholly in a query's future adds nothing, exactly.
+template <bool kStartsChunk>
+__device__ __forceinline__ void attend_span(ChunkSoftmax& softmax, Output& output, Loads& loads,
+                                            const QueryTile& queries, int span, int2 positions,
+                                            float to_exponent, int team) {
+  const Stage& keys = loads.wait(2 * span);
+  SpanScores scores;
+  score_span(scores, queries, keys, team);
+  if (!INT8_CACHE) loads.release(2 * span);
+  float2 maxima[kSpanTiles];
 #pragma unroll
-  for (int i = 0; i < 2 * kKeyGroups; ++i) {
-    Staged::store(tile.runs[i / 2][warp_index() % 4 * 2 + i % 2], words[i % 2][i / 2]);
+  for (int tile = 0; tile < kSpanTiles; ++tile) {
+    const int first = (span * kSpanTiles + tile) * kPageTokens;
+    finish_scores(scores + tile * kScoreWords, keys.keys[tile],
+                  {positions.x - first, positions.y - first});
   }
+#pragma unroll
+  for (int tile = 0; tile < kSpanTiles; ++tile) {
+    maxima[tile] = tile_maximum(scores + tile * kScoreWords, to_exponent);
+  }
+  const float2 factor = softmax.raise(maxima[0], maxima[1]);
+  SpanWeights weights;
+#pragma unroll
+  for (int tile = 0; tile < kSpanTiles; ++tile) {
+    weights[tile] =
+        weigh_positions(scores + tile * kScoreWords, keys.keys[tile], softmax.maximum, to_exponent);
+  }
+  if (INT8_CACHE) loads.release(2 * span);  // it holds the ranges too
+  softmax.add(factor, weights[0].lane_sum, weights[1].lane_sum);
+#pragma unroll
+  for (int word = 0; !kStartsChunk && word < kOutputWords; ++word) rescale(output[word], factor);
+  if (WGMMA_ORDER && kTakesTurns == 1) meet_at(1 + team, kThreads);
+  weigh_values(output, weights, loads.wait(2 * span + 1), !kStartsChunk);
+  loads.release(2 * span + 1);
 }
 
 // Reuses the block's shared memory, for eight of each warp's queries at a time.
-__device__ __forceinline__ void write_results(const Destination& destination,
-                                              const Attention& total, const Item& item) {
-  static_assert(kWarps * sizeof(Results<8>) <= kStages * sizeof(CacheTile) + 2 * sizeof(QueryTile),
-                "they fit");
-  Results<8>& results = reinterpret_cast<Results<8>*>(dynamic_shared())[warp_index()];
+__device__ __forceinline__ void write_results(const Destination& destination, const Total& total,
+                                              const Item& item) {
+  static_assert(kWarps * sizeof(Results<8>) <= sizeof(Shared), "they fit");
+  Results<8>& results = reinterpret_cast<Results<8>*>(aligned_shared())[warp_index()];
   __syncthreads();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    results.store(quad_index(), total.output, total.softmax[half], half);
+#pragma unroll
+    for (int word = 0; word < kOutputWords; ++word)
+      results.store(quad_index(), word, total.output[word], half);
+    if (quad_lane() == 0) results.softmaxes[quad_index()] = total.softmax[half];
     __syncwarp();
 #pragma unroll
     for (int first = 0; first < 8 * kOutputWords; first += 32) {
@@ -108,65 +123,43 @@ __device__ __forceinline__ void write_results(const Destination& destination,
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kWarps * 32)
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
     attention_prefill(float* partial_outputs, Softmax* partial_softmaxes, int4* inputs,
                       char* const* page_table, int pages_per_slot, int page_offset,
                       const Bits16* queries, const Item* items, const int* item_count,
                       float scale) {
   let_next_kernel_start();
   if (blockIdx.x / kKvHeads >= *item_count) return;
-  const Cache cache = {page_table, pages_per_slot, page_offset};
+  Shared& shared = *reinterpret_cast<Shared*>(aligned_shared());
   const Item item = items[blockIdx.x / kKvHeads];
-  const int pages = (item.first_position + item.rows - 1) / kPageTokens + 1;
-  const auto tile_of = [&](int page) {
-    return cache.tile(item.slot, min(page, pages - 1), blockIdx.x % kKvHeads);
-  };
-  const auto receive_tile = [](int page) {
-    wait_for_copies<kAhead - 1>();
-    Staged::arrange<kWarps * 32>(*stage_of(page));
-  };
-  // The shuffle tells the compiler that the whole warp has one value.
-  const int team = __shfl_sync(kAllLanes, warp_index() / 4, 0);
-  const bool lags = kStaggered && team > 0;
-  QueryTile& own = reinterpret_cast<QueryTile*>(stage_of(0) + kStages)[team];
+  const int pages = same_in_warp((item.first_position + item.rows - 1) / kPageTokens + 1);
+  Loads loads(shared.stages, {page_table, pages_per_slot, page_offset}, item.slot,
+              blockIdx.x % kKvHeads, pages);
+  const int team = same_in_warp(warp_index() / kTeamWarps);
   const int2 positions = {item.first_position + row_of(quad_index()),
                           item.first_position + row_of(quad_index() + 8)};
-  const CacheTile* upcoming[kAhead + 1];
-#pragma unroll
-  for (int page = 0; page <= kAhead; ++page) upcoming[page] = tile_of(page);
+  const float to_exponent = exponent_scale(scale);
+  __syncthreads();
   wait_for_previous_kernel();
 
-#pragma unroll
-  for (int page = 0; page < kAhead; ++page) {
-    if (page < pages) fetch_tile(page, upcoming[page]);
-    commit_copies();
-  }
-  stage_queries(own, queries, item);
-  receive_tile(0);
-  Attention total;
-  for (int first_page = 0; first_page < pages; first_page += kChunkTiles) {
-    Attention chunk;
+  copy_queries(shared.queries, queries, item);
+  loads.start();
+  wait_for_copies<0>();
+  publish_queries();
+  __syncthreads();
+  if (WGMMA_ORDER && kTakesTurns == 1 && team == 1) meet_at(2, kThreads);
+  Total total;
 #pragma unroll 1
-    for (int page = first_page; page < min(first_page + kChunkTiles, pages); ++page) {
-      if (!lags || page == 0) Staged::publish();
-      if (page + kAhead < pages) fetch_tile(page + kAhead, upcoming[kAhead]);
-      commit_copies();
-      upcoming[kAhead] = tile_of(page + kAhead + 1);
-      const CacheTile& tile = *stage_of(page);
-      float4 scores[8];
-      Staged::score(scores, own, tile);
-      // A tile that lies wholly in a query's future folds in as nothing, exactly.
-      const int2 last = {positions.x - page * kPageTokens, positions.y - page * kPageTokens};
-      finish_scores(scores, tile, last);
-      const TileWeights weights = weigh_positions(scores, tile, scale);
-      receive_tile(page + 1);
-      if (lags && page + 1 < pages) Staged::publish();
-      chunk.fold_in<Staged::kWordsAtOnce>(weights.softmax, [&](auto& words, int first) {
-        Staged::weigh_values(words, weights, tile, first);
-      });
+  for (int span = 0; span < loads.spans(); span += 2) {
+    ChunkSoftmax softmax;
+    Output output;
+    attend_span<true>(softmax, output, loads, shared.queries, span, positions, to_exponent, team);
+    if (span + 1 < loads.spans()) {
+      attend_span<false>(softmax, output, loads, shared.queries, span + 1, positions, to_exponent,
+                         team);
     }
-    total.fold_in<1>(chunk.softmax,
-                     [&](auto& words, int first) { words[0] = chunk.output[first]; });
+    total.fold_in(softmax, output);
   }
+  if (WGMMA_ORDER && kTakesTurns == 1 && team == 0) pass_by(2, kThreads);
   write_results({partial_outputs, partial_softmaxes, inputs}, total, item);
 }

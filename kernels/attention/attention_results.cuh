@@ -8,16 +8,10 @@ struct __align__(16) Results {
   float outputs[kQueries][kHeadSize + 8];  // the padding spreads queries over the banks
   Softmax softmaxes[kQueries];
 
-  // Puts the quad's first or second query at `index`.
-  __device__ __forceinline__ void store(int index, const float4 (&output)[kOutputWords],
-                                        const Softmax& softmax, int query) {
-#pragma unroll
-    for (int word = 0; word < kOutputWords; ++word) {
-      const float4 pairs = output[word];
-      reinterpret_cast<float2*>(outputs[index])[word * 4 + quad_lane()] =
-          query ? float2{pairs.z, pairs.w} : float2{pairs.x, pairs.y};
-    }
-    if (quad_lane() == 0) softmaxes[index] = softmax;
+  // Puts one word of the quad's first or second query at `index`.
+  __device__ __forceinline__ void store(int index, int word, const float4& output, int query) {
+    reinterpret_cast<float2*>(outputs[index])[word * 4 + quad_lane()] =
+        query ? float2{output.z, output.w} : float2{output.x, output.y};
   }
 };
 

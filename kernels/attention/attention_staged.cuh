@@ -1,92 +1,178 @@
-// The two matrix products of queries and a cache tile that both lie in shared memory. On Hopper
-// they use wgmma, where four warps share each read. Each of its steps multiplies the same 16 values
-// as mma.sync does in attention.cuh, and gives the same bits.
+// Prefill's way to the cache: spans pass through stages of shared memory, where they meet the
+// queries. On Hopper the products are wgmma, in which a team of four warps shares each read. Each
+// of its steps multiplies the same 16 values as mma.sync does in decode, and gives the same bits.
 #pragma once
 #include "attention.cuh"
 
-// Four warps' queries, in the layout of a tile's f16 keys.
-struct QueryTile {
-  int4 runs[kKeyGroups][8][32];  // a run is a word from each lane
+constexpr int kThreads = kWarps * 32;
+constexpr int kTeamWarps = 4;
+
+// The thread block's queries, laid out as f16 keys are.
+struct __align__(16) QueryTile {
+  Bits16 runs[kWarps * 2][kKeyGroups][kRunElements];
 };
 
-#if defined(HAS_WGMMA) && !INT8_CACHE && HEAD_SIZE % 64 == 0
-struct Staged {
-  static constexpr int kWordsAtOnce = 8;
+union Stage {
+  KeyTile keys[kSpanTiles];
+  ValueTile values[kSpanTiles];
+};
 
-  static __device__ __forceinline__ void store(int4* run, int4 word) { store_for_wgmma(run, word); }
+// Brings in the keys of span 0, its values, the keys of span 1 and so on. These are the loads, and
+// they take the kStages stages in turn. Every warp waits for each load, and releases it, in that
+// order.
+class Loads {
+ public:
+  // The whole thread block makes it, and a __syncthreads must follow.
+  __device__ __forceinline__ Loads(Stage* stages, const Cache& cache, int slot, int kv_head,
+                                   int pages)
+      : stages_(stages), cache_(cache), slot_(slot), kv_head_(kv_head), pages_(pages) {
+    if (threadIdx.x < kStages) {
+      init_barrier(full(threadIdx.x), WGMMA_ORDER ? 1 : kThreads);
+      init_barrier(empty(threadIdx.x), kWarps);
+    }
+    look_up(0);
+  }
 
-  // Turns a tile from mma.sync's order into wgmma's. Each thread takes the words that it has
-  // copied, so no barrier is needed before.
-  template <int kThreads>
-  static __device__ __forceinline__ void arrange(CacheTile& tile) {
-    constexpr int kRounds = sizeof(CacheTile) / 16 / kThreads;
-    int4* runs = reinterpret_cast<int4*>(&tile) + warp_index() * 32;
-    int4 own[kRounds];
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round)
-      own[round] = runs[round * kThreads + lane_index()];
+  __device__ __forceinline__ int spans() const { return (pages_ + kSpanTiles - 1) / kSpanTiles; }
+
+  __device__ __forceinline__ void start() {
+    for (int load = 0; copies() && load < min(kStages, 2 * spans()); ++load) fetch(load);
+  }
+
+  __device__ __forceinline__ const Stage& wait(unsigned load) const {
+    wait_for_phase(full(load), load / kStages);
+    return stages_[load % kStages];
+  }
+
+  // Also refills the stage of a load that the other warps have probably released by now.
+  __device__ __forceinline__ void release(int load) {
+    constexpr int kLag = kStages >= 4 ? 2 : kStages - 2;
     __syncwarp();
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) store(runs + round * kThreads, own[round]);
-  }
-
-  // Shows the block what its threads have stored and arranged.
-  static __device__ __forceinline__ void publish() {
-    publish_to_wgmma();
-    meet_other_warps();
-  }
-
-  static __device__ __forceinline__ void score(float4 (&scores)[8], const QueryTile& queries,
-                                               const CacheTile& tile) {
-    const Operand rows(&queries);
-    const Operand columns(tile.keys);
-    begin_wgmma();
-#pragma unroll
-    for (int step = 0; step < 2 * kKeyGroups; ++step) {
-      const int offset = step / 2 * sizeof(tile.keys[0]) + step % 2 * 256;
-      wgmma_f16(scores, rows.at(offset), columns.at(offset), step > 0);
+    if (lane_index() == 0) arrive(empty(load));
+    const int old = load - kLag;
+    if (copies() && old >= 0 && old + kStages < 2 * spans()) {
+      wait_for_phase(empty(old), static_cast<unsigned>(old) / kStages);
+      fetch(old + kStages);
     }
-    end_wgmma(scores);
   }
 
-  static __device__ __forceinline__ void weigh_values(float4 (&output)[8],
-                                                      const TileWeights& weights,
-                                                      const CacheTile& tile, int word) {
-    const Operand columns(tile.values);
-    begin_wgmma();
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      const int offset = step / 2 * sizeof(tile.values[0]) + word * 512 + step % 2 * 256;
-      wgmma_f16(output, weights.fragment[step], columns.at(offset), step > 0);
-    }
-    end_wgmma(output);
+ private:
+  static __device__ __forceinline__ Barrier* full(unsigned load) {
+    __shared__ Barrier barriers[2 * kStages];
+    return barriers + load % kStages;
   }
+
+  static __device__ __forceinline__ Barrier* empty(unsigned load) { return full(load) + kStages; }
+
+  // Bulk copies take one warp, and the others all the threads.
+  static __device__ __forceinline__ bool copies() { return !WGMMA_ORDER || warp_index() == 0; }
+
+  // Each lane keeps the tile of one of 32 pages. Pages past the end repeat the last, and are
+  // masked.
+  __device__ __forceinline__ void look_up(int first_page) {
+    tile_ = cache_.tile(slot_, min(first_page + lane_index(), pages_ - 1), kv_head_);
+  }
+
+  __device__ __forceinline__ void fetch(unsigned load) {
+    const bool of_values = load % 2;
+    const int first_page = load / 2 * kSpanTiles;
+    const int bytes = of_values ? sizeof(ValueTile) : sizeof(KeyTile);
+    char* stage = reinterpret_cast<char*>(stages_ + load % kStages);
+    const char* own = reinterpret_cast<const char*>(tile_) + (of_values ? sizeof(KeyTile) : 0);
+#if WGMMA_ORDER
+    const unsigned tile = lane_index() - first_page % 32;
+    if (tile == 0) arrive_expecting(full(load), kSpanTiles * bytes);
+    if (tile < kSpanTiles) copy_bulk(stage + tile * bytes, own, bytes, full(load));
+#else
+    for (int tile = 0; tile < kSpanTiles; ++tile) {
+      const Bits64 address =
+          __shfl_sync(kAllLanes, reinterpret_cast<Bits64>(own), first_page % 32 + tile);
+      for (int word = threadIdx.x; word < bytes / 16; word += kThreads) {
+        copy_async(reinterpret_cast<int4*>(stage + tile * bytes) + word,
+                   reinterpret_cast<const int4*>(address) + word);
+      }
+    }
+    arrive_after_copies(full(load));
+#endif
+    if (of_values && (first_page + kSpanTiles) % 32 == 0) look_up(first_page + kSpanTiles);
+  }
+
+  Stage* stages_;
+  Cache cache_;
+  int slot_;
+  int kv_head_;
+  int pages_;
+  const CacheTile* tile_;
 };
+
+using SpanScores = float4[kSpanTiles * kScoreWords];
+using SpanWeights = TileWeights[kSpanTiles];
+using Output = float4[kOutputWords];
+
+// score_span gives a span's scores. weigh_values gives its output or, with `adds`, adds that to
+// `output`.
+#if WGMMA_ORDER
+constexpr int kRunBytes = kRunElements * 2;
+
+__device__ __forceinline__ void publish_queries() { publish_to_wgmma(); }
+
+__device__ __forceinline__ void score_span(SpanScores& scores, const QueryTile& queries,
+                                           const Stage& stage, int team) {
+  const Operand rows =
+      Operand::describe<64>(queries.runs[team * kTeamWarps * 2], kKeyGroups * kRunBytes);
+  const Operand columns = Operand::describe<64>(stage.keys, kKeyGroups * kRunBytes);
+  begin_wgmma(scores);
+#pragma unroll
+  for (int step = 0; step < 2 * kKeyGroups; ++step) {
+    const int offset = step / 2 * kRunBytes + step % 2 * 32;
+    wgmma_f16(scores, rows.advance(offset), columns.advance(offset), step > 0);
+  }
+  commit_wgmma();
+  if (kTakesTurns == 1) pass_by(1 + (team ^ 1), kThreads);
+  wait_for_wgmma(scores);
+}
+
+__device__ __forceinline__ void weigh_values(Output& output, const SpanWeights& weights,
+                                             const Stage& stage, bool adds) {
+  const Operand columns = Operand::describe<64>(stage.values, kRunBytes);
+  begin_wgmma(output);
+#pragma unroll
+  for (int step = 0; step < kSpanTiles * 4; ++step) {
+    const int offset = step / 2 * kOutputWords * kRunBytes + step % 2 * 32;
+    wgmma_f16(output, weights[step / 4].fragment(step % 4), columns.advance(offset),
+              adds || step > 0);
+  }
+  commit_wgmma();
+  wait_for_wgmma(output);
+}
 
 #else
-struct Staged {
-  static constexpr int kWordsAtOnce = 1;
+__device__ __forceinline__ void publish_queries() {}
 
-  static __device__ __forceinline__ void store(int4* run, int4 word) { run[lane_index()] = word; }
-
-  template <int kThreads>
-  static __device__ __forceinline__ void arrange(CacheTile&) {}
-
-  static __device__ __forceinline__ void publish() { meet_other_warps(); }
-
-  static __device__ __forceinline__ void score(float4 (&scores)[8], const QueryTile& queries,
-                                               const CacheTile& tile) {
-    const Queries own([&](int query, int group) {
-      return queries.runs[group][warp_index() % 4 * 2 + query][lane_index()];
-    });
-    multiply_keys(scores, own, [&](int index) { return load_word(tile.keys, index); });
+__device__ __forceinline__ void score_span(SpanScores& scores, const QueryTile& queries,
+                                           const Stage& stage, int) {
+#pragma unroll
+  for (int tile = 0; tile < kSpanTiles; ++tile) {
+    multiply_keys(
+        scores + tile * kScoreWords,
+        [&](int query, int group) {
+          return load_word<int4>(queries.runs[warp_index() * 2 + query][group]);
+        },
+        [&](int word, int group) { return load_word(stage.keys[tile].runs[word][group]); });
   }
+}
 
-  static __device__ __forceinline__ void weigh_values(float4 (&output)[1],
-                                                      const TileWeights& weights,
-                                                      const CacheTile& tile, int word) {
-    output[0] =
-        multiply_values(weights, word, [&](int index) { return load_word(tile.values, index); });
+__device__ __forceinline__ void weigh_values(Output& output, const SpanWeights& weights,
+                                             const Stage& stage, bool adds) {
+#pragma unroll
+  for (int word = 0; word < kOutputWords; ++word) {
+    if (!adds) output[word] = {};
+#pragma unroll
+    for (int half = 0; half < kSpanTiles * 2; ++half) {
+      const int4 elements = to_f16(load_word(stage.values[half / 2].runs[half % 2][word]));
+      mma_f16(output[word], weights[half / 2].fragment(half % 2 * 2), elements.x, elements.y);
+      mma_f16(output[word], weights[half / 2].fragment(half % 2 * 2 + 1), elements.z, elements.w);
+    }
   }
-};
+}
 #endif

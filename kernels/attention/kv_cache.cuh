@@ -1,18 +1,30 @@
-// The KV cache. A page holds 64 positions, and each layer has a range of it. That
-// is a tile for each KV head, in mma fragment order:
-//   keys    [kKeyGroups of 32 dimensions][64 positions][32]
-//   values  [2 halves of 32 positions][kHeadSize][32, in value_slot order]
+// The KV cache. A page holds 64 positions, and each layer has a range of it: a tile for each KV
+// head. Tiles are made of runs, each 8 rows of 32 elements, which is what one warp loads at a time:
+//   keys    [8 x 8 positions][kKeyGroups of 32 dimensions] runs; a row is a position
 //   ranges  int8 only: the largest magnitude of each key, then of each value; f16, in slot order
+//   values  [2 halves of 32 positions][kOutputWords x 8 dimensions] runs; a row is a dimension
 // Elements are f16, or bytes biased by 128. Pages start as zeros and values are clamped, so a
 // masked position's value is always finite and a weight of zero removes it.
+//
+// Where prefill can use wgmma, runs are in its order, and are copied to shared memory as they are.
+// Otherwise they are in the order of mma.sync.
 #pragma once
 #include "common.cuh"
+#include "ptx_hopper.cuh"
+
+#if defined(HAS_WGMMA) && !INT8_CACHE && HEAD_SIZE % 64 == 0
+#define WGMMA_ORDER 1
+#else
+#define WGMMA_ORDER 0
+#endif
 
 static_assert(kPageTokens == 64, "the layout of a tile assumes it");
 constexpr int kHeadSize = HEAD_SIZE;
 constexpr int kGroup = kHeads / kKvHeads;  // query heads per KV head
 constexpr int kKeyGroups = (kHeadSize + 31) / 32;
 constexpr int kPaddedHead = kKeyGroups * 32;
+constexpr int kOutputWords = kHeadSize / 8;  // a lane holds two of every eight dimensions
+constexpr int kRunElements = 8 * 32;
 
 #if INT8_CACHE
 using CacheElement = unsigned char;
@@ -22,13 +34,21 @@ using CacheElement = Bits16;
 using CacheWord = int4;
 #endif
 
-struct __align__(16) CacheTile {
-  CacheElement keys[kKeyGroups][kPageTokens][32];
-  CacheElement values[2][kHeadSize][32];
+struct __align__(16) KeyTile {
+  CacheElement runs[kPageTokens / 8][kKeyGroups][kRunElements];
 #if INT8_CACHE
   Bits16 key_ranges[kPageTokens];
   Bits16 value_ranges[kPageTokens];
 #endif
+};
+
+struct __align__(16) ValueTile {
+  CacheElement runs[2][kOutputWords][kRunElements];
+};
+
+struct CacheTile {
+  KeyTile keys;
+  ValueTile values;
 };
 
 // page_table is [slots, pages_per_slot] of page addresses.
@@ -43,14 +63,35 @@ struct Cache {
   }
 };
 
-// Orders 32 positions so that the eight whose scores a lane holds are adjacent.
-__device__ __forceinline__ int value_slot(int position) {
-  return position % 8 / 2 * 8 + position % 32 / 8 * 2 + position % 2;
+// Where element k of a row lies in its run.
+__device__ __forceinline__ int in_run(int row, int k) {
+  return row * 32 + (WGMMA_ORDER ? k ^ row / 2 * 8 : k);
 }
 
-// Word `index` of those that a lane takes from a tile's keys or values: eight adjacent elements.
-__device__ __forceinline__ CacheWord load_word(const void* elements, int index) {
-  return (static_cast<const CacheWord*>(elements) + lane_index())[index * 32];
+// A position's element in a row of values. For mma.sync, the eight whose scores a lane holds are
+// adjacent.
+__device__ __forceinline__ int value_slot(int position) {
+  return WGMMA_ORDER ? position % 32 : position % 8 / 2 * 8 + position % 32 / 8 * 2 + position % 2;
+}
+
+// The eight elements of a row that a lane multiplies in two steps of mma.sync. `place` says where
+// an element lies. To give wgmma's bits, a step must take the same 16 elements, though in any
+// order.
+template <class Word, class Element, class Place>
+__device__ __forceinline__ Word load_eight(const Element* elements, Place place) {
+#if WGMMA_ORDER
+  const int2 first = *reinterpret_cast<const int2*>(elements + place(quad_lane() * 4));
+  const int2 second = *reinterpret_cast<const int2*>(elements + place(quad_lane() * 4 + 16));
+  return {first.x, first.y, second.x, second.y};
+#else
+  return *reinterpret_cast<const Word*>(elements + place(quad_lane() * 8));
+#endif
+}
+
+// Those of the quad's row of a run.
+template <class Word = CacheWord, class Element>
+__device__ __forceinline__ Word load_word(const Element* run) {
+  return load_eight<Word>(run, [](int k) { return in_run(quad_index(), k); });
 }
 
 __device__ __forceinline__ int4 to_f16(const CacheWord& word) {

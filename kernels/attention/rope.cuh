@@ -85,7 +85,7 @@ __device__ __forceinline__ void store_in_cache(CacheTile* tile, int position, He
   }
 #if INT8_CACHE
   const Bits16 range = pack_f16(__uint_as_float(warp_max_unsigned(largest)), 0.f);
-  Bits16* ranges = is_key ? tile->key_ranges : tile->value_ranges;
+  Bits16* ranges = is_key ? tile->keys.key_ranges : tile->keys.value_ranges;
   if (lane_index() == 0) ranges[half * 32 + value_slot(position)] = range;
   const float inverse = range ? 127.f * fast_reciprocal(unpack_f16(range).x) : 0.f;
   const auto encode = [=](float v) {
@@ -98,15 +98,16 @@ __device__ __forceinline__ void store_in_cache(CacheTile* tile, int position, He
   for (int i = 0; i < kLaneValues; ++i) {
     if (!holds(i)) continue;
     const int d = dimension(i);
-    CacheElement& element = is_key ? tile->keys[d / 32][position % kPageTokens][d % 32]
-                                   : tile->values[half][d][value_slot(position)];
+    CacheElement& element =
+        is_key ? tile->keys.runs[position % kPageTokens / 8][d / 32][in_run(position % 8, d % 32)]
+               : tile->values.runs[half][d / 8][in_run(d % 8, value_slot(position))];
     element = encode(head.value[i]);
   }
 }
 
-// Prepares one KV head of one row: its kGroup queries, into f16 [kGroup, kPaddedHead], and unless
+// Prepares one KV head of one row: its kGroup queries, into f16 [kGroup, kQueryStride], and unless
 // `tile` is null its key and value. kSharers warps share the heads, and this one is `sharer`.
-template <int kSharers>
+template <int kSharers, int kQueryStride>
 __device__ __forceinline__ void prepare_heads(Bits16* queries, CacheTile* tile,
                                               const float* qkv_row, const float* parameters,
                                               const Rotation& rotation, int kv_head, int position,
@@ -141,7 +142,7 @@ __device__ __forceinline__ void prepare_heads(Bits16* queries, CacheTile* tile,
       store_in_cache(tile, position, heads[round], job == kKey);
       continue;
     }
-    Bits16* query = queries + job * kPaddedHead;
+    Bits16* query = queries + job * kQueryStride;
 #pragma unroll
     for (int i = 0; i < kLaneValues; ++i) {
       if (holds(i)) query[dimension(i)] = pack_f16(heads[round].value[i], 0.f);

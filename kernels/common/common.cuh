@@ -17,6 +17,9 @@ __device__ __forceinline__ int warp_index() { return threadIdx.x / 32; }
 __device__ __forceinline__ int quad_index() { return lane_index() / 4; }
 __device__ __forceinline__ int quad_lane() { return threadIdx.x % 4; }
 
+// Tells the compiler that the whole warp has this one value.
+__device__ __forceinline__ int same_in_warp(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
 __device__ __forceinline__ float minus_infinity() { return __uint_as_float(0xff800000u); }
 __device__ __forceinline__ float not_a_number() { return __uint_as_float(0x7fffffffu); }
 

@@ -1,6 +1,6 @@
-// Every inline assembly instruction of the project, each behind a function. The kernels include no
-// CUDA header, so NVRTC alone builds them. A 16-bit float is held as its bits; a pair is one
-// `unsigned`, the first value in the low half.
+// The project's inline assembly is here and in the other ptx_ files, each instruction behind a
+// function. The kernels include no CUDA header, so NVRTC alone builds them. A 16-bit float is held
+// as its bits; a pair is one `unsigned`, the first value in the low half.
 #pragma once
 
 // The block's dynamic shared memory.
@@ -34,9 +34,6 @@ __device__ __forceinline__ void let_next_kernel_start() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
-
-// As __syncthreads, but the block's warps may meet it at different places in the code.
-__device__ __forceinline__ void meet_other_warps() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 // Reads data that is used once, leaving L1 to the data that is reused. It is not marked read-only
 // (.nc), because the compiler would then move it past wait_for_previous_kernel.
@@ -113,13 +110,14 @@ __device__ __forceinline__ int dp4a(int a, int b, int start) {
   return sum;
 }
 
-// The warp's 16 x 32 by 32 x 8 product of signed bytes, with `start` added to every element.
-__device__ __forceinline__ int4 mma_int8(int4 a, int b0, int b1, int start) {
+// start + the warp's 16 x 32 by 32 x 8 product of signed bytes.
+__device__ __forceinline__ int4 mma_int8(int4 a, int b0, int b1, int4 start) {
   int4 d;
   asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-      "{%10,%10,%10,%10};"
+      "{%10,%11,%12,%13};"
       : "=r"(d.x), "=r"(d.y), "=r"(d.z), "=r"(d.w)
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1), "r"(start));
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1), "r"(start.x), "r"(start.y),
+        "r"(start.z), "r"(start.w));
   return d;
 }
 
@@ -192,70 +190,3 @@ __device__ __forceinline__ unsigned warp_max_unsigned(unsigned value) {
   asm volatile("redux.sync.max.u32 %0, %1, 0xffffffff;" : "=r"(greatest) : "r"(value));
   return greatest;
 }
-
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#define HAS_WGMMA 1
-
-// Makes this thread's writes to shared memory visible to wgmma, once a barrier has followed.
-__device__ __forceinline__ void publish_to_wgmma() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-// Stores the warp's words, which hold 8 rows of 32 values as mma_f16 takes them, as wgmma reads
-// them: four blocks of 8 rows x 16 bytes.
-__device__ __forceinline__ void store_for_wgmma(int4* run, int4 word) {
-  const unsigned row = static_cast<unsigned>(__cvta_generic_to_shared(run + threadIdx.x % 32));
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row),
-               "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w)
-               : "memory");
-}
-
-// Describes to wgmma an operand in shared memory: eight of store_for_wgmma's runs, end to end.
-struct Operand {
-  unsigned start;
-
-  __device__ __forceinline__ explicit Operand(const void* address)
-      : start(static_cast<unsigned>(__cvta_generic_to_shared(address)) / 16 % (1 << 14)) {}
-
-  // The next 8 values are 128 bytes on, and the next 8 rows 512.
-  __device__ __forceinline__ unsigned long long at(int bytes) const {
-    return 512ull / 16 << 32 | (start + (128 / 16 << 16) + bytes / 16);
-  }
-};
-
-#define WORD(i) "+f"(sum[i].x), "+f"(sum[i].y), "+f"(sum[i].z), "+f"(sum[i].w)
-#define SUM WORD(0), WORD(1), WORD(2), WORD(3), WORD(4), WORD(5), WORD(6), WORD(7)
-#define WGMMA(operands)                                         \
-  "{.reg .pred adds; setp.ne.b32 adds, %32, 0; "                \
-  "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "         \
-  "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16," \
-  "%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, " operands ";}"
-
-// Starts sum (+)= a 64 x 16 by 16 x 64 product of f16 values, by four warps. `sum`, and `a` if it
-// is in registers, are as in mma_f16, each warp with 16 rows. Keep no such `a` from one pass of a
-// loop to the next: NVRTC 13.0 overwrites it.
-__device__ __forceinline__ void wgmma_f16(float4 (&sum)[8], int4 a, unsigned long long b,
-                                          int adds) {
-  asm volatile(WGMMA("{%33,%34,%35,%36}, %37, adds, 1, 1, 0")
-               : SUM
-               : "r"(adds), "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
-}
-
-__device__ __forceinline__ void wgmma_f16(float4 (&sum)[8], unsigned long long a,
-                                          unsigned long long b, int adds) {
-  asm volatile(WGMMA("%33, %34, adds, 1, 1, 0, 0") : SUM : "r"(adds), "l"(a), "l"(b));
-}
-
-// These two enclose a run of wgmma_f16 calls. Only after the second may `sum` be read.
-__device__ __forceinline__ void begin_wgmma() {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
-
-__device__ __forceinline__ void end_wgmma(float4 (&sum)[8]) {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" : SUM::"memory");
-}
-
-#undef WORD
-#undef SUM
-#undef WGMMA
-#endif

@@ -5,8 +5,9 @@
 // holds rows 2g and 2g + 1 of the tile. An input row is the value words of all its slices, and then
 // their scale words.
 //
-// Every matmul computes an output in one order: each slice is summed from zero, half by half, and
-// the slices are added from first to last. So the bits do not depend on the kernel or the batch.
+// Every matmul computes an output in one order. A unit gives one or two terms that depend on
+// nothing else, and these are added from first to last. So the bits do not depend on the kernel or
+// the batch.
 //
 // A format is a struct in a file of its own, which the launcher names (cudarun/model/formats/).
 // An input format has:
@@ -17,7 +18,8 @@
 // A weight format has:
 //   Inputs, kUnitWords                      the format that it multiplies, and the size of a unit
 //   Half, load_half                         a lane's share of half a unit
-//   multiply, and perhaps multiply_dp4a     the product of two such halves
+//   multiply, and perhaps multiply_dp4a     the product of two such halves, into term half % kTerms
+//   kTerms, add_terms                       how a unit's terms join the total
 //   store, load                             a row of a unit, from floats and back
 //   kHoldsQ8, and if so store_q8            whether Q8_0 blocks from a file are kept as they are
 #pragma once
@@ -36,7 +38,28 @@ __device__ __forceinline__ Word* input_row(Word* rows, size_t row) {
   return rows + row * kInputRowWords<Format, kRowSlices>;
 }
 
+// For formats whose one term is the sum over the slice, taken half by half from zero.
+struct SumsEachSlice {
+  static constexpr int kTerms = 1;
+
+  static __device__ __forceinline__ void add_terms(float4& total, const float4 (&terms)[1],
+                                                   const int4*, const int4*) {
+    const float4 slice = terms[0];
+    total = {total.x + slice.x, total.y + slice.y, total.z + slice.z, total.w + slice.w};
+  }
+};
+
 template <class Vector>
 __device__ __forceinline__ auto element(const Vector& vector, int index) {
   return index == 0 ? vector.x : index == 1 ? vector.y : index == 2 ? vector.z : vector.w;
+}
+
+__device__ __forceinline__ Octet from_bf16(const uint4& pairs) {
+  Octet octet;
+#pragma unroll
+  for (int pair = 0; pair < 4; ++pair) {
+    octet.value[2 * pair] = __uint_as_float(element(pairs, pair) << 16);
+    octet.value[2 * pair + 1] = __uint_as_float(element(pairs, pair) & 0xffff0000u);
+  }
+  return octet;
 }

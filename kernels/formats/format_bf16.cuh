@@ -4,7 +4,7 @@
 #pragma once
 #include "inputs_bf16.cuh"
 
-struct Bf16Weights {
+struct Bf16Weights : SumsEachSlice {
   using Inputs = Bf16Inputs;
   static constexpr int kUnitWords = 16 * 32;
   static constexpr bool kHoldsQ8 = false;

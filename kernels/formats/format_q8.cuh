@@ -4,7 +4,16 @@
 #pragma once
 #include "inputs_q8.cuh"
 
-struct Q8Weights {
+// Sums the lanes' dot products of two rows over their quad. Even lanes get the even row's sum, and
+// odd lanes the odd row's: neighbours swap rows, so two shuffles are enough.
+__device__ __forceinline__ int sum_rows_over_quad(int even_row, int odd_row) {
+  const bool takes_odd_row = quad_lane() % 2;
+  int dot = takes_odd_row ? odd_row : even_row;
+  dot += __shfl_xor_sync(kAllLanes, takes_odd_row ? even_row : odd_row, 1);
+  return dot + __shfl_xor_sync(kAllLanes, dot, 2);
+}
+
+struct Q8Weights : SumsEachSlice {
   using Inputs = Q8Inputs;
   static constexpr int kUnitWords = 8 * 32 + 16;
   static constexpr bool kHoldsQ8 = true;
@@ -43,8 +52,9 @@ struct Q8Weights {
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
       const int2 values = inputs.block_values(block);
+      const int bias = __float_as_int(kDotBias);
       const int4 dot =
-          mma_int8(weights.fragment[block], values.x, values.y, __float_as_int(kDotBias));
+          mma_int8(weights.fragment[block], values.x, values.y, {bias, bias, bias, bias});
       const float2 scale = unpack_f16(element(weights.scales, block));
       add_block(sum.x, dot.x, scale.x, element(inputs.even_scales, block));
       add_block(sum.y, dot.y, scale.x, element(inputs.odd_scales, block));

@@ -10,16 +10,6 @@ __device__ __forceinline__ uint4 to_bf16(const Octet& octet) {
           pack_bf16(value[4], value[5]), pack_bf16(value[6], value[7])};
 }
 
-__device__ __forceinline__ Octet from_bf16(const uint4& pairs) {
-  Octet octet;
-#pragma unroll
-  for (int pair = 0; pair < 4; ++pair) {
-    octet.value[2 * pair] = __uint_as_float(element(pairs, pair) << 16);
-    octet.value[2 * pair + 1] = __uint_as_float(element(pairs, pair) & 0xffff0000u);
-  }
-  return octet;
-}
-
 struct Bf16Inputs {
   static constexpr int kValueWords = 32;
   static constexpr int kScaleWords = 0;

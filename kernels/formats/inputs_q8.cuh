@@ -4,6 +4,14 @@
 #pragma once
 #include "bytes.cuh"
 
+template <class Round>
+__device__ __forceinline__ int2 to_bytes(const Octet& octet, float inverse, Round round) {
+  unsigned word[2] = {};
+#pragma unroll
+  for (int i = 0; i < 8; ++i) word[i / 4] |= (round(octet.value[i] * inverse) & 0xffu) << i % 4 * 8;
+  return {static_cast<int>(word[0]), static_cast<int>(word[1])};
+}
+
 struct Q8Inputs {
   static constexpr int kValueWords = 16;
   static constexpr int kScaleWords = 2;

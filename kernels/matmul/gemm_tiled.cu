@@ -1,14 +1,14 @@
 // Multiplies many tokens by a dense matrix or by their experts, on tensor cores. See matmul.cuh.
 // A block is kWarps warps, each owning kWarpTiles tiles x the group's kWarpColumns columns of 8
 // tokens. It walks the slices in order through kStages stages of shared memory, and then goes on
-// to the next rows, kPasses times, without draining the pipeline.
-#include "matmul.cuh"
+// to the next rows, kPasses times, without draining the pipeline. blockIdx.y is the group.
+#include "writer.cuh"
 
 constexpr int kThreads = kWarps * 32;
 constexpr int kBlockTiles = kWarps * kWarpTiles;
-constexpr int kGroupSize = kWarpColumns * 8;
+constexpr int kWarpColumns = kGroupSize / 8;
 // An odd stride spreads the tokens over the banks.
-constexpr int kTokenWords = kValueWords + kScaleWords + 1;
+constexpr int kTokenWords = Inputs::kSliceWords | 1;
 constexpr int kStageWeightWords = kBlockTiles * kUnitWords;
 constexpr int kStageWords = kStageWeightWords + kGroupSize * kTokenWords;
 constexpr int kSteps = kPasses * kSlices;
@@ -50,7 +50,7 @@ struct WeightCopier {
 // start at word kInRow of an input row and kInStage of a token's place in a stage.
 template <int kWords, int kInRow, int kInStage>
 struct InputCopier {
-  static constexpr int kTokenThreads = kWords >= 8 ? 8 : 2;
+  static constexpr int kTokenThreads = kWords >= 8 ? 8 : kWords == 1 ? 1 : 2;
   static constexpr int kTokensAtOnce = kThreads / kTokenThreads;
   static constexpr int kRounds = (kGroupSize + kTokensAtOnce - 1) / kTokensAtOnce;
   int offsets[kRounds];
@@ -90,7 +90,7 @@ __device__ __forceinline__ void multiply_stage(Sums& total, const int4* units, c
   if constexpr (kFewer > 0 && kExperts > 0) {
     if (columns <= kFewer) return multiply_stage<kFewer>(total, units, tokens, columns);
   }
-  Sums slice = {};
+  float4 terms[kWarpTiles][kWarpColumns][Weights::kTerms] = {};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     Weights::Half weights[kWarpTiles];
@@ -105,8 +105,9 @@ __device__ __forceinline__ void multiply_stage(Sums& total, const int4* units, c
       const Inputs::Half inputs = Inputs::load_half(values, even, even + kTokenWords, half);
 #pragma unroll
       for (int tile = 0; tile < kWarpTiles; ++tile) {
-        Weights::multiply(slice[tile][column], weights[tile], inputs);
-        if (half == 1) add_slice(total[tile][column], slice[tile][column]);
+        Weights::multiply(terms[tile][column][half % Weights::kTerms], weights[tile], inputs);
+        if (half == 1)
+          Weights::add_terms(total[tile][column], terms[tile][column], even, even + kTokenWords);
       }
     }
   }
@@ -118,7 +119,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const Operands operands = {output, weights, inputs, counts, members, capacity, scale};
   if (kWaitsForRouting) wait_for_previous_kernel();
   let_next_kernel_start();
-  const Group group = find_group<kGroupSize>(counts);
+  const Group group = Groups(counts).find(blockIdx.y);
   if (group.size <= 0) return;
   const int first_tile = blockIdx.x * kPasses * kBlockTiles;
   constexpr int kAhead = kStages - 1;
@@ -131,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     scales.fetch(step, inputs, group.size);
   };
   using BlockWriter = Writer<kBlockTiles, kGroupSize, kThreads>;
-  const BlockWriter writer(operands, group);
+  const BlockWriter writer = {operands, group, share_members(operands, group)};
   wait_for_previous_kernel();
   for (int step = 0; step < kAhead; ++step) {
     if (step < kSteps) fetch_inputs(step);
@@ -161,7 +162,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     static_assert(kGroupSize * BlockWriter::kStagedStride <= kStageWords * 4, "reuses a stage");
     if (kEpilogue == kSwiGlu) __syncthreads();
     float* staged = reinterpret_cast<float*>(stage_of(end - 1));
-    writer.put(staged, first_tile + pass * kBlockTiles, warp_tile, 0, total);
+#pragma unroll
+    for (int i = 0; i < kWarpColumns * kWarpTiles; ++i) {
+      const int column = i / kWarpTiles;
+      writer.put(staged, first_tile + pass * kBlockTiles, warp_tile + i % kWarpTiles, column,
+                 total[i % kWarpTiles][column]);
+    }
     writer.finish(staged, first_tile + pass * kBlockTiles);
   }
 }

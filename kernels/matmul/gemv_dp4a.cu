@@ -7,8 +7,9 @@ static_assert(kGroupSize == 1, "every lane holds the same token");
 extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
     gemv_dp4a(void* output, const int4* weights, const int4* inputs, const int* counts,
               const int* members, int capacity, float scale) {
-  split_k_matmul({output, weights, inputs, counts, members, capacity, scale},
-                 [](float4& sum, const Weights::Half& weight_half, const Inputs::Half& input_half) {
-                   Weights::multiply_dp4a(sum, weight_half, input_half);
-                 });
+  split_k_matmul(
+      {output, weights, inputs, counts, members, capacity, scale},
+      [](float4& term, const Weights::Half& weight_half, const Inputs::Half& input_half) {
+        Weights::multiply_dp4a(term, weight_half, input_half);
+      });
 }

@@ -1,17 +1,26 @@
 // The matmul for few tokens, where reading the weights is all that takes time.
 // A block owns kTiles tiles and a group of kGroupSize tokens. Its units lie end to end in memory;
-// the kWarps warps take them in turn, straight into registers, kDepth ahead. Each unit's sums go to
-// shared memory, and are then added in slice order. With kSharesInputs, the block first copies
-// its tokens to shared memory, which pays when several tiles use each.
+// the kWarps warps take them in turn, straight into registers, kDepth ahead. Each unit's terms go
+// to shared memory, and are then added in slice order. blockIdx.y is the group.
 #pragma once
-#include "matmul.cuh"
+#include "writer.cuh"
+
+enum InputPath {
+  kInPlace,  // every warp reads the tokens from global memory
+  kCopied,   // the block first copies them to shared memory, which pays when several tiles use each
+  kRounded,  // the inputs are float32 rows, which the block first rounds into shared memory
+};
+
+constexpr bool kSharesInputs = kInputPath != kInPlace;
 
 struct LoadStreaming {
   __device__ int4 operator()(const int4* address) const { return load_streaming(address); }
 };
 
+// With one token, only the first lane of each quad has terms.
+constexpr int kTermLanes = kGroupSize == 1 ? 8 : 32;
 constexpr int kRowWords = kSlices * Inputs::kSliceWords;
-constexpr int kSharedRowWords = kRowWords + 1;  // an odd stride spreads the tokens over the banks
+constexpr int kSharedRowWords = kRowWords | 1;  // an odd stride spreads the tokens over the banks
 
 // By one warp.
 __device__ __forceinline__ void copy_row(int4* shared, const int4* global) {
@@ -22,7 +31,18 @@ __device__ __forceinline__ void copy_row(int4* shared, const int4* global) {
   }
 }
 
-// multiply(sum, weights, inputs) adds half a slice, as Weights::multiply does.
+// By the whole block. Lane i has the number of token i's row.
+__device__ __forceinline__ void round_rows(int4* shared, const float* values, int own_row,
+                                           int tokens) {
+  for (int job = warp_index(); job < tokens * kSlices; job += kWarps) {
+    const size_t row = __shfl_sync(kAllLanes, own_row, job / kSlices);
+    const int column = job % kSlices * kSliceColumns + lane_index() * 8;
+    const Octet octet = load_octet(values + row * kSlices * kSliceColumns + column);
+    Inputs::store(shared + job / kSlices * kSharedRowWords, kSlices, column, octet);
+  }
+}
+
+// multiply(term, weights, inputs) takes half a slice, as Weights::multiply does.
 template <class Multiply>
 __device__ __forceinline__ void split_k_matmul(const Operands& operands, Multiply multiply) {
   static_assert(kGroupSize <= 32, "a lane keeps one token");
@@ -35,7 +55,7 @@ __device__ __forceinline__ void split_k_matmul(const Operands& operands, Multipl
 
   if (kWaitsForRouting) wait_for_previous_kernel();
   let_next_kernel_start();
-  const Group group = find_group<kGroupSize>(operands.counts);
+  const Group group = Groups(operands.counts).find(blockIdx.y);
   if (group.size <= 0) return;
   const int first_tile = blockIdx.x * kTiles;
   const int4* own_units = tile_weights(operands, group, first_tile) + warp_index() * kUnitWords;
@@ -48,27 +68,36 @@ __device__ __forceinline__ void split_k_matmul(const Operands& operands, Multipl
   };
 #pragma unroll
   for (int round = 0; round < kDepth; ++round) fetch(round);
-  const int own_input = input_offset(member(operands, group, lane_index()));
+  const int own_row = member(operands, group, lane_index());
+  const int own_input = input_offset(own_row);
   const auto global_row = [&](int token) {
     return operands.inputs +
            (kGroupSize == 1 ? own_input : __shfl_sync(kAllLanes, own_input, token));
   };
-  const Writer<kTiles, kGroupSize, kWarps * 32> writer(operands, group);
-  float4* sums = reinterpret_cast<float4*>(dynamic_shared());  // [kColumns, kUnits, 32]
-  int4* shared_rows = dynamic_shared() + kColumns * kUnits * 32;
+  const Writer<kTiles, kGroupSize, kWarps * 32> writer = {operands, group,
+                                                          share_members(operands, group)};
+  constexpr int kUnitTerms = Weights::kTerms * kTermLanes;
+  // [kColumns, kUnits, kTerms, kTermLanes]
+  float4* shared_terms =
+      reinterpret_cast<float4*>(dynamic_shared()) + lane_index() * kTermLanes / 32;
+  int4* shared_rows = dynamic_shared() + kColumns * kUnits * kUnitTerms;
   const auto token_row = [&](int token) -> const int4* {
-    return kSharesInputs ? shared_rows + token * kSharedRowWords : global_row(token);
+    if (!kSharesInputs) return global_row(token);
+    return shared_rows + (kGroupSize == 1 ? 0 : token * kSharedRowWords);
   };
   wait_for_previous_kernel();
 
-  if (kSharesInputs) {
+  if (kInputPath == kRounded) {
+    round_rows(shared_rows, reinterpret_cast<const float*>(operands.inputs), own_row / kFanOut,
+               group.size);
+  } else if (kInputPath == kCopied) {
     for (int token = warp_index(); token < group.size; token += kWarps) {
       copy_row(shared_rows + token * kSharedRowWords, global_row(token));
     }
     commit_copies();
     wait_for_copies<0>();
-    __syncthreads();
   }
+  if (kSharesInputs) __syncthreads();
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     if (!has_unit(round)) break;
@@ -81,23 +110,41 @@ __device__ __forceinline__ void split_k_matmul(const Operands& operands, Multipl
       const int4* values = token_row(column * 8 + quad_index()) + slice * kValueWords;
       const int4* even = token_row(column * 8 + quad_lane() * 2) + scales;
       const int4* odd = token_row(column * 8 + quad_lane() * 2 + 1) + scales;
-      float4 sum = {};
-      multiply(sum, ring[round % kDepth][0], Inputs::load_half(values, even, odd, 0));
-      multiply(sum, ring[round % kDepth][1], Inputs::load_half(values, even, odd, 1));
-      sums[(column * kUnits + unit) * 32 + lane_index()] = sum;
+      float4 terms[Weights::kTerms] = {};
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        multiply(terms[half % Weights::kTerms], ring[round % kDepth][half],
+                 Inputs::load_half(values, even, odd, half));
+      }
+#pragma unroll
+      for (int i = 0; i < Weights::kTerms; ++i) {
+        if (kTermLanes == 32 || quad_lane() == 0) {
+          shared_terms[(column * kUnits + unit) * kUnitTerms + i * kTermLanes] = terms[i];
+        }
+      }
     }
     fetch(round + kDepth);
   }
   __syncthreads();
 
-  float* staged = reinterpret_cast<float*>(sums + kColumns * kUnits * 32);
+  constexpr int kSharedRows = kGroupSize == 1 ? 1 : kColumns * 8;
+  float* staged =
+      reinterpret_cast<float*>(shared_rows + kSharesInputs * kSharedRows * kSharedRowWords);
   for (int job = warp_index(); job < (group.size + 7) / 8 * kTiles; job += kWarps) {
-    float4 total[1][1] = {};
+    const int column = job / kTiles;
+    const int4* even = token_row(column * 8 + quad_lane() * 2) + kSlices * kValueWords;
+    const int4* odd = token_row(column * 8 + quad_lane() * 2 + 1) + kSlices * kValueWords;
+    float4 total = {};
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      add_slice(total[0][0], sums[(job * kSlices + slice) * 32 + lane_index()]);
+      float4 terms[Weights::kTerms];
+#pragma unroll
+      for (int i = 0; i < Weights::kTerms; ++i) {
+        terms[i] = shared_terms[(job * kSlices + slice) * kUnitTerms + i * kTermLanes];
+      }
+      Weights::add_terms(total, terms, even + slice * kScaleWords, odd + slice * kScaleWords);
     }
-    writer.put(staged, first_tile, job % kTiles, job / kTiles * 8, total);
+    writer.put(staged, first_tile, job % kTiles, column, total);
   }
   writer.finish(staged, first_tile);
 }

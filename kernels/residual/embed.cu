@@ -15,7 +15,10 @@ extern "C" __global__ void __launch_bounds__(kSlices * 32)
   const int token = tokens[row] < 0 ? last_samples[slots[row]] : tokens[row];
   const size_t unit = static_cast<size_t>(token / kTileRows) * kSlices + warp_index();
   Octet octet = Weights::load(table + unit * Weights::kUnitWords, token % kTileRows);
+  // A rotated format spreads its rounding over the padding too, which has to be zero.
 #pragma unroll
-  for (int i = 0; i < 8; ++i) octet.value[i] *= scale;
+  for (int i = 0; i < 8; ++i) {
+    octet.value[i] = threadIdx.x * 8 + i < kHidden ? octet.value[i] * scale : 0.f;
+  }
   store_octet(residual + (row * kSlices * 32 + threadIdx.x) * 8, octet);
 }

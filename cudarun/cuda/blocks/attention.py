@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cudarun.cuda.blocks.base import Builder, Cost, Load, matmul_cost
+from cudarun.cuda.blocks.base import Builder, Cost, Workload, matmul_cost
 from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.driver.launch import ceil_div
 from cudarun.cuda.launchers.attention import AttentionLauncher, Partials, resident_decode_blocks
@@ -69,13 +69,17 @@ class Attention:
             scale=self._residual_scale,
         )
 
-    def costs(self, load: Load) -> list[Cost]:
+    def costs(self, workload: Workload) -> list[Cost]:
         heads = self._attend.heads
         return [
-            matmul_cost(self._qkv, load),
-            Cost("attention_prefill", 0, 4 * load.rows * load.prefill_context * heads.columns),
-            Cost("attention_decode", load.cached_tokens / PAGE_TOKENS * heads.kv_heads * heads.tile_bytes, 0),
-            matmul_cost(self._out, load),
+            matmul_cost(self._qkv, workload),
+            Cost("attention_prefill", 0, 4 * workload.rows * workload.prefill_context * heads.columns),
+            Cost(
+                "attention_decode",
+                workload.cached_tokens / PAGE_TOKENS * heads.kv_heads * heads.tile_bytes,
+                0,
+            ),
+            matmul_cost(self._out, workload),
         ]
 
 
@@ -94,14 +98,17 @@ class _Planner:
         batch, architecture = builder.options.max_batch, self._device.architecture
         resident = architecture.multiprocessors * resident_decode_blocks(heads)
         self._most_blocks = max(resident // heads.kv_heads, 1)
-        for_prefill = 0 if rounds_alone else builder.max_rows
-        self._fewest_partials = for_prefill + batch * _USUAL_CHUNKS
-        self._most_partials = for_prefill + batch * ceil_div(builder.options.max_context, CHUNK_TOKENS)
+        self._batch, self._for_prefill = batch, 0 if rounds_alone else builder.max_rows
+        self._fewest_partials = self._count_partials(_USUAL_CHUNKS * CHUNK_TOKENS)
+        self._most_partials = self._count_partials(builder.options.max_context)
         self.table_bytes = AttentionPlan.table_bytes(builder.max_rows, self._most_partials)
         self.starting_bytes = self._fewest_partials * heads.partial_bytes
         self.bytes_per_page = ceil_div(batch * heads.partial_bytes, CHUNK_PAGES)
         self.partials = _NO_PARTIALS
-        self._batch, self._for_prefill = batch, for_prefill
+
+    def _count_partials(self, context: int) -> int:
+        """The most that a step can need, if the whole batch has this context."""
+        return self._for_prefill + self._batch * ceil_div(context, CHUNK_TOKENS)
 
     def plan(self, step: Step) -> AttentionPlan:
         return plan_attention(self._heads, self._rounds_alone, step.row_slots, step.row_positions)
@@ -109,10 +116,8 @@ class _Planner:
     def has_room(self, plan: AttentionPlan) -> bool:
         return max(plan.partials, 1) <= self.partials.count
 
-    def make_room(self, plan: AttentionPlan) -> None:
-        # The budget has room for a whole batch at the longest context, and so at this step's.
-        whole_batch = self._for_prefill + self._batch * int(plan.spans[:, 1].max())
-        count = max(self._fewest_partials, min(2 * plan.partials, whole_batch))
+    def make_room(self, plan: AttentionPlan, longest_context: int) -> None:
+        count = max(self._fewest_partials, min(2 * plan.partials, self._count_partials(longest_context)))
         self.partials = _NO_PARTIALS  # the old buffer goes first
         self.partials = Partials.allocate(self._device.allocate, self._heads, count)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from cudarun.cuda.cache import Pages
 from cudarun.cuda.driver.device import Allocate, Buffer
 from cudarun.cuda.driver.launch import Kernels, ceil_div
+from cudarun.cuda.launchers.feed_forward import Hidden
 from cudarun.cuda.launchers.layout import Inputs, PackedMatrix, padded
 from cudarun.cuda.launchers.residual import Norm, Residual
 from cudarun.cuda.launchers.routing import Routing
@@ -20,7 +21,7 @@ P = TypeVar("P", bound=Planner)
 
 
 @dataclass(frozen=True)
-class Load:
+class Workload:
     """The size of a step, as far as its costs depend on it."""
 
     rows: int
@@ -37,10 +38,10 @@ class Cost(NamedTuple):
     operations: float
 
 
-def matmul_cost(matrix: PackedMatrix, load: Load, top_k: int = 1) -> Cost:
+def matmul_cost(matrix: PackedMatrix, workload: Workload, top_k: int = 1) -> Cost:
     shape = matrix.shape
-    share = load.experts / shape.experts if shape.experts else 1
-    return Cost(matrix.name, shape.nbytes * share, 2 * load.rows * top_k * shape.rows * shape.columns)
+    share = workload.experts / shape.experts if shape.experts else 1
+    return Cost(matrix.name, shape.nbytes * share, 2 * workload.rows * top_k * shape.rows * shape.columns)
 
 
 class Mixer(Protocol):
@@ -51,7 +52,7 @@ class Mixer(Protocol):
     def __call__(self, tables: Tables) -> None:
         """Reads its norm's output, and adds its result to the residual stream."""
 
-    def costs(self, load: Load) -> list[Cost]: ...
+    def costs(self, workload: Workload) -> list[Cost]: ...
 
 
 class Mlp(Protocol):
@@ -63,7 +64,7 @@ class Mlp(Protocol):
     def __call__(self, tables: Tables, next_norm: Norm) -> None:
         """Adds its result to the residual stream, and then applies the norm of whatever follows."""
 
-    def costs(self, load: Load) -> list[Cost]: ...
+    def costs(self, workload: Workload) -> list[Cost]: ...
 
 
 class Builder:
@@ -113,17 +114,21 @@ class Builder:
         made: T = self._shared[key]
         return made
 
-    def rows(self, name: str, columns: int, per_row: int = 1) -> Buffer:
-        """float32 rows. Each width has its own buffer, so that its padding stays zero."""
-        nbytes = self.max_rows * per_row * padded(columns) * 4
-        return self.shared((name, columns, per_row), lambda: self.allocate(nbytes))
+    def rows(self, name: str, columns: int, per_row: int = 1, value_bytes: int = 4) -> Buffer:
+        """Rows of floats. Each width has its own buffer, so that its padding stays zero."""
+        nbytes = self.max_rows * per_row * padded(columns) * value_bytes
+        return self.shared((name, columns, nbytes), lambda: self.allocate(nbytes))
 
-    def inputs(self, name: str, reader: PackedMatrix, per_row: int = 1) -> Inputs:
+    def inputs(self, name: str, reader: PackedMatrix) -> Inputs:
         """As `rows`, for the rows that `reader` multiplies."""
-        format, columns, rows = reader.shape.format.inputs, reader.shape.columns, self.max_rows * per_row
+        format, columns, rows = reader.shape.format.inputs, reader.shape.columns, self.max_rows
         return self.shared(
             (name, format, columns, rows), lambda: Inputs.allocate(self.allocate, format, rows, columns)
         )
+
+    def hidden(self, down: PackedMatrix, per_row: int = 1) -> Hidden:
+        key = format, rows, width = down.shape.format.inputs, self.max_rows * per_row, down.shape.columns
+        return self.shared(("hidden", key), lambda: Hidden.allocate(self.allocate, format, rows, width))
 
     def constant(self, key: Hashable, count: int, values: Callable[[], Floats]) -> Buffer:
         """A shared table of `count` floats, which is worked out when the model loads."""

@@ -21,7 +21,7 @@ class Struct:
 
     header: str
     name: str
-    condition: str  # on its members; the compiler checks that the host's idea of it is right
+    members: tuple[tuple[str, int], ...]  # constants as the host assumes them; the compiler checks
 
 
 # In front of the source, kName becomes a constexpr int, NAME a macro, and a Struct a type alias.
@@ -39,7 +39,12 @@ def round_up(value: int, multiple: int) -> int:
 
 def read_sources(kernel_dir: str | None) -> dict[str, str]:
     """The shipped files by base name, with those of `kernel_dir` in their place."""
-    paths = [*SHIPPED.glob("*/*"), *(Path(kernel_dir).iterdir() if kernel_dir else [])]
+    return _read_folder(SHIPPED) | (_read_folder(Path(kernel_dir)) if kernel_dir else {})
+
+
+def _read_folder(folder: Path) -> dict[str, str]:
+    """Files lie in the folder or, as in a copy of kernels/, one level below. The former win."""
+    paths = [path for pattern in ("[!.]*/*", "*") for path in sorted(folder.glob(pattern))]
     return {
         path.name: path.read_text(encoding="utf-8-sig", errors="replace")
         for path in paths
@@ -76,7 +81,7 @@ def assemble(sources: Mapping[str, str], name: str, constants: Constants) -> str
             if struct.header not in included:
                 include(struct.header)
             lines.append(f"using {alias} = {struct.name};")
-            lines.append(f'static_assert({alias}::{struct.condition}, "the size that the host assumes");')
+            lines.extend(f"static_assert({alias}::{member} == {value});" for member, value in struct.members)
     include(f"{name}.cu")
     return "\n".join(lines) + "\n"
 

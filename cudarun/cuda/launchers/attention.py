@@ -6,9 +6,13 @@ from cudarun.cuda.driver.device import Allocate, Buffer
 from cudarun.cuda.driver.launch import Kernels, ceil_div
 from cudarun.cuda.launchers.attention_plan import PREFILL_QUERIES, PREFILL_WARPS, AttentionWork, WorkList
 from cudarun.cuda.launchers.heads import CHUNK_PAGES, Heads
-from cudarun.cuda.launchers.layout import WARP_LANES, Inputs, struct_of
+from cudarun.cuda.launchers.layout import STATIC_SHARED_BYTES, WARP_LANES, Inputs, struct_of
 
+TURNS = 0
+PREFETCH = 0
 _ROPE_WARPS = 4
+_SPAN_TILES = CHUNK_PAGES // 2
+_MOST_STAGES = 6  # the keys and values of three spans
 _MERGE_THREADS = 256
 _FEW_ROWS = 8  # up to here, the merge spreads each row over the GPU
 _LARGE_TILE_BYTES = 20_000  # a decode warp holds half a cache tile in registers
@@ -81,7 +85,8 @@ class AttentionLauncher:
     def _prefill(self, output: Inputs, items: WorkList, partials: Partials) -> None:
         heads, shared_limit = self.heads, self.kernels.device.architecture.shared_limit
         query_bytes = PREFILL_QUERIES * heads.padded_size * 2
-        stages = 4 if 4 * heads.tile_bytes + query_bytes <= shared_limit else 2
+        stage_bytes = _SPAN_TILES * heads.key_tile_bytes
+        stages = min((shared_limit - STATIC_SHARED_BYTES - query_bytes) // stage_bytes, _MOST_STAGES)
         finished = output.buffer if heads.rounds_alone(output.format) else None
         self.kernels.launch(
             "attention_prefill",
@@ -90,12 +95,13 @@ class AttentionLauncher:
                 "Inputs": struct_of(output.format),
                 "kWarps": PREFILL_WARPS,
                 "kStages": stages,
+                "kTakesTurns": TURNS,
             },
             (items.length.capacity * heads.kv_heads, 1),
             PREFILL_WARPS * WARP_LANES,
             *(partials.outputs, partials.softmaxes, finished, *self.cache.arguments, self.queries),
             *(items.entries, items.length.count, float(self.scale)),
-            shared_bytes=stages * heads.tile_bytes + query_bytes,
+            shared_bytes=stages * stage_bytes + query_bytes,
         )
 
     def _decode(self, output: Inputs, qkv: Buffer, work: AttentionWork, partials: Partials) -> None:
@@ -105,6 +111,7 @@ class AttentionLauncher:
             {
                 **self.heads.rope_constants,
                 "Inputs": struct_of(output.format),
+                "kPrefetch": PREFETCH,
                 "kResidentBlocks": resident_decode_blocks(self.heads),
             },
             (items.length.capacity, self.heads.kv_heads),

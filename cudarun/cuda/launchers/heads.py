@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cudarun.cuda.driver.launch import Constants, round_up
-from cudarun.cuda.launchers.layout import SLICE_COLUMNS, padded
+from cudarun.cuda.launchers.layout import padded
 from cudarun.model.formats import InputFormat
+from cudarun.model.formats.base import SLICE_COLUMNS
 from cudarun.protocol import PAGE_TOKENS
 
 CHUNK_PAGES = 4
@@ -54,10 +55,14 @@ class Heads:
         return round_up(self.size, 32)
 
     @property
+    def key_tile_bytes(self) -> int:
+        """The keys of one KV head of one page, with an int8 cache's ranges. The values take no more."""
+        return PAGE_TOKENS * (self.padded_size + 4 if self.int8_cache else 2 * self.padded_size)
+
+    @property
     def tile_bytes(self) -> int:
-        """One KV head of one layer of one page."""
-        elements = self.padded_size + self.size
-        return PAGE_TOKENS * (elements + 4 if self.int8_cache else 2 * elements)
+        """Those and the values."""
+        return self.key_tile_bytes + PAGE_TOKENS * self.size * (1 if self.int8_cache else 2)
 
     @cached_property
     def constants(self) -> Constants:

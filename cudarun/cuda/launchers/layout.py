@@ -6,13 +6,13 @@ from functools import cache
 from cudarun.cuda.driver.device import Allocate, Buffer
 from cudarun.cuda.driver.launch import Struct, ceil_div, round_up
 from cudarun.model.formats import InputFormat, WeightFormat
+from cudarun.model.formats.base import SLICE_COLUMNS, TILE_ROWS
 
 WARP_LANES = 32
 WORD_BYTES = 16  # what one lane loads at a time
 LINE_BYTES = 128
-TILE_ROWS = 16
-SLICE_COLUMNS = 256
-ROW_PADDING = 128  # the rows of every tiling divide this
+STATIC_SHARED_BYTES = 1024  # at most, in a kernel that has dynamic shared memory too
+_ROW_PADDING = 128  # the rows of every tiling divide this, or twice it if the format has wgmma
 
 
 def slices(columns: int) -> int:
@@ -32,8 +32,10 @@ def input_row_bytes(format: InputFormat, columns: int) -> int:
 def struct_of(format: InputFormat | WeightFormat) -> Struct:
     """The format as kernels know it."""
     if isinstance(format, WeightFormat):
-        return Struct(format.header, format.struct, f"kUnitWords == {format.unit_bytes // WORD_BYTES}")
-    return Struct(format.header, format.struct, f"kSliceWords == {format.slice_bytes // WORD_BYTES}")
+        members = {"kUnitWords": format.unit_bytes // WORD_BYTES, "kTerms": format.terms}
+    else:
+        members = {"kSliceWords": format.slice_bytes // WORD_BYTES, "kBlockColumns": format.block_columns}
+    return Struct(format.header, format.struct, tuple(members.items()))
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class MatrixShape:
 
     @property
     def padded_rows(self) -> int:
-        return round_up(self.rows, ROW_PADDING)
+        return round_up(self.rows, _ROW_PADDING * (2 if self.format.has_wgmma else 1))
 
     @property
     def nbytes(self) -> int:

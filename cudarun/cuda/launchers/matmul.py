@@ -1,18 +1,29 @@
-"""The launcher of the matmul kernels."""
+"""The launchers of the matmul kernels."""
 
 from enum import IntEnum
 
 from cudarun.cuda.driver.device import Buffer
-from cudarun.cuda.driver.launch import Kernels, ceil_div
+from cudarun.cuda.driver.launch import Constants, Kernels, ceil_div
 from cudarun.cuda.launchers.layout import WARP_LANES, Inputs, PackedMatrix, Rows, padded, slices, struct_of
 from cudarun.cuda.launchers.routing import Routing
-from cudarun.cuda.launchers.tiling import Tiling, choose_tiling, row_blocks
+from cudarun.cuda.launchers.tilings import Tiling, Wgmma, row_blocks
+from cudarun.cuda.launchers.tuning import choose_tiling
 
 
 class Epilogue(IntEnum):
     STORE = 0  # float32 rows of padded(matrix rows)
     ACCUMULATE = 1  # the same, added to what is there
     SWIGLU = 2  # Inputs for the next matmul, half as wide as the matrix is tall
+    SWIGLU_FLOATS = 3  # the same as float32 rows
+    STORE_BF16 = 4
+
+    @property
+    def is_swiglu(self) -> bool:
+        return self in (Epilogue.SWIGLU, Epilogue.SWIGLU_FLOATS)
+
+
+def count_tokens(rows: Rows, routing: Routing | None) -> int:
+    return rows.capacity * (routing.top_k if routing else 1)
 
 
 def matmul(
@@ -32,35 +43,42 @@ def matmul(
     With experts there is an output row per row and rank. SwiGLU reads an input per row, and the other
     epilogues one per row and rank.
     """
-    shape, swiglu = matrix.shape, epilogue is Epilogue.SWIGLU
-    tokens = rows.capacity * (routing.top_k if routing else 1)
+    shape, architecture, tokens = matrix.shape, kernels.device.architecture, count_tokens(rows, routing)
+    rounds = epilogue is Epilogue.SWIGLU
     assert inputs.format == shape.format.inputs
-    assert isinstance(output, Inputs) == swiglu
-    rounded = output if isinstance(output, Inputs) else Inputs(inputs.format, output)
-    tiling = tiling or choose_tiling(shape, tokens, swiglu, kernels.device.architecture)
+    assert isinstance(output, Inputs) == rounds
+    target = output if isinstance(output, Inputs) else Inputs(inputs.format, output)
+    tiling = tiling or choose_tiling(shape, tokens, epilogue.is_swiglu, architecture)
     groups = ceil_div(tokens, tiling.group_size)
     if routing:  # each expert in use may end on a group of one token
         used = min(tokens, routing.experts)
         groups = used + ((tokens - used) // tiling.group_size if rows.capacity > tiling.group_size else 0)
-    constants = {
+    grid = row_blocks(tiling, shape), groups
+    if isinstance(tiling, Wgmma):
+        grid = min(grid[0] * groups, architecture.multiprocessors * tiling.resident_blocks), 1
+    shared_bytes = tiling.shared_bytes(shape, rounds)
+    constants: Constants = {
         "Weights": struct_of(shape.format),
-        "Outputs": struct_of(rounded.format),
+        "Outputs": struct_of(target.format),
         **tiling.constants,
+        "kGroupSize": tiling.group_size,
+        "kResidentBlocks": tiling.resident_blocks,
+        "kSharedBytes": shared_bytes,
         "kRows": shape.padded_rows,
         "kSlices": slices(shape.columns),
         "kExperts": shape.experts,
-        "kFanOut": routing.top_k if routing and swiglu else 1,
+        "kFanOut": routing.top_k if routing and epilogue.is_swiglu else 1,
         "kEpilogue": epilogue,
-        "kOutputWidth": padded(shape.rows // 2 if swiglu else shape.rows),
+        "kOutputWidth": padded(shape.rows // 2 if epilogue.is_swiglu else shape.rows),
     }
     kernels.launch(
         tiling.kernel,
         constants,
-        (row_blocks(tiling, shape), groups),
+        grid,
         tiling.warps * WARP_LANES,
-        *(rounded.buffer, matrix.buffer, inputs.buffer),
+        *(target.buffer, matrix.buffer, inputs.buffer),
         *((routing.counts, routing.members, routing.capacity) if routing else (rows.count, None, 0)),
         float(scale),
-        shared_bytes=tiling.shared_bytes(shape),
+        shared_bytes=shared_bytes,
         stage=matrix.name,
     )

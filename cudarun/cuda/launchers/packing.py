@@ -1,4 +1,4 @@
-"""Moves checkpoint matrices to the device, in the order that the matmul kernels read."""
+"""Moves checkpoint matrices to the device, in the order that the matmul kernels read, and rounds inputs."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -7,14 +7,33 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.driver.launch import Kernels, ceil_div
-from cudarun.cuda.launchers.layout import WARP_LANES, PackedMatrix, slices, struct_of
+from cudarun.cuda.launchers.layout import WARP_LANES, Inputs, PackedMatrix, Rows, slices, struct_of
 from cudarun.model.tensors import Q8_0, Matrix, RandomMatrix
 
 # pack.cu's kSource
 _SOURCES = {np.dtype(np.float32): 0, np.dtype(np.float16): 1, np.dtype(ml_dtypes.bfloat16): 2, Q8_0: 3}
 _RANDOM = 4
 _PACK_WARPS = 8
+
+
+def round_inputs(
+    kernels: Kernels, target: Inputs, values: Buffer, columns: int, rows: Rows, fan_out: int = 1
+) -> None:
+    """From float32 [rows x fan_out, padded(columns)]."""
+    kernels.launch(
+        "pack_inputs",
+        {
+            "Inputs": struct_of(target.format),
+            "kSlices": slices(columns),
+            "kFanOut": fan_out,
+            "kWarps": _PACK_WARPS,
+        },
+        (ceil_div(rows.capacity * fan_out * slices(columns), _PACK_WARPS), 1),
+        _PACK_WARPS * WARP_LANES,
+        *(target.buffer, values, rows.count),
+    )
 
 
 class Packer:

@@ -19,10 +19,11 @@ class Norm:
 class Mixture:
     """The outputs of each row's experts, which have yet to join the residual stream."""
 
-    outputs: Buffer  # float32 [rows, top_k, padded(hidden)]
+    outputs: Buffer  # [rows, top_k, padded(hidden)]
     gates: Buffer  # float32 [rows, top_k]
     top_k: int
     scale: float
+    bf16: bool = False  # otherwise the outputs are float32
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,11 @@ class Residual:
         # Without overlap: later kernels read the step's tables before they wait.
         self.kernels.launch(
             "embed",
-            {"Weights": struct_of(table.shape.format), "kSlices": slices(self.hidden)},
+            {
+                "Weights": struct_of(table.shape.format),
+                "kHidden": self.hidden,
+                "kSlices": slices(self.hidden),
+            },
             (rows.capacity, 1),
             self.threads,
             *(self.buffer, table.buffer, tokens, slots, last, rows.count, float(scale)),
@@ -66,7 +71,11 @@ class Residual:
         outputs, gates, scale = (adding.outputs, adding.gates, adding.scale) if adding else (None, None, 0)
         self.kernels.launch(
             "add_norm",
-            {**self.constants(norm), "kTopK": adding.top_k if adding else 0},
+            {
+                **self.constants(norm),
+                "kTopK": adding.top_k if adding else 0,
+                "kBf16Outputs": bool(adding and adding.bf16),
+            },
             (rows.capacity, 1),
             self.threads,
             *(norm.output.buffer, self.buffer, norm.weights, outputs, gates, source_rows, rows.count),

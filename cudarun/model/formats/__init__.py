@@ -5,9 +5,10 @@ A weight format is a file here, a header in kernels/formats/, and an entry in th
 
 from cudarun.model.formats.base import InputFormat, WeightFormat
 from cudarun.model.formats.bf16 import BF16_WEIGHTS
+from cudarun.model.formats.int8 import INT8_WEIGHTS
 from cudarun.model.formats.q8_0 import Q8_WEIGHTS
 
 __all__ = ["CACHE_FORMATS", "WEIGHT_FORMATS", "InputFormat", "WeightFormat"]
 
-WEIGHT_FORMATS = {format.name: format for format in (Q8_WEIGHTS, BF16_WEIGHTS)}
+WEIGHT_FORMATS = {format.name: format for format in (INT8_WEIGHTS, Q8_WEIGHTS, BF16_WEIGHTS)}
 CACHE_FORMATS = ("f16", "int8")

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 from cudarun.model.tensors import Matrix
 
+TILE_ROWS = 16
+SLICE_COLUMNS = 256
+
 
 @dataclass(frozen=True)
 class InputFormat:
@@ -15,7 +18,7 @@ class InputFormat:
 
     header: str  # the kernel file that defines `struct`
     struct: str
-    slice_bytes: int  # of 256 columns of one row, with their scales
+    slice_bytes: int  # of one slice of one row, with their scales
     block_columns: int  # how many adjacent columns are rounded together
 
 
@@ -26,8 +29,11 @@ class WeightFormat:
     name: str  # as `load` takes it
     header: str  # the kernel file that defines `struct`
     struct: str
-    unit_bytes: int  # of 16 rows x 256 columns, with their scales
+    unit_bytes: int  # of one slice of one tile, with their scales
     inputs: InputFormat
-    has_dp4a: bool  # whether one token can be multiplied without the tensor cores
     # The values with which the CPU runner multiplies, in float32.
     round: Callable[[Matrix], NDArray[np.float32]] = field(repr=False)
+    terms: int = 1  # that a unit adds to each output
+    has_dp4a: bool = False  # whether one token can be multiplied without the tensor cores
+    has_wgmma: bool = False  # whether gemm_wgmma.cu reads it
+    bf16_expert_outputs: bool = False  # halves their traffic, and loses far less than 8-bit inputs do

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cudarun.model.formats.base import InputFormat, WeightFormat
+from cudarun.model.formats.base import SLICE_COLUMNS, TILE_ROWS, InputFormat, WeightFormat
 from cudarun.model.tensors import Q8_0, Q8_BLOCK, Matrix, RandomMatrix, to_float32
 
 _CHUNK_VALUES = 1 << 16  # temporaries of this size stay in the CPU's cache
@@ -42,13 +42,13 @@ def round_to_q8_0(matrix: Matrix) -> NDArray[np.float32]:
 
 
 Q8_INPUTS = InputFormat(
-    header="inputs_q8.cuh", struct="Q8Inputs", slice_bytes=256 + 8 * 4, block_columns=Q8_BLOCK
+    header="inputs_q8.cuh", struct="Q8Inputs", slice_bytes=SLICE_COLUMNS + 8 * 4, block_columns=Q8_BLOCK
 )
 Q8_WEIGHTS = WeightFormat(
     name="q8_0",
     header="format_q8.cuh",
     struct="Q8Weights",
-    unit_bytes=16 * (256 + 8 * 2),
+    unit_bytes=TILE_ROWS * (SLICE_COLUMNS + 8 * 2),
     inputs=Q8_INPUTS,
     has_dp4a=True,
     round=round_to_q8_0,

@@ -1,0 +1,85 @@
+"""The launcher of a SwiGLU network: two matmuls, and the rounding of the rows between them."""
+
+from dataclasses import dataclass, replace
+
+from cudarun.cuda.driver.device import Allocate, Buffer
+from cudarun.cuda.driver.launch import Kernels
+from cudarun.cuda.launchers.layout import Inputs, PackedMatrix, Rows, padded
+from cudarun.cuda.launchers.matmul import Epilogue, count_tokens, matmul
+from cudarun.cuda.launchers.packing import round_inputs
+from cudarun.cuda.launchers.routing import Routing
+from cudarun.cuda.launchers.tilings import TILE_OUTPUTS, InputPath, SplitK
+from cudarun.cuda.launchers.tuning import choose_tiling, fits, may_leave_unrounded
+from cudarun.model.formats import InputFormat
+
+
+@dataclass(frozen=True)
+class Hidden:
+    """The rows between SwiGLU and the down matmul."""
+
+    rounded: Inputs
+    floats: Buffer  # for when SwiGLU's thread blocks hold less than a block of the format
+    width: int
+
+    @classmethod
+    def allocate(cls, allocate: Allocate, format: InputFormat, rows: int, width: int) -> "Hidden":
+        floats = allocate(rows * padded(width) * 4 if may_leave_unrounded(format) else 0)
+        return cls(Inputs.allocate(allocate, format, rows, width), floats, width)
+
+
+def swiglu(
+    kernels: Kernels,
+    hidden: Hidden,
+    gate_up: PackedMatrix,
+    inputs: Inputs,
+    rows: Rows,
+    routing: Routing | None = None,
+    *,
+    must_round: bool = True,
+) -> bool:
+    """Returns whether the result is in `hidden.rounded`. If not, it is in `hidden.floats`."""
+    tiling = choose_tiling(gate_up.shape, count_tokens(rows, routing), True, kernels.device.architecture)
+    if tiling.tiles_at_once * TILE_OUTPUTS % hidden.rounded.format.block_columns == 0:
+        matmul(kernels, hidden.rounded, gate_up, inputs, rows, Epilogue.SWIGLU, routing=routing)
+        return True
+    matmul(kernels, hidden.floats, gate_up, inputs, rows, Epilogue.SWIGLU_FLOATS, routing=routing)
+    if must_round:
+        round_inputs(
+            kernels, hidden.rounded, hidden.floats, hidden.width, rows, routing.top_k if routing else 1
+        )
+    return must_round
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    """A SwiGLU network, dense or by expert. Whichever kernel rounds its hidden rows gives the same bits."""
+
+    kernels: Kernels
+    gate_up: PackedMatrix
+    down: PackedMatrix
+    hidden: Hidden
+    epilogue: Epilogue
+    scale: float = 1.0
+    routing: Routing | None = None
+
+    def __call__(self, output: Buffer, inputs: Inputs, rows: Rows) -> None:
+        kernels, routing, hidden, shape = self.kernels, self.routing, self.hidden.rounded, self.down.shape
+        architecture, tokens = kernels.device.architecture, count_tokens(rows, routing)
+        tiling = choose_tiling(shape, tokens, False, architecture)
+        # Every thread block of the down matmul would round its tokens again, so they have to be few.
+        rounding = replace(tiling, input_path=InputPath.ROUNDED) if isinstance(tiling, SplitK) else None
+        can_round = rounding and (routing or tokens == 1) and fits(rounding, shape, False, architecture)
+        if not swiglu(kernels, self.hidden, self.gate_up, inputs, rows, routing, must_round=not can_round):
+            assert rounding
+            tiling, hidden = rounding, replace(hidden, buffer=self.hidden.floats)
+        matmul(
+            kernels,
+            output,
+            self.down,
+            hidden,
+            rows,
+            self.epilogue,
+            scale=self.scale,
+            routing=routing,
+            tiling=tiling,
+        )

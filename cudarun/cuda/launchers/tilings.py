@@ -1,0 +1,157 @@
+"""The matmul kernels, each with the shape of its thread blocks."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from cudarun.cuda.driver.launch import Constants, ceil_div
+from cudarun.cuda.launchers.layout import WARP_LANES, WORD_BYTES, MatrixShape, slices
+from cudarun.model.formats.base import TILE_ROWS
+
+MMA_TOKENS = 8  # of one mma.sync
+TEAM_WARPS = 4  # of one wgmma
+TILE_OUTPUTS = TILE_ROWS // 2  # of SwiGLU, whose rows come in pairs
+
+
+def _staged_bytes(tokens: int, tiles: int) -> int:
+    """SwiGLU's outputs on their way to being rounded. See writer.cuh."""
+    return tokens * (tiles * TILE_OUTPUTS * 4 + WORD_BYTES)
+
+
+def _odd_words(nbytes: int) -> int:
+    """A stride that spreads rows over the banks of shared memory."""
+    return nbytes | WORD_BYTES
+
+
+class InputPath(IntEnum):
+    """See split_k.cuh."""
+
+    IN_PLACE = 0
+    COPIED = 1
+    ROUNDED = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitK:
+    """See split_k.cuh. A group of one token is the dp4a kernel."""
+
+    group_size: int
+    tiles: int
+    warps: int
+    depth: int  # how many units a warp has in flight
+    resident_blocks: int = 1
+    input_path: InputPath = InputPath.IN_PLACE
+
+    @property
+    def kernel(self) -> str:
+        return "gemv_dp4a" if self.group_size == 1 else "gemm_split_k"
+
+    @property
+    def tiles_at_once(self) -> int:
+        return self.tiles
+
+    @property
+    def constants(self) -> Constants:
+        return {
+            "kTiles": self.tiles,
+            "kWarps": self.warps,
+            "kDepth": self.depth,
+            "kInputPath": self.input_path,
+        }
+
+    def shared_bytes(self, shape: MatrixShape, rounds: bool) -> int:
+        """Every unit's terms, perhaps the inputs, and if it `rounds` SwiGLU's outputs, those."""
+        mmas, row_slices = ceil_div(self.group_size, MMA_TOKENS), slices(shape.columns)
+        tokens, lanes = (1, WARP_LANES // 4) if self.group_size == 1 else (mmas * MMA_TOKENS, WARP_LANES)
+        terms = mmas * self.tiles * row_slices * shape.format.terms * lanes * WORD_BYTES
+        inputs = tokens * _odd_words(row_slices * shape.format.inputs.slice_bytes)
+        shares_inputs = self.input_path != InputPath.IN_PLACE
+        return terms + inputs * shares_inputs + _staged_bytes(mmas * MMA_TOKENS, self.tiles) * rounds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiled:
+    """See gemm_tiled.cu."""
+
+    group_size: int
+    warp_tiles: int
+    stages: int = 2
+    resident_blocks: int = 1
+    passes: int = 1
+    kernel = "gemm_tiled"
+    warps = 4
+
+    @property
+    def tiles_at_once(self) -> int:
+        return self.warps * self.warp_tiles
+
+    @property
+    def tiles(self) -> int:
+        return self.tiles_at_once * self.passes
+
+    @property
+    def constants(self) -> Constants:
+        return {
+            "kWarps": self.warps,
+            "kWarpTiles": self.warp_tiles,
+            "kStages": self.stages,
+            "kPasses": self.passes,
+        }
+
+    def shared_bytes(self, shape: MatrixShape, rounds: bool) -> int:
+        """SwiGLU's outputs reuse a stage."""
+        inputs = self.group_size * _odd_words(shape.format.inputs.slice_bytes)
+        return self.stages * (self.tiles_at_once * shape.format.unit_bytes + inputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wgmma:
+    """See gemm_wgmma.cu. Its thread blocks stay, and take one job after another."""
+
+    group_size: int
+    teams: int
+    warp_tiles: int
+    stages: int
+    resident_blocks: int = 1
+    takes_turns: bool = False
+    fence: bool = True
+    kernel = "gemm_wgmma"
+
+    @property
+    def warps(self) -> int:
+        return (self.teams + 1) * TEAM_WARPS
+
+    @property
+    def tiles(self) -> int:
+        return self.teams * TEAM_WARPS * self.warp_tiles
+
+    @property
+    def tiles_at_once(self) -> int:
+        return self.tiles
+
+    @property
+    def constants(self) -> Constants:
+        return {
+            "kTeams": self.teams,
+            "kWarpTiles": self.warp_tiles,
+            "kStages": self.stages,
+            "kTakesTurns": self.takes_turns,
+            "kFence": self.fence,
+        }
+
+    def shared_bytes(self, shape: MatrixShape, rounds: bool) -> int:
+        """The size of the kernel's struct Shared."""
+        block_columns = shape.format.inputs.block_columns
+        weights = self.tiles * shape.format.unit_bytes // 2
+        tokens = self.group_size * block_columns + max(self.group_size, 16) * 4
+        barriers, job = 2 * 8, WORD_BYTES + self.group_size * 4
+        jobs = ceil_div(self.stages, 2 * slices(shape.columns)) + 1
+        staged = _staged_bytes(min(self.group_size, 32), self.tiles) if rounds else WORD_BYTES
+        return self.stages * (weights + tokens + barriers) + jobs * job + staged
+
+
+Tiling = SplitK | Tiled | Wgmma
+
+
+def row_blocks(tiling: Tiling, shape: MatrixShape) -> int:
+    """How many thread blocks share the matrix's rows, for each group of tokens."""
+    return shape.padded_rows // TILE_ROWS // tiling.tiles

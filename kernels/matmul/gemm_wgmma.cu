@@ -1,0 +1,290 @@
+// Multiplies many tokens by an int8 matrix or by their experts, with Hopper's wgmma. See
+// matmul.cuh.
+//
+// A job is kBlockTiles tiles times a group of tokens, and the thread blocks take the jobs in turn.
+// A job has a step for each block of 128 columns, and each step passes through one of kStages
+// stages of shared memory. The warps have different roles, and meet only at each stage's two
+// barriers:
+//   kTeams teams of four warps  multiply. Each warp owns kWarpTiles tiles, for all the tokens.
+//   one warp                    copies weights, and tells the teams what each job is.
+//   two warps                   gather the tokens.
+// The copiers run ahead into the next job while the teams write their results.
+#include "ptx_hopper.cuh"
+#include "writer.cuh"
+
+constexpr int kTeamWarps = 4;
+constexpr int kMultiplyingWarps = kTeams * kTeamWarps;
+constexpr int kGatherThreads = 64;
+constexpr int kBlockTiles = kMultiplyingWarps * kWarpTiles;
+constexpr int kRowBlocks = kRows / kTileRows / kBlockTiles;
+constexpr int kSteps = 2 * kSlices;
+constexpr int kBlockWords = Weights::kBlockWords;
+constexpr int kJobsInFlight = (kStages + kSteps - 1) / kSteps + 1;
+constexpr int kStagedTokens = kGroupSize < 32 ? kGroupSize : 32;  // SwiGLU rounds these at a time
+// The jobs that run together cover this many groups, so L2 serves both their weights and their
+// tokens.
+constexpr int kBandGroups = 8;
+
+enum NamedBarrier { kAllTeams = 1, kFirstTurn };
+
+using BlockWriter = Writer<kBlockTiles, kStagedTokens, kMultiplyingWarps * 32>;
+
+struct Stage {
+  int4 weights[kTeams][kWarpTiles][kTeamWarps][kBlockWords];  // a wgmma reads kTeamWarps of these
+  int4 tokens[kGroupSize][8];
+};
+
+struct __align__(16) StageScales {
+  unsigned weights[kBlockTiles][8];  // a pair for each quad
+  float tokens[kGroupSize < 16 ? 16 : kGroupSize];
+};
+
+struct __align__(16) Job {
+  Group group;
+  int first_tile;
+};
+
+struct __align__(16) SharedJob {
+  Job job;
+  int members[kGroupSize];
+};
+
+struct Shared {
+  Stage stages[kStages];
+  StageScales scales[kStages];
+  SharedJob jobs[kJobsInFlight];
+  Barrier full[kStages];
+  Barrier empty[kStages];
+  float staged[kEpilogue == kSwiGlu ? kStagedTokens * BlockWriter::kStagedStride : 4];
+};
+
+static_assert(sizeof(Shared) == kSharedBytes, "the size that the host assumes");
+
+// Each role's place in the ring of stages.
+struct Ring {
+  int stage = 0;
+  int lap = 0;
+
+  __device__ __forceinline__ void advance() {
+    lap += stage == kStages - 1;
+    stage = stage == kStages - 1 ? 0 : stage + 1;
+  }
+};
+
+__device__ __forceinline__ Job find_job(const int* counts, int groups, int index) {
+  const int first_group = index / (kBandGroups * kRowBlocks) * kBandGroups;
+  const unsigned width = min(groups - first_group, kBandGroups);
+  const unsigned in_band = index - first_group * kRowBlocks;
+  return {Groups(counts).find(first_group + in_band % width),
+          static_cast<int>(in_band / width) * kBlockTiles};
+}
+
+// One warp. It does not wait for the previous kernel, so the first stages fill while that one runs.
+__device__ __forceinline__ void copy_weights(Shared& shared, const Operands& operands, int groups) {
+  static_assert(kBlockTiles <= 16, "two lanes copy a tile's scales, and one of them its values");
+  const int tile = lane_index() / 2;
+  const bool copies = tile < kBlockTiles;
+  const int warp = tile / kWarpTiles;
+  Ring ring;
+  for (int index = blockIdx.x, turn = 0; index < groups * kRowBlocks; index += gridDim.x, ++turn) {
+    const Job job = find_job(operands.counts, groups, index);
+    const int4* units = tile_weights(operands, job.group, job.first_tile + tile);
+#pragma unroll 1
+    for (int step = 0; step < kSteps; ++step, ring.advance()) {
+      wait_for_phase(&shared.empty[ring.stage], ring.lap - 1);
+      Barrier* full = &shared.full[ring.stage];
+      if (step == 0) {
+        SharedJob& told = shared.jobs[turn % kJobsInFlight];
+        if (lane_index() == 0) told.job = job;
+        const int* members =
+            operands.members + job.group.expert * operands.capacity + job.group.first;
+        for (int token = lane_index(); kExperts > 0 && token < job.group.size; token += 32) {
+          copy_scalar_async(&told.members[token], members + token);
+        }
+      }
+      if (lane_index() == 0) arrive_expecting(full, sizeof(Stage::weights));
+      const int4* unit = units + step / 2 * kUnitWords;
+      if (copies) {
+        const int word = lane_index() % 2;
+        copy_async(reinterpret_cast<int4*>(shared.scales[ring.stage].weights[tile]) + word,
+                   unit + 2 * kBlockWords + step % 2 * 2 + word);
+      }
+      arrive_after_copies(full);
+      if (copies && lane_index() % 2 == 0) {
+        copy_bulk(shared.stages[ring.stage]
+                      .weights[warp / kTeamWarps][tile % kWarpTiles][warp % kTeamWarps],
+                  unit + step % 2 * kBlockWords, kBlockWords * 16, full);
+      }
+    }
+  }
+}
+
+// Orders the tokens' scales so that a lane finds those of its four tokens in two columns in one
+// word.
+__device__ __forceinline__ int scale_slot(int token) {
+  return token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
+}
+
+// Two warps. Eight threads take a token's block, and put its words in the order of the weights.
+__device__ __forceinline__ void gather_tokens(Shared& shared, const Operands& operands,
+                                              int groups) {
+  constexpr int kValueRounds = kGroupSize / 8;
+  constexpr int kScaleRounds = (kGroupSize + kGatherThreads - 1) / kGatherThreads;
+  const int thread = threadIdx.x % kGatherThreads;
+  const int token = thread / 8;
+  const int word = thread % 8;
+  const int place = (word % 2 * 4 + word / 2) ^ token;
+  Ring ring;
+  for (int index = blockIdx.x; index < groups * kRowBlocks; index += gridDim.x) {
+    const Group group = find_job(operands.counts, groups, index).group;
+    int value_rows[kValueRounds];
+    int scale_rows[kScaleRounds];
+#pragma unroll
+    for (int round = 0; round < kValueRounds; ++round) {
+      value_rows[round] = input_offset(member(operands, group, round * 8 + token));
+    }
+#pragma unroll
+    for (int round = 0; round < kScaleRounds; ++round) {
+      scale_rows[round] = input_offset(member(operands, group, round * kGatherThreads + thread));
+    }
+    wait_for_previous_kernel();
+#pragma unroll 1
+    for (int step = 0; step < kSteps; ++step, ring.advance()) {
+      wait_for_phase(&shared.empty[ring.stage], ring.lap - 1);
+      const int4* values = operands.inputs + step * 8 + word;
+#pragma unroll
+      for (int round = 0; round < kValueRounds; ++round) {
+        copy_async(&shared.stages[ring.stage].tokens[round * 8 + token][place],
+                   values + value_rows[round], round * 8 < group.size - token);
+      }
+#pragma unroll
+      for (int round = 0; round < kScaleRounds; ++round) {
+        const float* row = reinterpret_cast<const float*>(operands.inputs + scale_rows[round]);
+        copy_scalar_async(
+            shared.scales[ring.stage].tokens + round * kGatherThreads + scale_slot(thread),
+            row + Inputs::scale_offset(kSlices, step),
+            round * kGatherThreads < group.size - thread);
+      }
+      arrive_after_copies(&shared.full[ring.stage]);
+    }
+  }
+}
+
+// Adds one step to one of the warp's tiles. With kTakesTurns the teams use the tensor cores in
+// turn, so that one scales its dot products while the next one's are worked out.
+template <int kColumns>
+__device__ __forceinline__ void multiply_step(float4 (&totals)[kColumns], const Stage& stage,
+                                              const StageScales& scales, int team, int tile) {
+  const Operand rows = Operand::describe<64>(stage.weights[team][tile], kBlockWords / 2 * 16);
+  const Operand tokens = Operand::describe<128>(stage.tokens, 8 * sizeof(stage.tokens[0]));
+  int4 dots[kColumns];
+  if (kTakesTurns) meet_at(kFirstTurn + team, 2 * kTeamWarps * 32);
+  begin_wgmma(dots);
+#pragma unroll
+  for (int k = 0; k < 4; ++k) {
+    wgmma_int8(dots, rows.advance(k / 2 * 512 + k % 2 * 32), tokens.advance(k * 32), k > 0);
+  }
+  commit_wgmma();
+  if (kTakesTurns) pass_by(kFirstTurn + (team + 1) % kTeams, 2 * kTeamWarps * 32);
+  const unsigned weight_scales = scales.weights[warp_index() * kWarpTiles + tile][quad_index()];
+  wait_for_wgmma(dots);
+#pragma unroll
+  for (int column = 0; column < kColumns; ++column) {
+    const float4 four =
+        reinterpret_cast<const float4*>(scales.tokens)[column / 2 * 4 + quad_lane()];
+    Weights::add_term(totals[column], Weights::to_term(dots[column], weight_scales),
+                      column % 2 ? four.z : four.x, column % 2 ? four.w : four.y);
+  }
+}
+
+template <int kColumns>
+__device__ __forceinline__ void write_job(Shared& shared, const Operands& operands,
+                                          const SharedJob& told,
+                                          const float4 (&totals)[kWarpTiles][kColumns]) {
+  constexpr int kStagedColumns = kStagedTokens / 8;
+  const Job job = told.job;
+#pragma unroll
+  for (int first = 0; first < kColumns * 8; first += kStagedTokens) {
+    if (first >= job.group.size) break;
+    const Group group = {job.group.expert, job.group.first + first, job.group.size - first};
+    const BlockWriter writer = {operands, group, told.members + first};
+    if (kEpilogue == kSwiGlu) meet_at(kAllTeams, kMultiplyingWarps * 32);
+#pragma unroll
+    for (int i = 0; i < kStagedColumns * kWarpTiles; ++i) {
+      const int column = i / kWarpTiles;
+      writer.put(shared.staged, job.first_tile, warp_index() * kWarpTiles + i % kWarpTiles, column,
+                 totals[i % kWarpTiles][first / 8 + column]);
+    }
+    if (kEpilogue == kSwiGlu) {
+      meet_at(kAllTeams, kMultiplyingWarps * 32);
+      writer.round_staged(shared.staged, job.first_tile);
+    }
+  }
+}
+
+// An expert's last group is often small, so each width of wgmma has its own code.
+template <int kColumns>
+__device__ __forceinline__ void multiply_job(Shared& shared, const Operands& operands,
+                                             const SharedJob& told, int tokens, int team,
+                                             Ring& ring) {
+  if constexpr (kExperts > 0 && kColumns * 8 > kStagedTokens) {
+    if (tokens <= kColumns * 4)
+      return multiply_job<kColumns / 2>(shared, operands, told, tokens, team, ring);
+  }
+  float4 totals[kWarpTiles][kColumns] = {};
+#pragma unroll 1
+  for (int step = 0; step < kSteps; ++step, ring.advance()) {
+    wait_for_phase(&shared.full[ring.stage], ring.lap);
+    if (kFence) publish_to_wgmma();
+#pragma unroll
+    for (int tile = 0; tile < kWarpTiles; ++tile) {
+      multiply_step(totals[tile], shared.stages[ring.stage], shared.scales[ring.stage], team, tile);
+    }
+    __syncwarp();
+    if (lane_index() == 0) arrive(&shared.empty[ring.stage]);
+  }
+  write_job(shared, operands, told, totals);
+}
+
+__device__ __forceinline__ void multiply_jobs(Shared& shared, const Operands& operands, int groups,
+                                              int team) {
+  if (kTakesTurns && team == kTeams - 1) pass_by(kFirstTurn, 2 * kTeamWarps * 32);
+  Ring ring;
+  for (int index = blockIdx.x, turn = 0; index < groups * kRowBlocks; index += gridDim.x, ++turn) {
+    wait_for_phase(&shared.full[ring.stage], ring.lap);
+    const SharedJob& told = shared.jobs[turn % kJobsInFlight];
+    const int tokens = same_in_warp(told.job.group.size);
+    multiply_job<kGroupSize / 8>(shared, operands, told, tokens, team, ring);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__((kTeams + 1) * kTeamWarps * 32, kResidentBlocks)
+    gemm_wgmma(void* output, const int4* weights, const int4* inputs, const int* counts,
+               const int* members, int capacity, float scale) {
+  // Two teams with 128 tokens need the registers that the copiers can spare.
+  constexpr bool kMovesRegisters = kTeams == 2 && kWarpTiles * kGroupSize > 128;
+  const Operands operands = {output, weights, inputs, counts, members, capacity, scale};
+  Shared& shared = *reinterpret_cast<Shared*>(aligned_shared());
+  if (threadIdx.x < kStages) {
+    init_barrier(&shared.full[threadIdx.x], 1 + 32 + kGatherThreads);
+    init_barrier(&shared.empty[threadIdx.x], kMultiplyingWarps);
+  }
+  __syncthreads();
+  if (kWaitsForRouting) wait_for_previous_kernel();
+  let_next_kernel_start();
+  const int groups = same_in_warp(Groups(counts).count());
+  const int warp = same_in_warp(warp_index());
+  if (warp < kMultiplyingWarps) {
+    if (kMovesRegisters) grow_registers<224>();
+    multiply_jobs(shared, operands, groups, warp / kTeamWarps);
+  } else {
+    if (kMovesRegisters) shrink_registers<56>();
+    if (warp < kMultiplyingWarps + kGatherThreads / 32) {
+      gather_tokens(shared, operands, groups);
+    } else if (warp == kMultiplyingWarps + kGatherThreads / 32) {
+      copy_weights(shared, operands, groups);
+    }
+    commit_copies();
+    wait_for_copies<0>();
+  }
+}

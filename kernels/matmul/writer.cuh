@@ -1,0 +1,88 @@
+// How a matmul's results leave a thread block: the epilogues of matmul.cuh.
+#pragma once
+#include "matmul.cuh"
+
+__device__ __forceinline__ float swiglu(float gate, float up) {
+  return gate * fast_reciprocal(1.f + fast_exp2(-gate * kLog2E)) * up;
+}
+
+// Lists the output rows of a group's tokens in shared memory. A barrier must come before their use.
+__device__ __forceinline__ const int* share_members(const Operands& operands, const Group& group) {
+  constexpr int kPaddedTokens = (kGroupSize + 7) / 8 * 8;
+  __shared__ __align__(8) int rows[kPaddedTokens];
+  if (kExperts > 0 && threadIdx.x < kPaddedTokens) {
+    rows[threadIdx.x] = member(operands, group, threadIdx.x);
+  }
+  return rows;
+}
+
+// Writes the results of kBlockTiles adjacent tiles for up to kTokens tokens. Those of kSwiGlu pass
+// through shared memory, because the outputs that are rounded together span several tiles.
+template <int kBlockTiles, int kTokens, int kBlockThreads>
+struct Writer {
+  static_assert(kEpilogue != kSwiGlu || kBlockTiles * 8 % Outputs::kBlockColumns == 0,
+                "whole blocks of outputs");
+  static constexpr int kStagedStride = kBlockTiles * 8 + 4;
+  static constexpr int kPaddedTokens = (kTokens + 7) / 8 * 8;
+
+  const Operands& operands;
+  Group group;
+  const int* members;  // in shared memory
+
+  // The output row of token `token + more`. A constant `more` becomes part of the instruction.
+  template <class T>
+  __device__ __forceinline__ T* output_row(int stride, int token, int more = 0) const {
+    T* first = static_cast<T*>(operands.output);
+    if (kExperts > 0) return first + static_cast<long long>((members + token)[more]) * stride;
+    return first + static_cast<long long>(group.first + token) * stride + more * stride;
+  }
+
+  // Takes a lane's sums for one tile and one column of 8 tokens. `tile` counts from the thread
+  // block's `first_tile`, and `staged` is [kPaddedTokens, kStagedStride].
+  __device__ __forceinline__ void put(float* staged, int first_tile, int tile, int column,
+                                      const float4& sum) const {
+    const int token = quad_lane() * 2;
+    const int pair = (first_tile + tile) * 8 + quad_index();  // of rows
+#pragma unroll
+    for (int odd = 0; odd < 2; ++odd) {
+      const int more = column * 8 + odd;
+      const bool live = more < group.size - token;
+      const float2 rows = odd ? float2{sum.y, sum.w} : float2{sum.x, sum.z};
+      const float2 scaled = {rows.x * operands.scale, rows.y * operands.scale};
+      if (kEpilogue == kStore) {
+        store_if(live, output_row<float2>(kOutputWidth / 2, token, more) + pair, scaled);
+      } else if (kEpilogue == kAccumulate) {
+        add_if(live, output_row<float2>(kOutputWidth / 2, token, more) + pair, scaled);
+      } else if (kEpilogue == kStoreBf16) {
+        store_if(live, output_row<unsigned>(kOutputWidth / 2, token, more) + pair,
+                 pack_bf16(scaled.x, scaled.y));
+      } else if (kEpilogue == kSwiGluFloats) {
+        store_if(live, output_row<unsigned>(kOutputWidth, token, more) + pair,
+                 __float_as_uint(swiglu(rows.x, rows.y)));
+      } else {
+        staged[(token + more) * kStagedStride + tile * 8 + quad_index()] = swiglu(rows.x, rows.y);
+      }
+    }
+  }
+
+  // For kSwiGlu, the first kBlockThreads threads call this, after their puts and a barrier.
+  __device__ __forceinline__ void round_staged(const float* staged, int first_tile) const {
+    constexpr int kOutputSlices = kOutputWidth / kSliceColumns;
+#pragma unroll
+    for (int first = 0; first < kPaddedTokens * kBlockTiles; first += kBlockThreads) {
+      if (first + warp_index() * 32 >= min(group.size, kTokens) * kBlockTiles) break;
+      const int token = (first + threadIdx.x) / kBlockTiles;
+      const int tile = (first + threadIdx.x) % kBlockTiles;
+      int4* row = output_row<int4>(kInputRowWords<Outputs, kOutputSlices>, token);
+      Outputs::store(row, kOutputSlices, (first_tile + tile) * 8,
+                     load_octet(staged + token * kStagedStride + tile * 8), token < group.size);
+    }
+  }
+
+  // The whole thread block calls this after its last put.
+  __device__ __forceinline__ void finish(const float* staged, int first_tile) const {
+    if (kEpilogue != kSwiGlu) return;
+    __syncthreads();
+    round_staged(staged, first_tile);
+  }
+};
