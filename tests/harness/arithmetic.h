@@ -85,10 +85,75 @@ struct Product {
     rows[g + 8][t + 4] = a.w;
     columns[g][t] = b0;
     columns[g][t + 4] = b1;
+    put_start(lane, start);
+  }
+
+  void put_start(int lane, int4 start) {
+    const int g = lane / 4;
+    const int t = lane % 4;
     sums[g][2 * t] = start.x;
     sums[g][2 * t + 1] = start.y;
     sums[g + 8][2 * t] = start.z;
     sums[g + 8][2 * t + 1] = start.w;
+  }
+
+  void multiply_int8(int4 (&fragments)[32]) const {
+    multiply<int8_t, int>(fragments, [](int8_t byte) { return byte; });
+  }
+
+  void multiply_bf16(int4 (&fragments)[32]) const {
+    multiply<uint16_t, float>(fragments, [](uint16_t half) { return from_bf16(half); });
+  }
+
+  // The order of k cannot show, as the products add up exactly. They span 2^-48 to 2^32, too much
+  // for one double, so `high` gathers multiples of 2^-8 and `low` what it rounds away.
+  void multiply_f16(int4 (&fragments)[32]) const {
+    uint16_t a_bits[16 * 16], b_bits[8 * 16];
+    std::memcpy(a_bits, rows, sizeof rows);
+    std::memcpy(b_bits, columns, sizeof columns);
+    double a[16 * 16];
+    float b_columns[8 * 16];
+    for (int i = 0; i < 16 * 16; ++i) a[i] = from_f16(a_bits[i]);
+    for (int i = 0; i < 8 * 16; ++i) b_columns[i] = from_f16(b_bits[i]);
+
+    typedef double Row __attribute__((vector_size(8 * sizeof(double))));
+    constexpr double kOffset = 0x1.8p44;
+    Row b[16];
+    for (int k = 0; k < 16; ++k) {
+      const float* p = b_columns + k;
+      b[k] = Row{p[0], p[16], p[32], p[48], p[64], p[80], p[96], p[112]};
+    }
+    double highs[16 * 8], lows[16 * 8];
+    for (int row = 0; row < 16; ++row) {
+      Row high = Row{} + kOffset, low = {};
+      for (int k = 0; k < 16; ++k) {
+        const Row term = a[row * 16 + k] * b[k];
+        const Row next = high + term;
+        low += term - (next - high);
+        high = next;
+      }
+      std::memcpy(highs + row * 8, &high, sizeof high);
+      std::memcpy(lows + row * 8, &low, sizeof low);
+    }
+
+    int d[16 * 8];
+    std::memcpy(d, sums, sizeof sums);
+    for (int i = 0; i < 16 * 8; ++i) {
+      const double low = lows[i] == lows[i] ? lows[i] : 0;  // an infinite term leaves NaN there
+      const double total = highs[i] - kOffset + low;
+      const float sum = total + bit_cast<float>(d[i]);
+      const int bits = sum == sum ? bit_cast<int>(sum) : INT32_MAX;
+      d[i] = total == 0 ? d[i] : bits;
+    }
+    hand_out(d, fragments);
+  }
+
+ private:
+  static void hand_out(const int* d, int4 (&fragments)[32]) {
+    for (int lane = 0; lane < 32; ++lane) {
+      const int* top = d + 2 * lane;
+      fragments[lane] = {top[0], top[1], top[64], top[65]};
+    }
   }
 
   // Adds up each element's products in floats, in the order of k, and then its start value.
@@ -112,17 +177,13 @@ struct Product {
       for (int row = 0; row < 16; ++row) total[row] += a[row * kDepth + k] * b_row;
     }
 
-    int d[16][8];
+    int d[16 * 8];
     for (int row = 0; row < 16; ++row) {
       for (int column = 0; column < 8; ++column) {
         const Sum start = bit_cast<Sum>(sums[row][column]);
-        d[row][column] = bit_cast<int>(start + static_cast<Sum>(total[row][column]));
+        d[row * 8 + column] = bit_cast<int>(start + static_cast<Sum>(total[row][column]));
       }
     }
-    for (int lane = 0; lane < 32; ++lane) {
-      const int* top = &d[lane / 4][lane % 4 * 2];
-      const int* bottom = &d[lane / 4 + 8][lane % 4 * 2];
-      fragments[lane] = {top[0], top[1], bottom[0], bottom[1]};
-    }
+    hand_out(d, fragments);
   }
 };

@@ -17,12 +17,13 @@ COMMON_FLAGS = (
     "-fno-strict-aliasing -fwrapv -fsigned-char -fno-math-errno -fno-exceptions -fno-stack-protector "
     "-fcf-protection=none -fno-asynchronous-unwind-tables"
 )
-RUNTIME_FLAGS = "-O3 -fno-semantic-interposition -fno-trapping-math -lrt"
+RUNTIME_FLAGS = "-O3 -fno-semantic-interposition -fno-trapping-math -DHARNESS_HAS_WGMMA=1 -lrt"
 KERNEL_FLAGS = (
     "-O1 -fwhole-program -nostdlib -fsanitize=alignment,bounds -fno-sanitize-recover=all "
     "-Werror=return-type -Wno-narrowing -fmax-errors=5"
 )
-PTX_HEADER = re.compile(r"^// begin ptx\.cuh$.*?^// end ptx\.cuh$", re.MULTILINE | re.DOTALL)
+PTX_HEADER = re.compile(r"^// begin (ptx\w*)\.cuh$.*?^// end \1\.cuh$", re.MULTILINE | re.DOTALL)
+TWINS = {"ptx": "runtime.h", "ptx_barriers": "ptx_barriers.h", "ptx_hopper": "ptx_hopper.h"}
 
 
 class KernelInfo(ctypes.Structure):
@@ -84,7 +85,7 @@ def load_launch():
     launch.argtypes = [
         ctypes.POINTER(KernelInfo),
         ctypes.c_char_p,
-        *[ctypes.c_int] * 4,
+        *[ctypes.c_int] * 5,
         *[ctypes.c_bool] * 2,
         ctypes.c_double,
     ]
@@ -92,9 +93,19 @@ def load_launch():
     return launch
 
 
-def load_kernel(source, entry):
-    """Builds `entry` with the twins in the place of ptx.cuh, keeping the source's line numbers."""
-    source = PTX_HEADER.sub(lambda header: "\n" * header[0].count("\n"), source)
+def _with_twins(source):
+    """Replaces the outermost ptx headers, keeping line numbers. Their twins nest as they do."""
+    return PTX_HEADER.sub(lambda found: f'#include "{TWINS[found[1]]}"' + "\n" * found[0].count("\n"), source)
+
+
+def shared_alignment(source):
+    """Of the kernel's dynamic shared memory."""
+    return 1024 if "aligned_shared" in _with_twins(source) else 16
+
+
+def load_kernel(source, entry, has_wgmma):
+    """Builds `entry` with the twins in the place of the ptx headers."""
+    source = _with_twins(source)
     bounds = re.search(rf"__launch_bounds__\(([^{{}};]*?)\)\s*(?:void\s+)?{entry}\s*\(", source)
     described = f"{entry}, {bounds[1]}" if bounds else entry
     text = f"""#include "builtins.h"
@@ -103,5 +114,6 @@ def load_kernel(source, entry):
 extern "C" [[gnu::visibility("default"), gnu::externally_visible]]
 constexpr harness::Kernel harness_kernel = harness::describe<{entry}>({described});
 """
-    library = ctypes.CDLL(_build(text, *KERNEL_FLAGS.split(), _runtime_path()))
+    target = f"-DHARNESS_HAS_WGMMA={int(has_wgmma)}"
+    library = ctypes.CDLL(_build(text, *KERNEL_FLAGS.split(), target, _runtime_path()))
     return KernelInfo.in_dll(library, "harness_kernel")

@@ -9,7 +9,7 @@ import numpy as np
 
 from cudarun.cuda.driver.device import Architecture, Buffer
 from cudarun.errors import DeviceError
-from tests.harness.build import load_kernel, load_launch
+from tests.harness.build import load_kernel, load_launch, shared_alignment
 from tests.harness.memory import Heap
 
 STATIC_SHARED_LIMIT = 48 * 1024
@@ -34,8 +34,16 @@ class HarnessDevice:
 
     name = "CPU harness"
 
-    def __init__(self, *, shared_limit=227 * 1024, total_memory=4 << 30, reverse=False, time_limit=60.0):
-        self.architecture = Architecture((8, 0), multiprocessors=2, shared_limit=shared_limit)
+    def __init__(
+        self,
+        *,
+        capability=(9, 0),
+        shared_limit=227 * 1024,
+        total_memory=4 << 30,
+        reverse=False,
+        time_limit=60.0,
+    ):
+        self.architecture = Architecture(capability, multiprocessors=2, shared_limit=shared_limit)
         self.reverse = reverse
         self.time_limit = time_limit
         self._heap = Heap(total_memory)
@@ -71,7 +79,8 @@ class HarnessDevice:
         self._enqueue(lambda: ctypes.memmove(*operands), [destination, source])
 
     def compile(self, source, entry, shared_bytes):
-        info = load_kernel(source, entry)
+        info = load_kernel(source, entry, self.architecture.has_wgmma)
+        alignment = shared_alignment(source)
         static_bytes = info.shared_end - info.shared_begin
         if static_bytes > STATIC_SHARED_LIMIT or static_bytes + shared_bytes > self.architecture.shared_limit:
             raise DeviceError(
@@ -95,7 +104,7 @@ class HarnessDevice:
 
             def run():
                 with _launching:
-                    settings = shared_bytes, overlap, self.reverse, self.time_limit
+                    settings = shared_bytes, alignment, overlap, self.reverse, self.time_limit
                     error = load_launch()(info, words, *grid, threads, *settings)
                 if error:
                     raise DeviceError(f"{entry}: {error.decode()}")

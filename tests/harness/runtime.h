@@ -52,8 +52,9 @@ unsigned ballot(bool vote, unsigned mask, int line);
 
 }  // namespace harness
 
-// The twins of kernels/ptx.cuh.
+// The twins of kernels/common/ptx.cuh.
 int4* dynamic_shared();
+unsigned shared_address(const void* pointer);
 template <class T>
 inline T* as_global(T* pointer) {
   return pointer;
@@ -67,6 +68,12 @@ int4 load_streaming(const int4* address);
 inline void prefetch_to_l2(const void*, int) {}
 inline void store_if(bool wanted, float2* global, float2 pair) {
   if (wanted) *global = pair;
+}
+inline void store_if(bool wanted, unsigned* global, unsigned pair) {
+  if (wanted) *global = pair;
+}
+inline void add_if(bool wanted, float2* global, float2 pair) {
+  if (wanted) *global = {global->x + pair.x, global->y + pair.y};
 }
 void copy_async(int4* shared, const int4* global, bool wanted = true);
 void commit_copies();

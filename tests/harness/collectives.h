@@ -1,0 +1,67 @@
+// Shuffles, votes and mma.sync.
+#pragma once
+#include "arithmetic.h"
+#include "scheduler.h"
+
+namespace {
+
+Word values[32];
+int sources[32];
+Product product;
+
+// Other warps may run before a warp reads its results.
+Word results[kMaxWarps][32];
+int4 fragments[kMaxWarps][32];
+
+int4 multiply(const Collective& mma, int4 a, int b0, int b1, int4 start, int line) {
+  product.put(lane(), a, b0, b1, start);
+  meet(mma, line);
+  return fragments[warp][lane()];
+}
+
+}  // namespace
+
+Word harness::shuffle(Word value, int source_lane, unsigned mask, int line) {
+  static constexpr Collective kShuffle{"shuffle", [] {
+                                         for (int i = 0; i < 32; ++i)
+                                           results[warp][i] = values[sources[i]];
+                                       }};
+  values[lane()] = value;
+  sources[lane()] = source_lane;
+  meet(kShuffle, line, mask);
+  return results[warp][lane()];
+}
+
+unsigned harness::ballot(bool vote, unsigned mask, int line) {
+  static constexpr Collective kBallot{"vote", [] {
+                                        results[warp][0] = 0;
+                                        for (int i = 0; i < 32; ++i)
+                                          results[warp][0] |= values[i] << i;
+                                      }};
+  values[lane()] = vote;
+  meet(kBallot, line, mask);
+  return results[warp][0];
+}
+
+unsigned warp_max_unsigned(unsigned value, int line) {
+  static constexpr Collective kMax{
+      "warp_max_unsigned", [] { results[warp][0] = *std::max_element(values, values + 32); }};
+  values[lane()] = value;
+  meet(kMax, line);
+  return results[warp][0];
+}
+
+int4 mma_int8(int4 a, int b0, int b1, int start, int line) {
+  static constexpr Collective kMma{"mma", [] { product.multiply_int8(fragments[warp]); }};
+  return multiply(kMma, a, b0, b1, {start, start, start, start}, line);
+}
+
+void mma_f16(float4& sum, int4 a, int b0, int b1, int line) {
+  static constexpr Collective kMma{"mma", [] { product.multiply_f16(fragments[warp]); }};
+  sum = bit_cast<float4>(multiply(kMma, a, b0, b1, bit_cast<int4>(sum), line));
+}
+
+void mma_bf16(float4& sum, int4 a, int b0, int b1, int line) {
+  static constexpr Collective kMma{"mma", [] { product.multiply_bf16(fragments[warp]); }};
+  sum = bit_cast<float4>(multiply(kMma, a, b0, b1, bit_cast<int4>(sum), line));
+}
