@@ -16,7 +16,14 @@ import transformers
 import cudarun
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
-KL_LIMITS = {("q8_0", "f16"): 0.006, ("bf16", "f16"): 0.001, ("q8_0", "int8"): 0.01, ("bf16", "int8"): 0.01}
+KL_LIMITS = {
+    ("int8", "f16"): 0.004,
+    ("q8_0", "f16"): 0.006,
+    ("int8", "int8"): 0.01,
+    ("bf16", "f16"): 0.001,
+    ("q8_0", "int8"): 0.01,
+    ("bf16", "int8"): 0.01,
+}
 PERPLEXITY_LIMIT = 0.02
 LONG_TOKENS = 4096
 TEXTS = [Path(__file__).with_name("accuracy.txt").read_text(encoding="utf-8"), topics["specialnames"]]

@@ -16,7 +16,9 @@ from cudarun.protocol import SAMPLE, RunnerOptions, SlotStart, Step
 from cudarun.session import Session
 from cudarun.text import load_tokenizer
 
-FORMAT_PAIRS = list(itertools.product(("q8_0", "bf16"), ("f16", "int8")))  # of the weights and the cache
+FORMAT_PAIRS = list(
+    itertools.product(("int8", "q8_0", "bf16"), ("f16", "int8"))
+)  # of the weights and the cache
 H200 = Architecture((9, 0), multiprocessors=132, shared_limit=227 * 1024)
 SHAPE_30B = Path(__file__).parents[1] / "weights" / "qwen3-30b-a3b"
 

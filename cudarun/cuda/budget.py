@@ -11,6 +11,7 @@ from cudarun.errors import DeviceError
 from cudarun.protocol import PAGE_TOKENS, RunnerOptions
 
 _ALIGNMENT = 256
+_WORK_SHARE = 1 / 16
 
 BuildModel = Callable[[Allocate, Allocate], Model]  # from the allocators of weights and of working buffers
 
@@ -26,6 +27,11 @@ class Arena:
         region = self._buffer.region(self.used, nbytes)
         self.used += round_up(nbytes, _ALIGNMENT)
         return region
+
+
+def _usable_bytes(device: Device, options: RunnerOptions) -> int:
+    free, total = device.memory()
+    return min(free - SPARE_BYTES, int(options.gpu_memory_fraction * total))
 
 
 @dataclass(frozen=True)
@@ -52,17 +58,20 @@ class Budget:
             context_page=sum(planner.bytes_per_page for planner in model.planners),
         )
 
+    def is_roomy(self, device: Device, options: RunnerOptions) -> bool:
+        """Whether the working buffers take only a small share of what the weights leave."""
+        return self.work <= (_usable_bytes(device, options) - self.weights) * _WORK_SHARE
+
     def count_pages(self, device: Device, options: RunnerOptions) -> int:
         """How many pages the KV cache may grow to. Raises DeviceError if there is no room for one."""
-        fraction, (free, total) = options.gpu_memory_fraction, device.memory()
-        usable = min(free - SPARE_BYTES, int(fraction * total))
+        usable, (free, _) = _usable_bytes(device, options), device.memory()
         fixed, per_page = self.weights + self.work + self.on_demand, self.page + self.context_page
         if fixed + per_page > usable:
             raise DeviceError(
                 f"the model needs {(fixed + per_page) / 1e9:.1f} GB "
                 f"({self.weights / 1e9:.1f} GB of weights); {device.name} has "
                 f"{free / 1e9:.1f} GB free, of which {max(usable, 0) / 1e9:.1f} GB is usable with "
-                f"gpu_memory_fraction={fraction}"
+                f"gpu_memory_fraction={options.gpu_memory_fraction}"
             )
         context_pages = min(ceil_div(options.max_context, PAGE_TOKENS), (usable - fixed) // per_page)
         return (usable - fixed - context_pages * self.context_page) // self.page

@@ -18,6 +18,8 @@ from cudarun.model.config import Weights
 from cudarun.model.limits import MAX_GPU_HIDDEN
 from cudarun.protocol import PAGE_TOKENS, NoRoomError, Observer, RunnerOptions, Step, StepResult
 
+# The largest step that memory allows is used, since experts fill their tiles better with more rows.
+_STEP_ROWS = (16384, 8192, 4096)
 _FEWEST_OUTPUTS = 256  # so that scoring a prompt is quick even with a small max_batch
 
 
@@ -29,7 +31,7 @@ class CudaRunner:
         weights: Weights,
         options: RunnerOptions,
         device: Device,
-        max_rows: int = 4096,
+        max_rows: int | None = None,
         progress: TrackLayers = iter,
     ) -> None:
         config = weights.config
@@ -38,15 +40,19 @@ class CudaRunner:
                 f"hidden size is {config.hidden_size:,}; the kernels take {MAX_GPU_HIDDEN:,}"
             )
         self.device = device
-        self.max_rows = max(max_rows, options.max_batch)
-        self.max_outputs = min(max(options.max_batch, _FEWEST_OUTPUTS), self.max_rows)
         self.observer: Observer | None = None
         self.last_tables: Tables | None = None  # profiles replay the last step
 
         device.activate()
-        largest = StepSize(self.max_rows, self.max_outputs)
-        build = partial(Model, config, options, Kernels(device, options.kernel_dir), largest)
-        budget = Budget.measure(build)
+        kernels = Kernels(device, options.kernel_dir)
+        for rows in _STEP_ROWS if max_rows is None else [max_rows]:
+            self.max_rows = max(rows, options.max_batch)
+            self.max_outputs = min(max(options.max_batch, _FEWEST_OUTPUTS), self.max_rows)
+            largest = StepSize(self.max_rows, self.max_outputs)
+            build = partial(Model, config, options, kernels, largest)
+            budget = Budget.measure(build)
+            if budget.is_roomy(device, options):
+                break
         self.weight_bytes, self.page_bytes = budget.weights, budget.page
         self.max_pages = budget.count_pages(device, options)
         self._longest_context = min(options.max_context, self.max_pages * PAGE_TOKENS)

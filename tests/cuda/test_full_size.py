@@ -15,7 +15,7 @@ class FullSize(SameBits):
     repeats = 8
     random_weights = False
 
-    @pytest.fixture(scope="class", params=[("q8_0", "f16"), ("bf16", "int8")], ids="-".join)
+    @pytest.fixture(scope="class", params=[("int8", "f16"), ("q8_0", "f16"), ("bf16", "int8")], ids="-".join)
     @classmethod
     def llm(cls, request, device):
         weights, kv_cache = request.param

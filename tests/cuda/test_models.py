@@ -41,9 +41,11 @@ VARIANTS = {
 }
 # Of the median token and of the mean: rounding may flip a token's choice between two close experts.
 KL_LIMITS = {
+    ("int8", "f16"): (1e-3, 6e-3),
     ("q8_0", "f16"): (1e-3, 6e-3),
     ("bf16", "f16"): (1e-4, 1e-3),
     ("q8_0", "int8"): (1e-3, 1e-2),
+    ("int8", "int8"): (1e-3, 1e-2),
     ("bf16", "int8"): (3e-4, 1e-2),
 }
 
@@ -124,7 +126,7 @@ def test_a_weight_that_is_not_finite_is_an_error_and_not_a_token(device, tmp_pat
     model = save_tiny(tmp_path, "qwen3")
     model.model.layers[0].mlp.down_proj.weight[3, 5] = float("nan")
     model.save_pretrained(tmp_path)
-    for weights in ("q8_0", "bf16"):
+    for weights in WEIGHT_FORMATS:
         with (
             load_on(device, tmp_path, weights=weights) as llm,
             pytest.raises(CheckpointError, match="finite"),

@@ -51,9 +51,9 @@ unsigned warp_max_unsigned(unsigned value, int line) {
   return results[warp][0];
 }
 
-int4 mma_int8(int4 a, int b0, int b1, int start, int line) {
+int4 mma_int8(int4 a, int b0, int b1, int4 start, int line) {
   static constexpr Collective kMma{"mma", [] { product.multiply_int8(fragments[warp]); }};
-  return multiply(kMma, a, b0, b1, {start, start, start, start}, line);
+  return multiply(kMma, a, b0, b1, start, line);
 }
 
 void mma_f16(float4& sum, int4 a, int b0, int b1, int line) {

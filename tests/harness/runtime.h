@@ -63,7 +63,6 @@ inline float fast_reciprocal(float x) { return 1.f / x; }
 inline float fast_rsqrt(float x) { return 1.f / __builtin_sqrtf(x); }
 void wait_for_previous_kernel();
 inline void let_next_kernel_start() {}
-inline void meet_other_warps() { harness::sync_block(-1); }
 int4 load_streaming(const int4* address);
 inline void prefetch_to_l2(const void*, int) {}
 inline void store_if(bool wanted, float2* global, float2 pair) {
@@ -83,7 +82,7 @@ inline void wait_for_copies() {
   wait_for_copies(kPending);
 }
 int dp4a(int a, int b, int start);
-int4 mma_int8(int4 a, int b0, int b1, int start, int line = __builtin_LINE());
+int4 mma_int8(int4 a, int b0, int b1, int4 start, int line = __builtin_LINE());
 void mma_f16(float4& sum, int4 a, int b0, int b1, int line = __builtin_LINE());
 void mma_bf16(float4& sum, int4 a, int b0, int b1, int line = __builtin_LINE());
 unsigned pack_f16(float first, float second);

@@ -41,8 +41,9 @@ def sum_fragments(matrix):
 
 def test_the_int8_product_is_exact(device):
     a, b = np.split(np.random.default_rng(0).integers(-128, 128, (24, 32), np.int8), [16])
-    d = per_thread(device, "d = mma_int8(a, b.x, b.y, 0x4B400000);", fragments(a), fragments(b))
-    np.testing.assert_array_equal(d, sum_fragments(a.astype(int) @ b.T + 0x4B400000))
+    start = np.arange(16 * 8, dtype=np.int32).reshape(16, 8) + 0x4B400000
+    d = per_thread(device, "d = mma_int8(a, b.x, b.y, c);", fragments(a), fragments(b), sum_fragments(start))
+    np.testing.assert_array_equal(d, sum_fragments(a.astype(int) @ b.T + start))
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("f16", np.float16), ("bf16", ml_dtypes.bfloat16)])

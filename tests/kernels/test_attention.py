@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from cudarun.cuda.cache import Pages
-from cudarun.cuda.driver.launch import ceil_div
+from cudarun.cuda.driver.launch import Kernels, ceil_div
 from cudarun.cuda.launchers.attention import AttentionLauncher, Partials
 from cudarun.cuda.launchers.attention_plan import AttentionCapacity, AttentionPlan, plan_attention
 from cudarun.cuda.launchers.heads import CHUNK_TOKENS, Heads
@@ -18,16 +18,9 @@ from cudarun.cuda.weights import pad_columns
 from cudarun.model.formats import WEIGHT_FORMATS
 from cudarun.model.rope import Rope
 from cudarun.protocol import PAGE_TOKENS
-from tests.kernels.buffers import (
-    assert_inputs_close,
-    decode_inputs,
-    get,
-    is_poison,
-    normal,
-    poisoned,
-    put,
-    put_rows,
-)
+from tests.harness import HarnessDevice
+from tests.kernels.buffers import get, is_poison, normal, poisoned, put, put_rows
+from tests.kernels.formats import assert_inputs_close, decode_inputs
 
 EPSILON = 1e-2  # large enough to matter
 LAYERS = 2
@@ -45,7 +38,7 @@ SHAPES = [
     Heads(8, 1, 128, True),
 ]
 SMALL, WIDE = SHAPES[:2], SHAPES[-2:]
-WGMMA = SHAPES[2]  # on Hopper its prefill takes instructions that the harness lacks, and its decode does not
+WGMMA = SHAPES[2]  # on Hopper its prefill takes wgmma, and its decode does not
 FINISHED = Heads(8, 2, 32, False)  # prefill finishes its rows, and leaves the merge to long decode rows
 
 
@@ -157,11 +150,22 @@ def test_prefill_matches_float64_and_decode_matches_prefill_to_the_bit(kernels, 
     np.testing.assert_array_equal(pieces, whole)
 
 
-@pytest.mark.parametrize("heads", [SHAPES[0], SHAPES[5]], ids=describe)
-def test_the_output_may_be_bf16(kernels, heads):
-    layer = Layer(kernels, heads, 70, format=WEIGHT_FORMATS["bf16"])
+@pytest.mark.parametrize("name", ["bf16", "int8"])
+@pytest.mark.parametrize("heads", [SHAPES[0], SHAPES[5], WIDE[0]], ids=describe)
+def test_the_output_may_be_in_any_format(kernels, heads, name):
+    layer = Layer(kernels, heads, 70, format=WEIGHT_FORMATS[name])
     qkv = layer.random_qkv(70)
     layer.check(layer.in_pieces(qkv, [67, 68]), qkv)
+
+
+@pytest.mark.parametrize("heads", [WGMMA, WIDE[0]], ids=describe)
+def test_decode_matches_prefill_on_a_gpu_without_wgmma(heads):
+    kernels, count = Kernels(HarnessDevice(capability=(8, 0))), CHUNK_TOKENS + 11
+    layer = Layer(kernels, heads, count)
+    qkv = layer.random_qkv(count)
+    whole = layer.step([(0, 0, qkv)])
+    layer.check(whole, qkv)
+    np.testing.assert_array_equal(layer.in_pieces(qkv, [70, 71, 200, 201, count - 1]), whole)
 
 
 @pytest.mark.parametrize("heads", [*SMALL, WGMMA, FINISHED], ids=describe)
@@ -188,7 +192,7 @@ def test_prefill_keeps_its_bits_with_fewer_stages(kernels, heads, monkeypatch):
     qkv = layer.random_qkv(count)
     roomy = layer.step([(0, 0, qkv)])
     monkeypatch.setattr(kernels, "_compiled", {})
-    limit = 3 * heads.tile_bytes + 256 * heads.padded_size + 2048
+    limit = 5 * heads.key_tile_bytes + 256 * heads.padded_size + 2048
     monkeypatch.setattr(
         kernels.device, "architecture", replace(kernels.device.architecture, shared_limit=limit)
     )

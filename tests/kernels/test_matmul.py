@@ -1,24 +1,25 @@
-"""gemv_dp4a.cu, gemm_split_k.cu and gemm_tiled.cu."""
+"""gemv_dp4a.cu, gemm_split_k.cu, gemm_tiled.cu and gemm_wgmma.cu."""
 
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from cudarun.cuda.driver.device import Architecture
-from cudarun.cuda.launchers.layout import TILE_ROWS, Inputs, MatrixShape, input_row_bytes, padded
-from cudarun.cuda.launchers.matmul import Epilogue, matmul
+from cudarun.cuda.launchers import feed_forward
+from cudarun.cuda.launchers.layout import Inputs, MatrixShape, input_row_bytes, padded
+from cudarun.cuda.launchers.matmul import Epilogue, count_tokens, matmul
 from cudarun.cuda.launchers.routing import Routing
-from cudarun.cuda.launchers.tiling import SplitK, Tiled, choose_tiling
+from cudarun.cuda.launchers.tilings import InputPath, SplitK, Tiled, Wgmma
+from cudarun.cuda.launchers.tuning import choose_tiling, fits
 from cudarun.cuda.weights import pad_columns
 from cudarun.model.formats import WEIGHT_FORMATS
+from cudarun.model.formats.base import TILE_ROWS
+from tests.devices import H200
 from tests.kernels.buffers import (
-    as_stored,
     assert_close,
-    assert_inputs_close,
     count_rows,
-    decode_inputs,
-    encode_inputs,
     get,
     is_poison,
     normal,
@@ -28,12 +29,16 @@ from tests.kernels.buffers import (
     put_rows,
     uneven,
 )
+from tests.kernels.formats import as_stored, assert_inputs_close, decode_inputs, encode_inputs
 
 SPLIT_K = SplitK(group_size=16, tiles=4, warps=5, depth=2)
-DP4A, SHARING = replace(SPLIT_K, group_size=1), replace(SPLIT_K, shares_inputs=True)
-TILED = Tiled(warp_tiles=1, warp_columns=4, passes=2)
+DP4A, SHARING = replace(SPLIT_K, group_size=1), replace(SPLIT_K, input_path=InputPath.COPIED)
+TILED = Tiled(warp_tiles=1, group_size=32, passes=2)
+WGMMA = Wgmma(group_size=16, teams=1, warp_tiles=1, stages=3)
+WIDE_WGMMA = Wgmma(group_size=64, teams=2, warp_tiles=2, stages=2, takes_turns=True)
 EXPERTS, TOP_K = 37, 3
 SCALE = 0.375
+EPILOGUES = [Epilogue.STORE, Epilogue.ACCUMULATE, Epilogue.SWIGLU, Epilogue.STORE_BF16]
 # Rows, columns, experts and epilogue: Qwen3-30B-A3B's matrices, and the widest of a dense 8B model.
 REAL_MATRICES = {
     "qkv": (5120, 2048, 0, Epilogue.STORE),
@@ -46,8 +51,9 @@ REAL_MATRICES = {
 }
 
 
-def every_kernel(format):
-    return [SPLIT_K, SHARING, TILED] + ([DP4A] if format.has_dp4a else [])
+def every_kernel(kernels, format):
+    has_wgmma = format.has_wgmma and kernels.device.architecture.has_wgmma
+    return [SPLIT_K, SHARING, TILED] + [DP4A] * format.has_dp4a + [WGMMA, WIDE_WGMMA] * has_wgmma
 
 
 def random_choices(rng, count, experts, top_k):
@@ -82,24 +88,33 @@ class Product:
         results = []
         for tiling in tilings:
             output = put_rows(self.kernels, start, (count + spare) * ranks)
-            options = {"scale": SCALE, "routing": routing, "tiling": tiling}
-            target = Inputs(self.format.inputs, output) if swiglu else output
-            matmul(self.kernels, target, self.matrix, inputs, rows, self.epilogue, **options)
+            if swiglu:
+                self._swiglu(output, inputs, rows, routing, tiling)
+            else:
+                options = {"scale": SCALE, "routing": routing, "tiling": tiling}
+                matmul(self.kernels, output, self.matrix, inputs, rows, self.epilogue, **options)
             results.append(get(self.kernels, output, start.dtype, -1, start.shape[1]))
 
         assert is_poison(results[0][len(start) :])
-        values = decode_inputs(self.format, encoded, shape.columns)[:, : shape.columns]
+        values = decode_inputs(self.format, encoded, shape.columns)
         self._compare(results[0][: len(start)], start, values.repeat(ranks // inputs_per_row, 0), choices)
         for tiling, result in zip(tilings, results, strict=True):
             np.testing.assert_array_equal(result.view(np.uint8), results[0].view(np.uint8), str(tiling))
+
+    def _swiglu(self, output, inputs, rows, routing, tiling):
+        width = self.matrix.shape.rows // 2
+        floats = self.kernels.device.allocate(count_tokens(rows, routing) * padded(width) * 4)
+        hidden = feed_forward.Hidden(Inputs(self.format.inputs, output), floats, width)
+        feed_forward.swiglu(self.kernels, hidden, self.matrix, inputs, rows, routing, tiling=tiling)
 
     def _start(self, rng, count):
         """The outputs beforehand: poison or a residual, and padding that is zero and has to stay so."""
         rows = self.matrix.shape.rows
         if self.epilogue is Epilogue.ACCUMULATE:
             return pad_columns(normal(rng, count, rows))
-        if self.epilogue is Epilogue.STORE:
-            return pad_columns(np.full((count, rows), np.nan, np.float32))
+        if self.epilogue is not Epilogue.SWIGLU:
+            dtype = ml_dtypes.bfloat16 if self.epilogue is Epilogue.STORE_BF16 else np.float32
+            return pad_columns(np.full((count, rows), np.nan, np.float32)).astype(dtype)
         with np.errstate(invalid="ignore"):
             return encode_inputs(self.format, np.full((count, rows // 2), np.nan, np.float32))
 
@@ -126,16 +141,17 @@ class Product:
             error = 1.1 * error[:, ::2] * np.abs(up) + (error[:, 1::2] + 1e-5 * np.abs(up)) * np.abs(silu)
             assert_inputs_close(self.format, actual, silu * up, error + 1e-30)
         else:
-            expected = pad_columns(SCALE * product) + np.nan_to_num(start)
-            assert_close(actual, expected, pad_columns(SCALE * error) + 1e-7 * np.abs(expected))
+            expected = pad_columns(SCALE * product) + np.nan_to_num(start.astype(np.float32))
+            rounding = (2**-8 if self.epilogue is Epilogue.STORE_BF16 else 1e-7) * np.abs(expected)
+            assert_close(actual.astype(np.float32), expected, pad_columns(SCALE * error) + rounding)
 
 
-@pytest.mark.parametrize("epilogue", Epilogue, ids=lambda epilogue: epilogue.name)
+@pytest.mark.parametrize("epilogue", EPILOGUES, ids=lambda epilogue: epilogue.name)
 def test_dense_kernels_agree_at_every_edge_of_a_tile(kernels, format, epilogue):
     rows, columns = {Epilogue.STORE: (259, 576), Epilogue.ACCUMULATE: (576, 192)}.get(epilogue, (320, 576))
     product = Product.random(kernels, format, epilogue, rows, columns)
     for count in (1, 7, 8, 9, 16, 17, 32, 33):
-        product.check(every_kernel(format), count, spare=count % 3 * 17)
+        product.check(every_kernel(kernels, format), count, spare=count % 3 * 17)
 
 
 @pytest.mark.parametrize("epilogue", [Epilogue.SWIGLU, Epilogue.STORE], ids=lambda epilogue: epilogue.name)
@@ -150,7 +166,9 @@ def test_every_row_has_its_own_experts(kernels, format, epilogue, case):
         "each a group and one more": np.arange(17 * 6).reshape(-1, TOP_K) % 6 + 29,
     }[case]
     product = Product.random(kernels, format, epilogue, EXPERTS, 128, 320)
-    product.check(every_kernel(format), len(choices), spare=2 * (case == "scattered"), choices=choices)
+    product.check(
+        every_kernel(kernels, format), len(choices), spare=2 * (case == "scattered"), choices=choices
+    )
 
 
 def test_the_grid_covers_the_most_groups_that_experts_can_have(kernels, format):
@@ -165,20 +183,17 @@ def test_every_tiling_that_can_be_chosen_gives_the_same_bits(kernels, format, na
     rows, columns, experts, epilogue = REAL_MATRICES[name]
     shape, swiglu = MatrixShape(format, rows, columns, experts), epilogue is Epilogue.SWIGLU
     chosen = {}
-    for limit in (99 * 1024, 227 * 1024):
-        for tokens in range(1, 4096 * (8 if experts else 1) + 1):
-            chosen[
-                choose_tiling.__wrapped__(shape, tokens, swiglu, Architecture((9, 0), 132, limit)), limit
-            ] = None
-    for tiling, limit in chosen:
-        assert tiling.shared_bytes(shape) <= limit
+    for architecture in (H200, Architecture((8, 9), 128, 99 * 1024), Architecture((10, 0), 148, 227 * 1024)):
+        for tokens in (*range(1, 4097), *range(4104, 16384 * 8 + 1, 8)):
+            chosen[choose_tiling.__wrapped__(shape, tokens, swiglu, architecture), architecture] = None
+    for tiling, architecture in chosen:
+        assert tiling.shared_bytes(shape, swiglu) <= architecture.shared_limit
         assert shape.padded_rows % (tiling.tiles * TILE_ROWS) == 0
-    fitting = (
-        tiling
-        for tiling, _ in chosen
-        if tiling.shared_bytes(shape) <= kernels.device.architecture.shared_limit
-    )
-    tilings = list(dict.fromkeys(fitting))
+    own = kernels.device.architecture
+    tilings = [
+        tiling for tiling in dict.fromkeys(tiling for tiling, _ in chosen) if fits(tiling, shape, swiglu, own)
+    ]
+    tilings = [tiling for tiling in tilings if own.has_wgmma or not isinstance(tiling, Wgmma)]
     rows = int(np.lcm.reduce([128] + [tiling.tiles * TILE_ROWS for tiling in tilings]))
     product = Product.random(kernels, format, epilogue, *([4] if experts else []), rows, columns)
 
@@ -203,7 +218,7 @@ def test_an_input_row_may_lie_beyond_4_gib(kernels):
         1, 1, 1, output, output, output, put(kernels, [1], np.int32), put(kernels, [row], np.int32)
     )
     result = output.region(row * padded(128) * 4)
-    for tiling in every_kernel(format):
+    for tiling in every_kernel(kernels, format):
         device.upload(result, np.zeros(128, np.float32))
         matmul(
             kernels,
@@ -220,13 +235,13 @@ def test_an_input_row_may_lie_beyond_4_gib(kernels):
 def test_the_largest_dot_products_and_blocks_of_zeros_are_right(kernels, format):
     weights = np.repeat(np.float32([1, -1, 0]), [100, 100, 59])[:, None] * np.ones(576, np.float32)
     values = np.float32([1e5, -1e-6, 0])[:, None] * np.ones(576, np.float32)
-    Product(kernels, format, Epilogue.STORE, weights).check(every_kernel(format), 3, values=values)
+    Product(kernels, format, Epilogue.STORE, weights).check(every_kernel(kernels, format), 3, values=values)
 
 
 def test_swiglu_of_huge_gates_is_finite(kernels, format):
     values = 1000 * normal(np.random.default_rng(0), 2, 576)
     product = Product.random(kernels, format, Epilogue.SWIGLU, 320, 576)
-    product.check(every_kernel(format), 2, values=values)
+    product.check(every_kernel(kernels, format), 2, values=values)
 
 
 def test_a_row_that_is_not_finite_spoils_itself_and_no_other(kernels, format):
@@ -235,7 +250,7 @@ def test_a_row_that_is_not_finite_spoils_itself_and_no_other(kernels, format):
     with np.errstate(invalid="ignore"):
         inputs = Inputs(format.inputs, put(kernels, encode_inputs(format, values)))
     matrix = Product.random(kernels, format, Epilogue.STORE, 259, 576).matrix
-    for tiling in every_kernel(format):
+    for tiling in every_kernel(kernels, format):
         output = kernels.device.allocate(9 * padded(259) * 4)
         matmul(kernels, output, matrix, inputs, count_rows(kernels, 9, 9), tiling=tiling)
         spoiled = np.isnan(get(kernels, output, np.float32, 9, -1)[:, :259])

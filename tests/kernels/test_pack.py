@@ -10,7 +10,8 @@ from cudarun.cuda.launchers.residual import Residual
 from cudarun.cuda.weights import pad_columns
 from cudarun.model.formats.q8_0 import quantize_q8_0
 from cudarun.model.tensors import RandomMatrix, to_float32
-from tests.kernels.buffers import as_stored, count_rows, get, is_poison, pack, poisoned, put, uneven
+from tests.kernels.buffers import count_rows, get, is_poison, pack, poisoned, put, uneven
+from tests.kernels.formats import as_stored
 
 SOURCES = {
     "float32": lambda values: values,
@@ -42,9 +43,13 @@ def empty(kernels, format, *sizes):
     return PackedMatrix("test", shape, kernels.device.allocate(shape.nbytes))
 
 
+def rounded(format, values):
+    return as_stored(format, values)[..., : values.shape[-1]]
+
+
 def after_packing(format, source):
     exact = source.dtype.names and format.name == "q8_0"
-    return to_float32(source) if exact else as_stored(format, to_float32(source))
+    return to_float32(source) if exact else rounded(format, to_float32(source))
 
 
 @pytest.mark.parametrize("columns", [192, 576])
@@ -60,7 +65,7 @@ def test_every_source_type_is_rounded_as_on_the_host(kernels, format, kind, colu
 
 def test_columns_that_end_inside_a_block_are_padded_with_zeros(kernels, format):
     values = uneven(np.random.default_rng(0), 5, 77)
-    assert_holds(kernels, pack(kernels, format, values), as_stored(format, values)[None])
+    assert_holds(kernels, pack(kernels, format, values), rounded(format, values)[None])
 
 
 @pytest.mark.parametrize("staged_rows", [1, 30, 1000])
@@ -78,7 +83,8 @@ def test_experts_of_mixed_types_interleave_through_a_staging_buffer_of_any_size(
 def test_random_weights_have_their_spread_and_depend_only_on_their_seed(kernels, format):
     matrix = empty(kernels, format, 128, 192, 3)
     Packer(kernels, 256).fill(matrix, [RandomMatrix((128, 192), 0.02, seed) for seed in (1, 2, 1)])
-    first, other, again = embed(kernels, matrix, range(3 * 128))[:, :192].reshape(3, 128, 192)
+    stored = embed(kernels, matrix, range(3 * matrix.shape.padded_rows))
+    first, other, again = stored.reshape(3, matrix.shape.padded_rows, -1)[:, :128, :192]
     assert abs(first.mean()) < 5e-4
     assert first.std() == pytest.approx(0.02, rel=0.02)
     assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.03
@@ -90,6 +96,6 @@ def test_embedding_scales_a_token_or_its_slots_last_sample(kernels, format):
     table = uneven(np.random.default_rng(0), 259, 576)
     tables = {"slots": [0, 2, 1, 0], "last": [17, 99, 257]}
     actual = embed(kernels, pack(kernels, format, table), [258, -1, 0, -1], **tables, scale=12.5, spare=2)
-    expected = as_stored(format, table)[[258, 257, 0, 17]] * np.float32(12.5)
+    expected = rounded(format, table)[[258, 257, 0, 17]] * np.float32(12.5)
     np.testing.assert_array_equal(actual[:4], pad_columns(expected))
     assert is_poison(actual[4:])

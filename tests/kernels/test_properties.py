@@ -36,7 +36,7 @@ samplings = st.fixed_dictionaries(
 def test_dense_products_of_any_size(kernels, format, seed, count, spare, exponent):
     values = uneven(np.random.default_rng(seed), count, 192) * np.float32(4.0**exponent)
     product = matmul.Product.random(kernels, format, Epilogue.ACCUMULATE, 576, 192)
-    product.check(matmul.every_kernel(format), count, spare=spare, seed=seed, values=values)
+    product.check(matmul.every_kernel(kernels, format), count, spare=spare, seed=seed, values=values)
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,9 @@ def experts(kernels, format):
 def test_expert_products_under_any_routing(experts, seed, count, spare, in_use):
     rng = np.random.default_rng(seed)
     choices = rng.permutation(matmul.EXPERTS)[matmul.random_choices(rng, count, in_use, matmul.TOP_K)]
-    experts.check(matmul.every_kernel(experts.format), count, spare=spare, seed=seed, choices=choices)
+    experts.check(
+        matmul.every_kernel(experts.kernels, experts.format), count, spare=spare, seed=seed, choices=choices
+    )
 
 
 @seeded

@@ -13,9 +13,7 @@ from cudarun.model.formats import WEIGHT_FORMATS
 from cudarun.model.limits import MAX_GPU_HIDDEN
 from tests.kernels.buffers import (
     assert_close,
-    assert_inputs_close,
     count_rows,
-    decode_inputs,
     get,
     is_poison,
     normal,
@@ -24,6 +22,7 @@ from tests.kernels.buffers import (
     put_rows,
     uneven,
 )
+from tests.kernels.formats import assert_inputs_close, decode_inputs
 
 EPSILON = 1e-5
 Q8 = WEIGHT_FORMATS["q8_0"]

@@ -8,7 +8,7 @@ from cudarun.cuda.launchers.layout import Inputs, PackedMatrix, Rows, padded
 from cudarun.cuda.launchers.matmul import Epilogue, count_tokens, matmul
 from cudarun.cuda.launchers.packing import round_inputs
 from cudarun.cuda.launchers.routing import Routing
-from cudarun.cuda.launchers.tilings import TILE_OUTPUTS, InputPath, SplitK
+from cudarun.cuda.launchers.tilings import TILE_OUTPUTS, InputPath, SplitK, Tiling
 from cudarun.cuda.launchers.tuning import choose_tiling, fits, may_leave_unrounded
 from cudarun.model.formats import InputFormat
 
@@ -36,13 +36,20 @@ def swiglu(
     routing: Routing | None = None,
     *,
     must_round: bool = True,
+    tiling: Tiling | None = None,
 ) -> bool:
     """Returns whether the result is in `hidden.rounded`. If not, it is in `hidden.floats`."""
-    tiling = choose_tiling(gate_up.shape, count_tokens(rows, routing), True, kernels.device.architecture)
+    tiling = tiling or choose_tiling(
+        gate_up.shape, count_tokens(rows, routing), True, kernels.device.architecture
+    )
     if tiling.tiles_at_once * TILE_OUTPUTS % hidden.rounded.format.block_columns == 0:
-        matmul(kernels, hidden.rounded, gate_up, inputs, rows, Epilogue.SWIGLU, routing=routing)
+        matmul(
+            kernels, hidden.rounded, gate_up, inputs, rows, Epilogue.SWIGLU, routing=routing, tiling=tiling
+        )
         return True
-    matmul(kernels, hidden.floats, gate_up, inputs, rows, Epilogue.SWIGLU_FLOATS, routing=routing)
+    matmul(
+        kernels, hidden.floats, gate_up, inputs, rows, Epilogue.SWIGLU_FLOATS, routing=routing, tiling=tiling
+    )
     if must_round:
         round_inputs(
             kernels, hidden.rounded, hidden.floats, hidden.width, rows, routing.top_k if routing else 1
