@@ -29,6 +29,7 @@ struct __align__(16) Item {
 
 struct __align__(16) Shared {
   Bits16 queries[kGroup][kPaddedHead + kRowPadding];
+  CacheElement new_key[kPaddedHead];
   Bits16 weights[kGroup][kChunkTiles * kPageTokens + kRowPadding];
   float2 maxima[kChunkTiles][8];
   float2 lane_sums[kChunkTiles][32];
@@ -64,14 +65,25 @@ struct ChunkTiles {
   }
 };
 
-// `keys` were loaded before the key at position `last`, if that is in this tile, was written.
+// Runs that lie wholly past the row's position are not read, here or in load_values.
+__device__ __forceinline__ void load_keys(KeyWords& keys, const KeyTile& tile, int last) {
+#pragma unroll
+  for (int i = 0; i < kScoreWords * kKeyGroups; ++i) {
+    const int word = i / kKeyGroups;
+    keys[word][i % kKeyGroups] =
+        word * 8 <= last ? load_word(tile.runs[word][i % kKeyGroups]) : CacheWord{};
+  }
+}
+
+// `keys` were loaded before the row's own key, at position `last`, was written.
 __device__ __forceinline__ void score_tile(float4* scores, const Shared& shared, KeyWords& keys,
                                            const KeyTile& tile, int last) {
 #pragma unroll
   for (int i = 0; i < kScoreWords * kKeyGroups; ++i) {
     const int word = i / kKeyGroups;
     if (word * 8 + quad_index() == last)
-      keys[word][i % kKeyGroups] = load_word(tile.runs[word][i % kKeyGroups]);
+      keys[word][i % kKeyGroups] =
+          load_eight<CacheWord>(shared.new_key + i % kKeyGroups * 32, [](int k) { return k; });
   }
   multiply_keys(
       scores,
@@ -80,15 +92,15 @@ __device__ __forceinline__ void score_tile(float4* scores, const Shared& shared,
   finish_scores(scores, tile, {last, last});
 }
 
-__device__ __forceinline__ void load_values(ValueWords& values, const ChunkTiles& chunk,
-                                            int tiles) {
+__device__ __forceinline__ void load_values(ValueWords& values, const ChunkTiles& chunk, int last) {
 #pragma unroll
   for (int tile = 0; tile < kChunkTiles; ++tile) {
     const ValueTile& own = chunk[tile]->values;
 #pragma unroll
     for (int i = 0; i < 2 * kWarpWords; ++i) {
       const int word = min(warp_index() * kWarpWords + i / 2, kOutputWords - 1);
-      values[tile][i % 2][i / 2] = tile < tiles ? load_word(own.runs[i % 2][word]) : CacheWord{};
+      values[tile][i % 2][i / 2] =
+          tile * kPageTokens + i % 2 * 32 <= last ? load_word(own.runs[i % 2][word]) : CacheWord{};
     }
   }
 }
@@ -175,42 +187,31 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, kResidentBlocks)
     const bool has_tile = warp_index() < tiles;
     const CacheTile* tile = chunk[warp_index()];
     CacheTile* newest = chunk[tiles - 1];
-    KeyWords keys = {};
-    if (has_tile) {
-#pragma unroll
-      for (int i = 0; i < kScoreWords * kKeyGroups; ++i) {
-        keys[i / kKeyGroups][i % kKeyGroups] =
-            load_word(tile->keys.runs[i / kKeyGroups][i % kKeyGroups]);
-      }
-      if (kPrefetch & 1) prefetch_to_l2(&tile->values, sizeof(ValueTile));
-    }
+    const int last = item.last() - warp_index() * kPageTokens;  // in the warp's tile
+    KeyWords keys;
+    load_keys(keys, tile->keys, last);
     const Rotation rotation(parameters, angles, item.position);
     const Item next = items[min(partial + static_cast<int>(gridDim.x), count - 1)];
     wait_for_previous_kernel();
 
     prepare_heads<kChunkTiles, kPaddedHead + kRowPadding>(
-        shared.queries[0], item.last() < kChunkTiles * kPageTokens ? newest : nullptr,
-        qkv + item.row * kQkvWidth, parameters, rotation, blockIdx.y, item.position, warp_index(),
-        epsilon);
+        shared.queries[0], shared.new_key,
+        item.last() < kChunkTiles * kPageTokens ? newest : nullptr, qkv + item.row * kQkvWidth,
+        parameters, rotation, blockIdx.y, item.position, warp_index(), epsilon);
     const ChunkTiles next_chunk(cache, next);
     __syncthreads();
 
     float4 scores[kScoreWords] = {};
     float2 maximum = {kNoMaximum, kNoMaximum};
     if (has_tile) {
-      score_tile(scores, shared, keys, tile->keys, item.last() - warp_index() * kPageTokens);
+      score_tile(scores, shared, keys, tile->keys, last);
     }
     // The barrier keeps these loads after the keys' registers are free.
     __syncwarp();
     ValueWords values;
-    load_values(values, chunk, tiles);
+    load_values(values, chunk, item.last());
     if (has_tile) maximum = tile_maximum(scores, to_exponent);
     if (quad_lane() == 0) shared.maxima[warp_index()][quad_index()] = maximum;
-    if (kPrefetch & 2) {
-      const CacheTile* upcoming = next_chunk[warp_index()];
-      if (partial + gridDim.x < count && warp_index() < next.tiles())
-        prefetch_to_l2(&upcoming->keys, sizeof(KeyTile));
-    }
     __syncthreads();
 
     ChunkSoftmax softmax;

@@ -25,14 +25,25 @@ struct Total {
   Softmax softmax[2] = {{kNoMaximum, 0.f}, {kNoMaximum, 0.f}};
   Output output = {};
 
-  __device__ __forceinline__ void fold_in(const ChunkSoftmax& chunk, const Output& later) {
-    const Fold first(softmax[0], chunk.finish(0));
-    const Fold second(softmax[1], chunk.finish(1));
+  struct Folds {
+    Fold first;
+    Fold second;
+  };
+
+  // Folding a chunk in takes these two steps.
+  __device__ __forceinline__ Folds fold_softmax(const ChunkSoftmax& chunk) {
+    return {Fold(softmax[0], chunk.finish(0)), Fold(softmax[1], chunk.finish(1))};
+  }
+
+  __device__ __forceinline__ void fold_output(const Folds& folds, const Output& later) {
 #pragma unroll
     for (int word = 0; word < kOutputWords; ++word) {
       float4& own = output[word];
-      own = {first(own.x, later[word].x), first(own.y, later[word].y), second(own.z, later[word].z),
-             second(own.w, later[word].w)};
+      own = {folds.first(own.x, later[word].x), folds.first(own.y, later[word].y),
+             folds.second(own.z, later[word].z), folds.second(own.w, later[word].w)};
+#if WGMMA_ORDER
+      pin(own);  // or the compiler puts this off until the tensor cores are idle
+#endif
     }
   }
 };
@@ -61,15 +72,30 @@ __device__ __forceinline__ void copy_queries(QueryTile& tile, const Bits16* quer
   commit_copies();
 }
 
-// Adds a span to its chunk. A span that lies wholly in a query's future adds nothing, exactly.
+// Adds a span to the chunk that `softmax` and `output` hold or, with kStartsChunk, first folds that
+// chunk into the total. Whatever else there is to do is done while a product runs. A span that lies
+// wholly in a query's future adds nothing, exactly.
 template <bool kStartsChunk>
-__device__ __forceinline__ void attend_span(ChunkSoftmax& softmax, Output& output, Loads& loads,
-                                            const QueryTile& queries, int span, int2 positions,
-                                            float to_exponent, int team) {
+__device__ __forceinline__ void attend_span(Total& total, ChunkSoftmax& softmax, Output& output,
+                                            Loads& loads, const QueryTile& queries, int span,
+                                            int2 positions, float to_exponent, int team) {
   const Stage& keys = loads.wait(2 * span);
   SpanScores scores;
-  score_span(scores, queries, keys, team);
-  if (!INT8_CACHE) loads.release(2 * span);
+  if (kTakesTurns) meet_at(1 + team, kThreads);
+  if constexpr (kStartsChunk) {
+    const Total::Folds folds = total.fold_softmax(softmax);
+    softmax = {};
+    start_scores(scores, queries, keys, team);
+    if (kTakesTurns == 1) pass_by(1 + (team ^ 1), kThreads);
+    total.fold_output(folds, output);
+  } else {
+    start_scores(scores, queries, keys, team);
+    if (kTakesTurns == 1) pass_by(1 + (team ^ 1), kThreads);
+  }
+  loads.refill(2 * span);
+  finish_product(scores);
+  if (kTakesTurns == 2) pass_by(1 + (team ^ 1), kThreads);
+
   float2 maxima[kSpanTiles];
 #pragma unroll
   for (int tile = 0; tile < kSpanTiles; ++tile) {
@@ -82,18 +108,20 @@ __device__ __forceinline__ void attend_span(ChunkSoftmax& softmax, Output& outpu
     maxima[tile] = tile_maximum(scores + tile * kScoreWords, to_exponent);
   }
   const float2 factor = softmax.raise(maxima[0], maxima[1]);
-  SpanWeights weights;
-#pragma unroll
-  for (int tile = 0; tile < kSpanTiles; ++tile) {
-    weights[tile] =
-        weigh_positions(scores + tile * kScoreWords, keys.keys[tile], softmax.maximum, to_exponent);
-  }
-  if (INT8_CACHE) loads.release(2 * span);  // it holds the ranges too
-  softmax.add(factor, weights[0].lane_sum, weights[1].lane_sum);
 #pragma unroll
   for (int word = 0; !kStartsChunk && word < kOutputWords; ++word) rescale(output[word], factor);
-  if (WGMMA_ORDER && kTakesTurns == 1) meet_at(1 + team, kThreads);
-  weigh_values(output, weights, loads.wait(2 * span + 1), !kStartsChunk);
+
+  const Stage& values = loads.wait(2 * span + 1);
+  const TileWeights first = weigh_positions(scores, keys.keys[0], softmax.maximum, to_exponent);
+  if (kSplit) start_values(output, first, values, 0, !kStartsChunk);
+  const TileWeights second =
+      weigh_positions(scores + kScoreWords, keys.keys[1], softmax.maximum, to_exponent);
+  if (!kSplit) start_values(output, first, values, 0, !kStartsChunk);
+  start_values(output, second, values, 1, true);
+  loads.release(2 * span);  // an int8 cache's ranges lie with the keys
+  loads.refill(2 * span + 1);
+  softmax.add(factor, first.lane_sum, second.lane_sum);
+  finish_product(output);
   loads.release(2 * span + 1);
 }
 
@@ -138,7 +166,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const int team = same_in_warp(warp_index() / kTeamWarps);
   const int2 positions = {item.first_position + row_of(quad_index()),
                           item.first_position + row_of(quad_index() + 8)};
-  const float to_exponent = exponent_scale(scale);
   __syncthreads();
   wait_for_previous_kernel();
 
@@ -147,19 +174,20 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   wait_for_copies<0>();
   publish_queries();
   __syncthreads();
-  if (WGMMA_ORDER && kTakesTurns == 1 && team == 1) meet_at(2, kThreads);
+  if (kTakesTurns && team == 1) pass_by(1, kThreads);
+  const float to_exponent = exponent_scale(scale);
   Total total;
+  ChunkSoftmax softmax;
+  Output output = {};
 #pragma unroll 1
   for (int span = 0; span < loads.spans(); span += 2) {
-    ChunkSoftmax softmax;
-    Output output;
-    attend_span<true>(softmax, output, loads, shared.queries, span, positions, to_exponent, team);
+    attend_span<true>(total, softmax, output, loads, shared.queries, span, positions, to_exponent,
+                      team);
     if (span + 1 < loads.spans()) {
-      attend_span<false>(softmax, output, loads, shared.queries, span + 1, positions, to_exponent,
-                         team);
+      attend_span<false>(total, softmax, output, loads, shared.queries, span + 1, positions,
+                         to_exponent, team);
     }
-    total.fold_in(softmax, output);
   }
-  if (WGMMA_ORDER && kTakesTurns == 1 && team == 0) pass_by(2, kThreads);
+  total.fold_output(total.fold_softmax(softmax), output);
   write_results({partial_outputs, partial_softmaxes, inputs}, total, item);
 }

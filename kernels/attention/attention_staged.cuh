@@ -36,7 +36,7 @@ class Loads {
   __device__ __forceinline__ int spans() const { return (pages_ + kSpanTiles - 1) / kSpanTiles; }
 
   __device__ __forceinline__ void start() {
-    for (int load = 0; copies() && load < min(kStages, 2 * spans()); ++load) fetch(load);
+    for (int load = 0; copies_ && load < min(kStages, 2 * spans()); ++load) fetch(load);
   }
 
   __device__ __forceinline__ const Stage& wait(unsigned load) const {
@@ -44,13 +44,17 @@ class Loads {
     return stages_[load % kStages];
   }
 
-  // Also refills the stage of a load that the other warps have probably released by now.
   __device__ __forceinline__ void release(int load) {
-    constexpr int kLag = kStages >= 4 ? 2 : kStages - 2;
     __syncwarp();
     if (lane_index() == 0) arrive(empty(load));
+  }
+
+  // Called during each load's product. Reuses the stage of a load that all warps have probably
+  // released.
+  __device__ __forceinline__ void refill(int load) {
+    constexpr int kLag = kStages > 4 ? 3 : 1;
     const int old = load - kLag;
-    if (copies() && old >= 0 && old + kStages < 2 * spans()) {
+    if (copies_ && old >= 0 && old + kStages < 2 * spans()) {
       wait_for_phase(empty(old), static_cast<unsigned>(old) / kStages);
       fetch(old + kStages);
     }
@@ -63,9 +67,6 @@ class Loads {
   }
 
   static __device__ __forceinline__ Barrier* empty(unsigned load) { return full(load) + kStages; }
-
-  // Bulk copies take one warp, and the others all the threads.
-  static __device__ __forceinline__ bool copies() { return !WGMMA_ORDER || warp_index() == 0; }
 
   // Each lane keeps the tile of one of 32 pages. Pages past the end repeat the last, and are
   // masked.
@@ -102,22 +103,24 @@ class Loads {
   int slot_;
   int kv_head_;
   int pages_;
+  // Bulk copies take one warp, and the others all the threads.
+  bool copies_ = !WGMMA_ORDER || same_in_warp(warp_index()) == 0;
   const CacheTile* tile_;
 };
 
 using SpanScores = float4[kSpanTiles * kScoreWords];
-using SpanWeights = TileWeights[kSpanTiles];
 using Output = float4[kOutputWords];
 
-// score_span gives a span's scores. weigh_values gives its output or, with `adds`, adds that to
-// `output`.
+// Each product is started, and may be used only after its finish. With wgmma the warp is free
+// meanwhile. start_scores gives a span's scores. start_values weighs the values of one of its
+// tiles, and with `adds` adds that to the output.
 #if WGMMA_ORDER
 constexpr int kRunBytes = kRunElements * 2;
 
 __device__ __forceinline__ void publish_queries() { publish_to_wgmma(); }
 
-__device__ __forceinline__ void score_span(SpanScores& scores, const QueryTile& queries,
-                                           const Stage& stage, int team) {
+__device__ __forceinline__ void start_scores(SpanScores& scores, const QueryTile& queries,
+                                             const Stage& stage, int team) {
   const Operand rows =
       Operand::describe<64>(queries.runs[team * kTeamWarps * 2], kKeyGroups * kRunBytes);
   const Operand columns = Operand::describe<64>(stage.keys, kKeyGroups * kRunBytes);
@@ -128,29 +131,34 @@ __device__ __forceinline__ void score_span(SpanScores& scores, const QueryTile& 
     wgmma_f16(scores, rows.advance(offset), columns.advance(offset), step > 0);
   }
   commit_wgmma();
-  if (kTakesTurns == 1) pass_by(1 + (team ^ 1), kThreads);
-  wait_for_wgmma(scores);
 }
 
-__device__ __forceinline__ void weigh_values(Output& output, const SpanWeights& weights,
-                                             const Stage& stage, bool adds) {
-  const Operand columns = Operand::describe<64>(stage.values, kRunBytes);
-  begin_wgmma(output);
+__device__ __forceinline__ void start_values(Output& output, const TileWeights& weights,
+                                             const Stage& stage, int tile, bool adds) {
+  const Operand columns = Operand::describe<64>(&stage.values[tile], kRunBytes);
+  if (tile == 0) {
+    begin_wgmma(output);
+  } else {
+    resume_wgmma();
+  }
 #pragma unroll
-  for (int step = 0; step < kSpanTiles * 4; ++step) {
+  for (int step = 0; step < 4; ++step) {
     const int offset = step / 2 * kOutputWords * kRunBytes + step % 2 * 32;
-    wgmma_f16(output, weights[step / 4].fragment(step % 4), columns.advance(offset),
-              adds || step > 0);
+    wgmma_f16(output, weights.fragment(step), columns.advance(offset), adds || step > 0);
   }
   commit_wgmma();
-  wait_for_wgmma(output);
+}
+
+template <int kWords>
+__device__ __forceinline__ void finish_product(float4 (&sums)[kWords]) {
+  wait_for_wgmma(sums);
 }
 
 #else
 __device__ __forceinline__ void publish_queries() {}
 
-__device__ __forceinline__ void score_span(SpanScores& scores, const QueryTile& queries,
-                                           const Stage& stage, int) {
+__device__ __forceinline__ void start_scores(SpanScores& scores, const QueryTile& queries,
+                                             const Stage& stage, int) {
 #pragma unroll
   for (int tile = 0; tile < kSpanTiles; ++tile) {
     multiply_keys(
@@ -162,17 +170,20 @@ __device__ __forceinline__ void score_span(SpanScores& scores, const QueryTile& 
   }
 }
 
-__device__ __forceinline__ void weigh_values(Output& output, const SpanWeights& weights,
-                                             const Stage& stage, bool adds) {
+__device__ __forceinline__ void start_values(Output& output, const TileWeights& weights,
+                                             const Stage& stage, int tile, bool adds) {
 #pragma unroll
   for (int word = 0; word < kOutputWords; ++word) {
     if (!adds) output[word] = {};
 #pragma unroll
-    for (int half = 0; half < kSpanTiles * 2; ++half) {
-      const int4 elements = to_f16(load_word(stage.values[half / 2].runs[half % 2][word]));
-      mma_f16(output[word], weights[half / 2].fragment(half % 2 * 2), elements.x, elements.y);
-      mma_f16(output[word], weights[half / 2].fragment(half % 2 * 2 + 1), elements.z, elements.w);
+    for (int half = 0; half < 2; ++half) {
+      const int4 elements = to_f16(load_word(stage.values[tile].runs[half][word]));
+      mma_f16(output[word], weights.fragment(half * 2), elements.x, elements.y);
+      mma_f16(output[word], weights.fragment(half * 2 + 1), elements.z, elements.w);
     }
   }
 }
+
+template <int kWords>
+__device__ __forceinline__ void finish_product(float4 (&)[kWords]) {}
 #endif

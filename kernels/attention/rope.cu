@@ -24,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32)
   CacheTile* tile = cache.tile(rows[index].slot, position / kPageTokens, kv_head);
   const Rotation rotation(parameters, angles, position);
   wait_for_previous_kernel();
-  prepare_heads<1, kPaddedHead>(queries + (row * kHeads + kv_head * kGroup) * kPaddedHead, tile,
-                                qkv + row * kQkvWidth, parameters, rotation, kv_head, position, 0,
-                                epsilon);
+  prepare_heads<1, kPaddedHead>(queries + (row * kHeads + kv_head * kGroup) * kPaddedHead, nullptr,
+                                tile, qkv + row * kQkvWidth, parameters, rotation, kv_head,
+                                position, 0, epsilon);
 }

@@ -74,8 +74,9 @@ __device__ __forceinline__ void spoil_if_out_of_range(Head& head, const Head& va
   }
 }
 
-__device__ __forceinline__ void store_in_cache(CacheTile* tile, int position, Head head,
-                                               bool is_key) {
+// A key also goes to `new_key`, unless that is null.
+__device__ __forceinline__ void store_in_cache(CacheTile* tile, CacheElement* new_key, int position,
+                                               Head head, bool is_key) {
   const int half = position % kPageTokens / 32;
   unsigned largest = 0;
 #pragma unroll
@@ -101,17 +102,22 @@ __device__ __forceinline__ void store_in_cache(CacheTile* tile, int position, He
     CacheElement& element =
         is_key ? tile->keys.runs[position % kPageTokens / 8][d / 32][in_run(position % 8, d % 32)]
                : tile->values.runs[half][d / 8][in_run(d % 8, value_slot(position))];
-    element = encode(head.value[i]);
+    const CacheElement encoded = encode(head.value[i]);
+    element = encoded;
+    if (is_key && new_key) new_key[d] = encoded;
   }
+  if (is_key && new_key && kHeadSize + lane_index() < kPaddedHead)
+    new_key[kHeadSize + lane_index()] = 0;
 }
 
 // Prepares one KV head of one row: its kGroup queries, into f16 [kGroup, kQueryStride], and unless
 // `tile` is null its key and value. kSharers warps share the heads, and this one is `sharer`.
 template <int kSharers, int kQueryStride>
-__device__ __forceinline__ void prepare_heads(Bits16* queries, CacheTile* tile,
-                                              const float* qkv_row, const float* parameters,
-                                              const Rotation& rotation, int kv_head, int position,
-                                              int sharer, float epsilon) {
+__device__ __forceinline__ void prepare_heads(Bits16* queries, CacheElement* new_key,
+                                              CacheTile* tile, const float* qkv_row,
+                                              const float* parameters, const Rotation& rotation,
+                                              int kv_head, int position, int sharer,
+                                              float epsilon) {
   constexpr int kKey = kGroup;
   constexpr int kValue = kGroup + 1;
   constexpr int kRounds = (kGroup + 2 + kSharers - 1) / kSharers;
@@ -139,7 +145,7 @@ __device__ __forceinline__ void prepare_heads(Bits16* queries, CacheTile* tile,
     if (job > kValue || (job >= kKey && !tile)) break;
     if (job != kValue) rotation.apply(heads[round], job == kKey, epsilon);
     if (job >= kKey) {
-      store_in_cache(tile, position, heads[round], job == kKey);
+      store_in_cache(tile, new_key, position, heads[round], job == kKey);
       continue;
     }
     Bits16* query = queries + job * kQueryStride;

@@ -21,6 +21,15 @@ __device__ __forceinline__ T* as_global(T* pointer) {
   return static_cast<T*>(__cvta_global_to_generic(address));
 }
 
+// Hides how a pointer to shared memory was worked out, so that a constant which is added to it
+// later becomes part of the instruction that uses it.
+template <class T>
+__device__ __forceinline__ T* as_shared(T* pointer) {
+  unsigned address = shared_address(pointer);
+  asm("" : "+r"(address));
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 // Programmatic dependent launch. A kernel may start while earlier ones still run. Until it has
 // waited it may write nothing, and read only what they do not write (but see kWaitsForRouting).
 __device__ __forceinline__ void wait_for_previous_kernel() {

@@ -12,6 +12,14 @@ __device__ __forceinline__ int4* aligned_shared() {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define HAS_WGMMA 1
 
+// True in one lane of the warp, always the same. Unlike a test of the lane's number, this lets the
+// compiler keep the operands of bulk copies in the warp's uniform registers.
+__device__ __forceinline__ bool is_chosen_lane() {
+  int chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+}
+
 // Arrives, and makes the phase wait for that many bytes of bulk copies.
 __device__ __forceinline__ void arrive_expecting(Barrier* barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
@@ -127,13 +135,18 @@ __device__ __forceinline__ void pin(float4& sum) {
   asm volatile("" : BIND_1("+f", &sum)::"memory");
 }
 
+// As begin_wgmma, for a run that adds to the sums of one that may still be in flight.
+__device__ __forceinline__ void resume_wgmma() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
 // A run of wgmmas goes between begin_wgmma and commit_wgmma. Nothing else may touch their sums, or
 // write their operands, until wait_for_wgmma, which waits for all but the newest kPending runs.
 template <class Sum, int kColumns>
 __device__ __forceinline__ void begin_wgmma(Sum (&sums)[kColumns]) {
 #pragma unroll
   for (Sum& sum : sums) pin(sum);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  resume_wgmma();
 }
 
 __device__ __forceinline__ void commit_wgmma() {

@@ -79,41 +79,48 @@ __device__ __forceinline__ Job find_job(const int* counts, int groups, int index
           static_cast<int>(in_band / width) * kBlockTiles};
 }
 
+// The copiers have few registers and share their schedulers with the teams, so an instruction that
+// waits for an address costs them a hundred cycles. Their steps are unrolled, so that every address
+// is a register that does not change, plus a constant.
+constexpr int kUnrolledSteps = kSteps % 4 == 0 ? 4 : 2;
+
+__device__ __forceinline__ void tell_job(SharedJob& told, const Job& job,
+                                         const Operands& operands) {
+  if (is_chosen_lane()) told.job = job;
+  const int* members = operands.members + job.group.expert * operands.capacity + job.group.first;
+#pragma unroll
+  for (int first = 0; kExperts > 0 && first < kGroupSize; first += 32) {
+    const int token = first + lane_index();
+    copy_scalar_async(told.members + token, members + token, token < job.group.size);
+  }
+}
+
 // One warp. It does not wait for the previous kernel, so the first stages fill while that one runs.
 __device__ __forceinline__ void copy_weights(Shared& shared, const Operands& operands, int groups) {
-  static_assert(kBlockTiles <= 16, "two lanes copy a tile's scales, and one of them its values");
-  const int tile = lane_index() / 2;
-  const bool copies = tile < kBlockTiles;
-  const int warp = tile / kWarpTiles;
+  static_assert(kBlockTiles <= 16, "two lanes copy each tile's scales");
+  constexpr int kTileWords = kSlices * kUnitWords;
   Ring ring;
   for (int index = blockIdx.x, turn = 0; index < groups * kRowBlocks; index += gridDim.x, ++turn) {
     const Job job = find_job(operands.counts, groups, index);
-    const int4* units = tile_weights(operands, job.group, job.first_tile + tile);
-#pragma unroll 1
+    const int4* units = tile_weights(operands, job.group, job.first_tile);
+    const int4* scales = units + lane_index() / 2 * kTileWords + 2 * kBlockWords + lane_index() % 2;
+#pragma unroll 2
     for (int step = 0; step < kSteps; ++step, ring.advance()) {
       wait_for_phase(&shared.empty[ring.stage], ring.lap - 1);
+      if (step == 0) tell_job(shared.jobs[turn % kJobsInFlight], job, operands);
       Barrier* full = &shared.full[ring.stage];
-      if (step == 0) {
-        SharedJob& told = shared.jobs[turn % kJobsInFlight];
-        if (lane_index() == 0) told.job = job;
-        const int* members =
-            operands.members + job.group.expert * operands.capacity + job.group.first;
-        for (int token = lane_index(); kExperts > 0 && token < job.group.size; token += 32) {
-          copy_scalar_async(&told.members[token], members + token);
-        }
-      }
-      if (lane_index() == 0) arrive_expecting(full, sizeof(Stage::weights));
-      const int4* unit = units + step / 2 * kUnitWords;
-      if (copies) {
-        const int word = lane_index() % 2;
-        copy_async(reinterpret_cast<int4*>(shared.scales[ring.stage].weights[tile]) + word,
-                   unit + 2 * kBlockWords + step % 2 * 2 + word);
-      }
+      copy_async(reinterpret_cast<int4*>(shared.scales[ring.stage].weights) + lane_index(),
+                 scales + step / 2 * kUnitWords + step % 2 * 2, lane_index() < 2 * kBlockTiles);
       arrive_after_copies(full);
-      if (copies && lane_index() % 2 == 0) {
+      if (!is_chosen_lane()) continue;
+      arrive_expecting(full, sizeof(Stage::weights));
+      const int4* blocks = units + step / 2 * kUnitWords + step % 2 * kBlockWords;
+#pragma unroll
+      for (int tile = 0; tile < kBlockTiles; ++tile) {
+        const int warp = tile / kWarpTiles;
         copy_bulk(shared.stages[ring.stage]
                       .weights[warp / kTeamWarps][tile % kWarpTiles][warp % kTeamWarps],
-                  unit + step % 2 * kBlockWords, kBlockWords * 16, full);
+                  blocks + tile * kTileWords, kBlockWords * 16, full);
       }
     }
   }
@@ -126,47 +133,62 @@ __device__ __forceinline__ int scale_slot(int token) {
 }
 
 // Two warps. Eight threads take a token's block, and put its words in the order of the weights.
-__device__ __forceinline__ void gather_tokens(Shared& shared, const Operands& operands,
-                                              int groups) {
-  constexpr int kValueRounds = kGroupSize / 8;
-  constexpr int kScaleRounds = (kGroupSize + kGatherThreads - 1) / kGatherThreads;
+// Tokens past the group's end repeat the last one.
+template <int kTokens>
+__device__ __forceinline__ void gather_job(Shared& shared, const Operands& operands,
+                                           const Group& group, Ring& ring) {
+  if constexpr (kExperts > 0 && kTokens > kStagedTokens) {
+    if (group.size <= kTokens / 2) return gather_job<kTokens / 2>(shared, operands, group, ring);
+  }
+  constexpr int kValueRounds = kTokens / 8;
+  constexpr int kScaleRounds = (kTokens + kGatherThreads - 1) / kGatherThreads;
   const int thread = threadIdx.x % kGatherThreads;
   const int token = thread / 8;
   const int word = thread % 8;
   const int place = (word % 2 * 4 + word / 2) ^ token;
-  Ring ring;
-  for (int index = blockIdx.x; index < groups * kRowBlocks; index += gridDim.x) {
-    const Group group = find_job(operands.counts, groups, index).group;
-    int value_rows[kValueRounds];
-    int scale_rows[kScaleRounds];
+  const int4* values[kValueRounds];
+  const float* scales[kScaleRounds];
 #pragma unroll
-    for (int round = 0; round < kValueRounds; ++round) {
-      value_rows[round] = input_offset(member(operands, group, round * 8 + token));
-    }
+  for (int round = 0; round < kValueRounds; ++round) {
+    const int row = member(operands, group, round * 8 + token);
+    values[round] = as_global(operands.inputs + input_offset(row) + word);
+  }
 #pragma unroll
-    for (int round = 0; round < kScaleRounds; ++round) {
-      scale_rows[round] = input_offset(member(operands, group, round * kGatherThreads + thread));
-    }
-    wait_for_previous_kernel();
+  for (int round = 0; round < kScaleRounds; ++round) {
+    const int row = member(operands, group, round * kGatherThreads + thread);
+    scales[round] = as_global(reinterpret_cast<const float*>(operands.inputs + input_offset(row)));
+  }
+  wait_for_previous_kernel();
 #pragma unroll 1
-    for (int step = 0; step < kSteps; ++step, ring.advance()) {
-      wait_for_phase(&shared.empty[ring.stage], ring.lap - 1);
-      const int4* values = operands.inputs + step * 8 + word;
+  for (int first = 0; first < kSteps; first += kUnrolledSteps) {
 #pragma unroll
-      for (int round = 0; round < kValueRounds; ++round) {
-        copy_async(&shared.stages[ring.stage].tokens[round * 8 + token][place],
-                   values + value_rows[round], round * 8 < group.size - token);
-      }
+    for (int step = 0; step < kUnrolledSteps; ++step, ring.advance()) {
+      wait_for_phase(&shared.empty[ring.stage], ring.lap - 1);
+      int4* own = as_shared(&shared.stages[ring.stage].tokens[token][place]);
+#pragma unroll
+      for (int round = 0; round < kValueRounds; ++round)
+        copy_async(own + round * 8 * 8, values[round] + step * 8);
 #pragma unroll
       for (int round = 0; round < kScaleRounds; ++round) {
-        const float* row = reinterpret_cast<const float*>(operands.inputs + scale_rows[round]);
         copy_scalar_async(
             shared.scales[ring.stage].tokens + round * kGatherThreads + scale_slot(thread),
-            row + Inputs::scale_offset(kSlices, step),
-            round * kGatherThreads < group.size - thread);
+            scales[round] + Inputs::scale_offset(kSlices, step),
+            kTokens >= kGatherThreads || thread < kTokens);
       }
       arrive_after_copies(&shared.full[ring.stage]);
     }
+#pragma unroll
+    for (const int4*& row : values) row = as_global(row + kUnrolledSteps * 8);
+#pragma unroll
+    for (const float*& row : scales) row = as_global(row + Inputs::scale_offset(0, kUnrolledSteps));
+  }
+}
+
+__device__ __forceinline__ void gather_tokens(Shared& shared, const Operands& operands,
+                                              int groups) {
+  Ring ring;
+  for (int index = blockIdx.x; index < groups * kRowBlocks; index += gridDim.x) {
+    gather_job<kGroupSize>(shared, operands, find_job(operands.counts, groups, index).group, ring);
   }
 }
 

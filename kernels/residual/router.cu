@@ -3,8 +3,9 @@
 //   counts    [kExperts], cleared for route.cu
 //   weights   [kExperts, kWidth] f32, already multiplied by the norm's weights
 //   residual  [rows, kWidth] f32
-// A warp owns kWarpExperts x kWarpRows scores. Whatever those are, each lane sums the same columns
-// in the same order.
+// A warp owns kWarpExperts x kWarpRows scores, and a thread block is kRowWarps such warps by rows
+// and the rest by experts, so that they share their operands in L1. Whatever the sizes, each lane
+// sums the same columns in the same order.
 #include "common.cuh"
 
 extern "C" __global__ void __launch_bounds__(kWarps * 32, 1)
@@ -13,13 +14,14 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, 1)
   constexpr int kRowWords = kWidth / 4;
   constexpr int kUnroll = kWarpExperts * kWarpRows > 16 ? 2 : 32 / (kWarpExperts + kWarpRows);
   let_next_kernel_start();
-  const int first_expert = (blockIdx.x * kWarps + warp_index()) * kWarpExperts;
-  const int first_row = blockIdx.y * kWarpRows;
+  const int first_expert =
+      (blockIdx.x * (kWarps / kRowWarps) + warp_index() / kRowWarps) * kWarpExperts;
+  const int first_row = (blockIdx.y * kRowWarps + warp_index() % kRowWarps) * kWarpRows;
   const int rows = *row_count;
   if (first_expert >= kExperts || first_row >= rows) return;
   const int experts = min(kWarpExperts, kExperts - first_expert);
   weights += first_expert * kRowWords;
-  if (blockIdx.y == 0) prefetch_to_l2(weights, experts * kWidth * 4);
+  if (first_row == 0) prefetch_to_l2(weights, experts * kWidth * 4);
   wait_for_previous_kernel();
 
   float sum[kWarpRows][kWarpExperts] = {};
@@ -55,5 +57,5 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, 1)
       scores[(first_row + r) * kExperts + first_expert + lane_index()] = own;
     }
   }
-  if (blockIdx.y == 0 && lane_index() < experts) counts[first_expert + lane_index()] = 0;
+  if (first_row == 0 && lane_index() < experts) counts[first_expert + lane_index()] = 0;
 }

@@ -65,3 +65,5 @@ void mma_bf16(float4& sum, int4 a, int b0, int b1, int line) {
   static constexpr Collective kMma{"mma", [] { product.multiply_bf16(fragments[warp]); }};
   sum = bit_cast<float4>(multiply(kMma, a, b0, b1, bit_cast<int4>(sum), line));
 }
+
+int harness::own_lane() { return threadIdx.x % 32; }

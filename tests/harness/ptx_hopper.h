@@ -7,6 +7,8 @@ inline int4* aligned_shared() { return dynamic_shared(); }  // build.py asks for
 #if HARNESS_HAS_WGMMA
 #define HAS_WGMMA 1
 
+inline bool is_chosen_lane() { return harness::own_lane() == 0; }
+
 #pragma GCC visibility push(default)
 void arrive_expecting(Barrier* barrier, int bytes, int line = __builtin_LINE());
 void copy_bulk(void* shared, const void* global, int bytes, Barrier* barrier,
@@ -82,6 +84,7 @@ inline void begin_wgmma(Sum (&)[kColumns], int line = __builtin_LINE()) {
   harness::begin_wgmma(line);
 }
 
+inline void resume_wgmma(int line = __builtin_LINE()) { harness::begin_wgmma(line); }
 inline void commit_wgmma(int line = __builtin_LINE()) { harness::commit_wgmma(line); }
 
 template <int kPending = 0, class Sum, int kColumns>

@@ -47,6 +47,7 @@ inline To bit_cast(From from) {
 // Collectives. The threads that meet must all come from the same source line.
 void sync_block(int line);
 void sync_warp();
+int own_lane();
 Word shuffle(Word value, int source_lane, unsigned mask, int line);
 unsigned ballot(bool vote, unsigned mask, int line);
 
@@ -57,6 +58,10 @@ int4* dynamic_shared();
 unsigned shared_address(const void* pointer);
 template <class T>
 inline T* as_global(T* pointer) {
+  return pointer;
+}
+template <class T>
+inline T* as_shared(T* pointer) {
   return pointer;
 }
 inline float fast_reciprocal(float x) { return 1.f / x; }

@@ -9,7 +9,6 @@ from cudarun.cuda.launchers.heads import CHUNK_PAGES, Heads
 from cudarun.cuda.launchers.layout import STATIC_SHARED_BYTES, WARP_LANES, Inputs, struct_of
 
 TURNS = 0
-PREFETCH = 0
 _ROPE_WARPS = 4
 _SPAN_TILES = CHUNK_PAGES // 2
 _MOST_STAGES = 6  # the keys and values of three spans
@@ -95,7 +94,8 @@ class AttentionLauncher:
                 "Inputs": struct_of(output.format),
                 "kWarps": PREFILL_WARPS,
                 "kStages": stages,
-                "kTakesTurns": TURNS,
+                "kTakesTurns": TURNS % 10,
+                "kSplit": TURNS < 10,
             },
             (items.length.capacity * heads.kv_heads, 1),
             PREFILL_WARPS * WARP_LANES,
@@ -111,7 +111,6 @@ class AttentionLauncher:
             {
                 **self.heads.rope_constants,
                 "Inputs": struct_of(output.format),
-                "kPrefetch": PREFETCH,
                 "kResidentBlocks": resident_decode_blocks(self.heads),
             },
             (items.length.capacity, self.heads.kv_heads),

@@ -33,6 +33,7 @@ class _RouterTiling(NamedTuple):
     warps: int
     warp_experts: int
     warp_rows: int
+    row_warps: int = 1
 
 
 # By the most rows that each is for. The last one takes any number.
@@ -85,12 +86,17 @@ def score_experts(
     hidden: int,
 ) -> None:
     """A float32 matmul. See router.cu."""
-    warps, warp_experts, warp_rows = next(t for most, t in _ROUTER_TILINGS.items() if rows.capacity <= most)
-    tiling = {"kWarps": warps, "kWarpExperts": warp_experts, "kWarpRows": warp_rows}
+    warps, warp_experts, warp_rows, row_warps = next(
+        t for most, t in _ROUTER_TILINGS.items() if rows.capacity <= most
+    )
+    tiling = {"kWarps": warps, "kWarpExperts": warp_experts, "kWarpRows": warp_rows, "kRowWarps": row_warps}
     kernels.launch(
         "router",
         {"kWidth": padded(hidden), "kExperts": experts, **tiling},
-        (ceil_div(experts, warps * warp_experts), ceil_div(rows.capacity, warp_rows)),
+        (
+            ceil_div(experts, warps // row_warps * warp_experts),
+            ceil_div(rows.capacity, row_warps * warp_rows),
+        ),
         warps * WARP_LANES,
         *(scores, counts, router, residual, rows.count),
         stage="route",
