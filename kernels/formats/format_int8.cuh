@@ -2,7 +2,7 @@
 // bytes with a bf16 scale. The scale includes the rotation's 1 / 128. See format.cuh.
 //   unit   [2 blocks][even rows, odd rows][2] runs, then [2 blocks][8 quads] scale pairs
 //   run    [8 rows][4 words], swizzled as wgmma reads rows of 64 bytes; see Operand
-// Word t of a row's run j holds bytes 32t + 16j to 32t + 16j + 15 of the block.
+// The first run of each two has the block's first 64 columns.
 //
 // A block's dot product is an exact integer, whether dp4a, mma.sync or wgmma works it out, and
 //   total = fma(float(dot) * weight_scale, input_scale, total), block by block.
@@ -94,8 +94,8 @@ struct Int8Weights {
   // of 2.
   static __device__ __forceinline__ int octet_offset(int row) {
     const int word = lane_index() % kRotatedLanes / 2;
-    const int run = lane_index() / kRotatedLanes * 4 + row % 2 * 2 + word % 2;
-    return (run * 32 + word_in_run(row / 2, word / 2)) * 2 + lane_index() % 2;
+    const int run = lane_index() / kRotatedLanes * 4 + row % 2 * 2 + word / 4;
+    return (run * 32 + word_in_run(row / 2, word % 4)) * 2 + lane_index() % 2;
   }
 
   static __device__ __forceinline__ int scale_offset(int row) {

@@ -1,7 +1,7 @@
 // The inputs of the int8 format: blocks of 128 columns, each rotated and then rounded to signed
 // bytes with a float32 scale. See format.cuh.
 //   slice  [2 blocks] 128 bytes in their natural order; [2 blocks] scales, padded to a word
-// Quad lane t multiplies bytes 32t to 32t + 31 of each block.
+// Quad lane t multiplies words t and t + 4 of each block.
 //
 // The rotation multiplies a block by a Hadamard matrix H, whose entries are 1 and -1. Weights get
 // the same, and H H = 128 I, so a dot product only grows by 128. But an outlier is spread over the
@@ -61,8 +61,8 @@ struct Int8Inputs {
 
   static __device__ __forceinline__ Half load_half(const int4* values, const int4*, const int4*,
                                                    int half) {
-    const int4* own = values + half * 8 + quad_lane() * 2;
-    return {{own[0], own[1]}};
+    const int4* own = values + half * 8 + quad_lane();
+    return {{own[0], own[4]}};
   }
 
   // Where a block's scale lies in a row, in floats.

@@ -132,8 +132,7 @@ __device__ __forceinline__ int scale_slot(int token) {
   return token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
 }
 
-// Two warps. Eight threads take a token's block, and put its words in the order of the weights.
-// Tokens past the group's end repeat the last one.
+// Two warps. Eight threads take a token's block. In a large group, tokens past the end repeat the last one, which is quicker than testing each.
 template <int kTokens>
 __device__ __forceinline__ void gather_job(Shared& shared, const Operands& operands,
                                            const Group& group, Ring& ring) {
@@ -145,7 +144,7 @@ __device__ __forceinline__ void gather_job(Shared& shared, const Operands& opera
   const int thread = threadIdx.x % kGatherThreads;
   const int token = thread / 8;
   const int word = thread % 8;
-  const int place = (word % 2 * 4 + word / 2) ^ token;
+  const int place = word ^ token;
   const int4* values[kValueRounds];
   const float* scales[kScaleRounds];
 #pragma unroll
@@ -167,13 +166,13 @@ __device__ __forceinline__ void gather_job(Shared& shared, const Operands& opera
       int4* own = as_shared(&shared.stages[ring.stage].tokens[token][place]);
 #pragma unroll
       for (int round = 0; round < kValueRounds; ++round)
-        copy_async(own + round * 8 * 8, values[round] + step * 8);
+        copy_async(own + round * 8 * 8, values[round] + step * 8, !(kDebug & 2) && (kTokens > kStagedTokens || round * 8 + token < group.size));
 #pragma unroll
       for (int round = 0; round < kScaleRounds; ++round) {
         copy_scalar_async(
             shared.scales[ring.stage].tokens + round * kGatherThreads + scale_slot(thread),
             scales[round] + Inputs::scale_offset(kSlices, step),
-            kTokens >= kGatherThreads || thread < kTokens);
+            !(kDebug & 1) && (kTokens > kStagedTokens || thread < group.size));
       }
       arrive_after_copies(&shared.full[ring.stage]);
     }
@@ -265,7 +264,7 @@ __device__ __forceinline__ void multiply_job(Shared& shared, const Operands& ope
     __syncwarp();
     if (lane_index() == 0) arrive(&shared.empty[ring.stage]);
   }
-  write_job(shared, operands, told, totals);
+  if (!(kDebug & 4) || operands.capacity < 0) write_job(shared, operands, told, totals);
 }
 
 __device__ __forceinline__ void multiply_jobs(Shared& shared, const Operands& operands, int groups,

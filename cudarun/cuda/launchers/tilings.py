@@ -114,6 +114,7 @@ class Wgmma:
     resident_blocks: int = 1
     takes_turns: bool = False
     fence: bool = True
+    debug: int = 0
     kernel = "gemm_wgmma"
 
     @property
@@ -135,7 +136,7 @@ class Wgmma:
             "kWarpTiles": self.warp_tiles,
             "kStages": self.stages,
             "kTakesTurns": self.takes_turns,
-            "kFence": self.fence,
+            "kFence": self.fence, "kDebug": self.debug,
         }
 
     def shared_bytes(self, shape: MatrixShape, rounds: bool) -> int:
