@@ -9,6 +9,25 @@ from cudarun.display.tokens import shaded_html, shaded_text
 FinishReason = Literal["stop", "length"]
 
 
+class SharedIds(tuple[int, ...]):
+    """A prompt's token ids, which all its completions hold until they are asked for them."""
+
+
+class _CopiedWhenRead:
+    """A field that turns SharedIds into a list of the completion's own, which the caller may change."""
+
+    def __get__(self, completion: object, owner: type) -> Any:
+        if completion is None:
+            return self
+        fields = vars(completion)
+        if isinstance(fields["prompt_token_ids"], SharedIds):
+            fields["prompt_token_ids"] = list(fields["prompt_token_ids"])
+        return fields["prompt_token_ids"]
+
+    def __set__(self, completion: object, ids: Sequence[int]) -> None:
+        vars(completion)["prompt_token_ids"] = ids
+
+
 @dataclass
 class Completion:
     """One generated sequence. A closing EOS or stop string is in `token_ids`, not in `text`."""
@@ -33,6 +52,10 @@ class Completion:
 
     def _repr_html_(self) -> str | None:
         return shaded_html(self._decoded_tokens, self.logprobs) if self._decoded_tokens else None
+
+
+# Set outside the class, where `dataclass` would take it for a default value.
+Completion.prompt_token_ids = cast(list[int], _CopiedWhenRead())
 
 
 def set_decoded_tokens(completion: Completion, tokens: Sequence[bytes]) -> None:

@@ -11,7 +11,7 @@ from cudarun.engine.pages import PagePool
 from cudarun.engine.plan import Scored, StepPlan
 from cudarun.engine.request import Event, Request, Sequence
 from cudarun.engine.scheduler import Scheduler
-from cudarun.errors import CheckpointError, CudarunError, DeviceError, RequestError
+from cudarun.errors import CheckpointError, CudarunError, DeviceError
 from cudarun.protocol import MAX_STEPS_IN_FLIGHT, NoRoomError, Runner, StepResult
 
 
@@ -51,15 +51,18 @@ class Engine:
         self._requests.add(request)
         self._counters.requests += 1
         self._counters.prompt_tokens += len(request.prompt)
-        if self.failure:
-            self._fail(request, self.failure)
-        elif request.max_tokens:
-            for sequence in request.unfinished.values():
-                self.scheduler.add(sequence)
-        elif len(request.targets):
-            self.scheduler.add(request.unfinished[0])
-        else:
-            self._finish_without_tokens(request)
+        try:
+            if self.failure:
+                self._fail(request, self.failure)
+            elif request.max_tokens:
+                for sequence in request.unfinished.values():
+                    self.scheduler.add(sequence)
+            elif len(request.targets):
+                self.scheduler.add(request.unfinished[0])
+            else:
+                self._finish_without_tokens(request)
+        except Exception as error:
+            self._fail(request, error)
 
     def abort(self, request: Request) -> None:
         """Drops a request, without an event. It may have ended already."""
@@ -75,7 +78,8 @@ class Engine:
         """Tops up the steps in flight and collects the oldest. Returns False if nothing could run.
 
         With `decode` off, sequences stop after their first token, so prefill can be timed alone.
-        An exception fails every request, and a DeviceError all later ones too.
+        An exception in one request's output fails that request. One in the work that they share fails
+        every request and is raised, and a DeviceError fails all later requests too.
         """
         try:
             while len(self._in_flight) < MAX_STEPS_IN_FLIGHT and (plan := self.scheduler.schedule(decode)):
@@ -93,15 +97,19 @@ class Engine:
             self._recover(error)
             raise
 
-    def close(self) -> None:
-        self.failure = RequestError("this model is closed; load it again")
-        self._fail_all(self.failure)
+    def close(self, reason: CudarunError) -> None:
+        """Fails the requests, and all later ones, with `reason`."""
+        self.failure = reason
+        self._fail_all(reason)
         self.runner.close()
 
     def _receive(self, plan: StepPlan, result: StepResult) -> None:
         for run in plan.scored:
             if not run.sequence.ended:
-                self._receive_scores(run, result)
+                try:
+                    self._receive_scores(run, result)
+                except Exception as error:
+                    self._fail(run.sequence.request, error)
         generated = 0
         outputs = zip(plan.owners, result.tokens.tolist(), result.logprobs.tolist(), strict=True)
         for output, (sequence, token, logprob) in enumerate(outputs):
@@ -110,12 +118,15 @@ class Engine:
             if not isfinite(logprob):
                 self._fail_as_not_finite(sequence.request)
                 continue
-            if sequence.top_logprobs is not None:
-                sequence.top_logprobs.append(result.top_logprobs[output])
-            sequence.append(token, logprob)
-            generated += 1
-            if sequence.request.stream or sequence.finish_reason:
-                self._report(sequence)
+            try:
+                if sequence.top_logprobs is not None:
+                    sequence.top_logprobs.append(result.top_logprobs[output])
+                sequence.append(token, logprob)
+                generated += 1
+                if sequence.request.stream or sequence.finish_reason:
+                    self._report(sequence)
+            except Exception as error:
+                self._fail(sequence.request, error)
         self._counters.generated_tokens += generated
 
     def _receive_scores(self, run: Scored, result: StepResult) -> None:
@@ -144,8 +155,8 @@ class Engine:
         if sequence.finish_reason:
             self._end(sequence)
             if not request.unfinished:
-                self._requests.remove(request)
                 self._events.append((request, None))
+                self._requests.remove(request)
 
     def _end(self, sequence: Sequence) -> None:
         sequence.ended = True

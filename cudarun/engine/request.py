@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cudarun.protocol import Ints
-from cudarun.results import Completion, Delta, FinishReason, Score
+from cudarun.results import Completion, Delta, FinishReason, Score, SharedIds
 from cudarun.sampling import Sampling, sequence_seed
 from cudarun.text import TextStream, Tokenizer
 
@@ -48,6 +50,10 @@ class Request:
         """Has the engine fill in [prompt tokens, vocabulary]. Only for a request that generates nothing."""
         self.logits = logits
         self.targets = self.prompt  # every row needs a target, and any will do
+
+    @cached_property
+    def shared_ids(self) -> SharedIds:
+        return SharedIds(self.prompt_ids)
 
     @property
     def completions(self) -> list[Completion]:
@@ -124,7 +130,7 @@ class Sequence:
         self.request.finished[self.index] = Completion(
             text="".join(self._pieces),
             token_ids=self.token_ids,
-            prompt_token_ids=list(self.request.prompt_ids),
+            prompt_token_ids=cast(list[int], self.request.shared_ids),
             logprobs=self.logprobs,
             top_logprobs=self.top_logprobs,
             finish_reason=reason,

@@ -7,17 +7,18 @@ never stalls the GPU, and Ctrl-C, which Python raises in the main thread, cannot
 import contextlib
 import copy
 import threading
-from collections import defaultdict, deque
-from collections.abc import Callable
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, NoReturn, TypeVar
 
 from cudarun.engine.engine import Engine
 from cudarun.engine.request import Event, Listener, Request
-from cudarun.errors import CudarunError, DeviceError
+from cudarun.errors import CudarunError, DeviceError, RequestError
 
 T = TypeVar("T")
+Job = Request | Callable[[], None]  # the function is a call, which needs the engine to be idle
 
 
 def raise_copy(error: BaseException) -> NoReturn:
@@ -33,7 +34,8 @@ class Worker:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()  # None closes
-        self._calls: deque[Callable[[], None]] = deque()  # waiting for the engine to be idle
+        self._held: OrderedDict[Job, None] = OrderedDict()  # a call that waits, and all that came after it
+        self._awaited: set[Request] = set()  # their listeners have yet to hear of their end
         self.thread = threading.Thread(target=self._run, name="cudarun-engine", daemon=True)
         self.thread.start()
 
@@ -41,14 +43,15 @@ class Worker:
         """Adds requests. A listener is called on this thread, at most once a step, and must be quick."""
         for request in requests:
             request.listener = listener
-        self._send(partial(self._each, self._engine.add, requests))
+        self._send(partial(self._accept, requests))
 
     def abort(self, requests: list[Request]) -> None:
-        self._inbox.put(partial(self._each, self._engine.abort, requests))
+        self._inbox.put(partial(self._withdraw, requests))
 
     def call(self, function: Callable[[Engine], T]) -> T:
-        """Runs `function` on this thread once no request is left, with the engine and runner to itself.
+        """Runs `function` on this thread with the engine and runner to itself.
 
+        It waits for the requests that were submitted before it, and later ones wait for it.
         Like a listener, it must not wait for this worker, as `call` and the methods of an LLM do.
         """
         outcome: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
@@ -61,8 +64,12 @@ class Worker:
             except BaseException as error:
                 outcome.put((None, error))
 
-        self._send(partial(self._calls.append, run))
-        value, error = outcome.get()
+        try:
+            self._send(partial(self._accept, [run]))
+            value, error = outcome.get()
+        except KeyboardInterrupt:
+            self._inbox.put(partial(self._withdraw, [run]))
+            raise
         if error:
             raise error
         result: T = value
@@ -86,16 +93,32 @@ class Worker:
 
     def _run(self) -> None:
         engine = self._engine
-        while self._read_inbox(wait=not engine.busy):
-            with contextlib.suppress(BaseException):  # it has failed the requests, whose callers raise it
-                engine.step()
-            self._deliver()
+        reason: CudarunError = RequestError("this model is closed; load it again")
         try:
-            engine.close()
+            while self._read_inbox(wait=not (engine.busy or self._held)):
+                with contextlib.suppress(BaseException):  # it has failed the requests, whose callers raise it
+                    engine.step()
+                self._deliver()
+                if self._held:
+                    self._release()
+                    self._deliver()
+        except BaseException as error:
+            reason = DeviceError(f"the engine has stopped; load the model again ({error!r})")
         finally:
+            self._shut_down(reason)
+
+    def _shut_down(self, reason: CudarunError) -> None:
+        """Leaves no caller waiting, even if an exception has cut the engine's bookkeeping short."""
+        try:
+            self._engine.close(reason)
+            self._release()
             while not self._read_inbox(wait=False):
                 pass
             self._deliver()
+        finally:
+            for request in list(self._awaited):
+                request.error = reason
+                self._tell(request.listener, [(request, None)])
 
     def _read_inbox(self, wait: bool) -> bool:
         """Acts on every message, and returns False when one says to close."""
@@ -107,21 +130,44 @@ class Worker:
             wait = False
         return True
 
+    def _accept(self, jobs: Sequence[Job]) -> None:
+        self._awaited.update(job for job in jobs if isinstance(job, Request))
+        self._held.update(dict.fromkeys(jobs))
+        self._release()
+
+    def _withdraw(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            self._held.pop(job, None)
+            if isinstance(job, Request):
+                self._engine.abort(job)
+                self._awaited.discard(job)
+
+    def _release(self) -> None:
+        """Starts the held jobs in their order, as far as the first call that has to wait."""
+        while self._held:
+            job = next(iter(self._held))
+            if not isinstance(job, Request) and self._engine.busy:
+                return
+            del self._held[job]
+            if isinstance(job, Request):
+                self._engine.add(job)
+            else:
+                job()
+
     def _deliver(self) -> None:
         by_listener: dict[Listener | None, list[Event]] = defaultdict(list)
+        ended = []
         for event in self._engine.take_events():
             by_listener[event[0].listener].append(event)
+            if event[1] is None:
+                ended.append(event[0])
         for listener, events in by_listener.items():
-            try:
-                if listener:
-                    listener(events)
-            except Exception:  # the listener is gone, so nobody wants these requests any more
-                self._each(self._engine.abort, [request for request, _ in events])
-        if self._calls and not self._engine.busy:
-            self._calls.popleft()()
-            self._deliver()
+            self._tell(listener, events)
+        self._awaited.difference_update(ended)
 
-    @staticmethod
-    def _each(action: Callable[[Request], None], requests: list[Request]) -> None:
-        for request in requests:
-            action(request)
+    def _tell(self, listener: Listener | None, events: list[Event]) -> None:
+        try:
+            if listener:
+                listener(events)
+        except Exception:  # the listener is gone, so nobody wants these requests any more
+            self._withdraw([request for request, _ in events])

@@ -62,7 +62,7 @@ class Scratch:
 
 
 def with_scratch(worker: Worker, count: int, length: int, work: Callable[[Scratch], T]) -> T:
-    """Waits until no request is left, then does `work` with room for `count` sequences of `length` tokens."""
+    """Waits for the earlier requests, then does `work` with room for `count` sequences of `length` tokens."""
 
     def run(engine: Engine) -> T:
         pool = engine.scheduler.pool

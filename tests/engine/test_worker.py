@@ -1,9 +1,11 @@
 import gc
 import os
+import pickle
 import signal
 import sys
 import threading
 import time
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
@@ -12,6 +14,7 @@ from unittest.mock import Mock
 import pytest
 
 from cudarun import CheckpointError, DeviceError, RequestError
+from cudarun.engine.request import Sequence
 from cudarun.llm import session_of
 from tests.engine.fake_runner import (
     NAN_TOKEN,
@@ -21,6 +24,7 @@ from tests.engine.fake_runner import (
     fake_llm,
     settled,
 )
+from tests.waiting import wait_until
 
 
 def slow_runner():
@@ -227,3 +231,77 @@ def test_a_forked_process_gets_an_error_and_does_not_hang():
         finally:
             os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
+def test_sequences_share_their_prompt_until_a_caller_reads_it():
+    llm, prompt = fake_llm(), [1] * 1000
+    tracemalloc.start()
+    try:
+        outs = llm.generate(prompt, B=2048, max_tokens=0)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 2048 * len(prompt) * 8 / 4
+    outs[0].prompt_token_ids.append(2)
+    assert [out.prompt_token_ids for out in outs[:2]] == [[*prompt, 2], prompt]
+    assert pickle.loads(pickle.dumps(outs[2])) == outs[2]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda llm: llm.generate([9], B=3, max_tokens=0),
+        lambda llm: llm.generate([9], B=3, max_tokens=2),
+        lambda llm: llm.score([9, 9]),
+    ],
+    ids=["on arrival", "after a sample", "after a score"],
+)
+def test_an_exception_in_one_requests_output_fails_only_its_call(call, monkeypatch):
+    llm, finish = fake_llm(slow_runner()), Sequence.finish
+
+    def finish_or_fail(sequence, reason):
+        if sequence.request.prompt_ids[0] == 9:
+            raise MemoryError
+        finish(sequence, reason)
+
+    monkeypatch.setattr(Sequence, "finish", finish_or_fail)
+    neighbour = llm.stream([3], max_tokens=100)
+    first = next(neighbour)
+    with pytest.raises(MemoryError):
+        call(llm)
+    assert first.token_ids + [delta.token_ids[0] for delta in neighbour] == expected_tokens([3], 100)
+    assert_usable(llm)
+
+
+def test_an_engine_that_dies_fails_the_calls_whose_events_it_has_lost(monkeypatch):
+    llm = fake_llm()
+    engine = session_of(llm).engine
+    take_events = engine.take_events
+
+    def lose_events():
+        if take_events():
+            raise MemoryError
+        return []
+
+    monkeypatch.setattr(engine, "take_events", lose_events)
+    for _ in "the call that was running", "a later one":
+        with pytest.raises(DeviceError, match=r"the engine has stopped.*MemoryError"):
+            llm.generate([1], max_tokens=2)
+
+
+def test_a_call_runs_after_earlier_requests_and_before_later_ones():
+    runner, gate = FakeRunner(), threading.Event()
+    session = session_of(llm := fake_llm(runner))
+    earlier, later, dropped = (session.reader.requests([[1]], 1, None, {"max_tokens": n}) for n in (3, 9, 9))
+    events, inbox = SimpleQueue(), session.worker._inbox
+    runner.before_submit = lambda step: (events.put([]), gate.wait(30))
+    session.worker.submit(earlier, events.put)
+    events.get(timeout=30)
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(settled, llm)
+        wait_until(lambda: not inbox.empty())
+        session.worker.submit(later + dropped, events.put)
+        session.worker.abort(dropped)
+        gate.set()
+        assert (call.result().requests, call.result().generated_tokens) == (1, 3)
+    assert settled(llm).generated_tokens == 3 + 9
