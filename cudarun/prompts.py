@@ -22,6 +22,11 @@ MAX_B = 65_536
 MAX_SEQUENCES = 2**20  # in one call
 MAX_CHARACTERS_PER_TOKEN = 64  # a text longer than this times the context is refused before tokenising
 
+# Tokenising takes over 100 bytes of memory a token, so a very long text is first counted in pieces.
+_PIECE_CHARACTERS = 1 << 14
+_TOKENS_PER_CUT = 64  # far more than a cut through a word or a marker adds, with the next piece's BOS
+_UNCOUNTED_CHARACTERS_PER_TOKEN = 2  # times the context: a shorter text is tokenised at once
+
 
 def split_prompts(prompt: object) -> Sequence[Any]:
     """A prompt or a list of prompts, as a list of prompts."""
@@ -101,12 +106,14 @@ class PromptReader:
 
     def chat_ids(self, messages: Any, tools: Any = None, template_kwargs: Any = None) -> list[int]:
         self._check_characters(_count_characters([messages, tools, template_kwargs]))
+        self._check_tokens(_text_that_templates_keep(messages))
         return encode_chat(self.tokenizer, messages, tools, template_kwargs)
 
     def _encode(self, text: str) -> list[int]:
         if self.tokenizer is None:
             raise RequestError("this checkpoint has no tokenizer; give token ids")
         self._check_characters(len(text))
+        self._check_tokens(text)
         return self.tokenizer.encode(text)
 
     def _check_characters(self, characters: int) -> None:
@@ -116,6 +123,20 @@ class PromptReader:
                 f"it has {characters:,} characters; the limit is {limit:,} with max_context={self.context}"
             )
 
+    def _check_tokens(self, text: str) -> None:
+        """Refuses a text that is clearly too long, having tokenised little more than one context of it."""
+        short = max(_PIECE_CHARACTERS, _UNCOUNTED_CHARACTERS_PER_TOKEN * self.context)
+        if self.tokenizer is None or len(text) <= short:
+            return
+        at_least = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            at_least += len(self.tokenizer.encode(text[start : start + _PIECE_CHARACTERS])) - _TOKENS_PER_CUT
+            if at_least > self.context:
+                raise RequestError(
+                    f"it has at least {at_least:,} tokens, in {len(text):,} characters; "
+                    f"this model was loaded with max_context={self.context}"
+                )
+
     def _check_settings(self, sampling: Sampling) -> frozenset[int]:
         """Checks what depends on the model, and returns the ids that end a sequence."""
         for name, ids in ("logit_bias", sampling.logit_bias), ("stop_token_ids", sampling.stop_token_ids):
@@ -124,6 +145,20 @@ class PromptReader:
         if sampling.stop and self.tokenizer is None:
             raise RequestError("this checkpoint has no tokenizer to find stop strings; use stop_token_ids")
         return frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self.eos_ids)
+
+
+def _text_that_templates_keep(messages: object) -> str:
+    """The content of all messages but the assistant's, from which a template may drop old reasoning."""
+    texts: list[object] = []
+    for message in messages if isinstance(messages, list | tuple) else ():
+        match message:
+            case {"role": "assistant"}:
+                pass
+            case {"content": str(text)}:
+                texts.append(text)
+            case {"content": [*parts]}:
+                texts += [part.get("text") for part in parts if isinstance(part, Mapping)]
+    return "\n".join(text for text in texts if isinstance(text, str))
 
 
 def _count_characters(value: object, depth: int = 8) -> int:

@@ -114,6 +114,37 @@ def test_the_context_bounds_prompt_and_output_together():
     assert llm.score([1])[0].logprobs == []
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda llm, text: llm.generate(text),
+        lambda llm, text: llm.chat([{"role": "user", "content": text}]),
+        lambda llm, text: llm.chat(
+            [{"role": "tool", "content": [{"type": "text", "text": text[:500]}]}] * 2000
+        ),
+    ],
+    ids=["a prompt", "a message", "many parts"],
+)
+def test_a_text_that_is_far_too_long_is_refused_after_a_context_of_it(call, monkeypatch):
+    llm, read = fake_llm(FakeRunner(max_pages=400), max_context=20_000), []
+    encode = llm.tokenizer.encode
+    monkeypatch.setattr(llm.tokenizer, "encode", lambda text: read.append(len(text)) or encode(text))
+    with pytest.raises(RequestError, match=r"at least [\d,]+ tokens.*max_context=20000"):
+        call(llm, "word " * 200_000)
+    assert 20_000 < sum(read) < 40_000
+
+
+def test_a_long_text_that_just_fits_is_not_refused_for_the_cuts_of_its_count():
+    llm = fake_llm(FakeRunner(max_pages=400), max_context=20_000)
+    assert llm.generate("<eos>" * 20_000, max_tokens=0)[0].prompt_token_ids == [EOS] * 20_000
+
+
+def test_reasoning_that_the_template_drops_does_not_count_against_the_context():
+    llm = fake_llm(template="{{ messages[0].content.split('</think>')[-1] }}")
+    (out,) = llm.chat([{"role": "assistant", "content": "hm " * 20_000 + "</think>ok"}], max_tokens=0)
+    assert out.prompt_token_ids == list(b"ok")
+
+
 def test_a_cache_smaller_than_the_context_caps_it():
     llm = fake_llm(FakeRunner(max_pages=2))
     assert len(llm.generate([1] * 100)[0].token_ids) == 28
