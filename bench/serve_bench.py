@@ -210,7 +210,7 @@ def main() -> int:
             clients.submit(time.sleep, 0.2)
         with bind("127.0.0.1", 0) as listener, load(arguments) as llm:
             server = make_server(session_of(llm))
-            listener.listen(server.config.backlog)
+            listener.listen()
             thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
             thread.start()
             try:

@@ -6,6 +6,8 @@ import hmac
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from functools import partial
+from itertools import chain
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
@@ -20,21 +22,22 @@ from cudarun.errors import CudarunError
 from cudarun.serve.bodies import check_model
 from cudarun.serve.dispatch import Dispatcher, Mailbox
 from cudarun.serve.errors import Refusal, error_body, status_of
+from cudarun.serve.intake import Intake
+from cudarun.serve.pacing import Pacer
 from cudarun.serve.queries import Query, read_chat, read_completion
 from cudarun.serve.replies import Json, Reply
 from cudarun.session import Session
 
-MAX_BODY_BYTES = 8 << 20
-
-_INLINE_BYTES = 8 << 10  # a longer body is read on a thread, so that it does not hold up the streams
+_UNCHUNKED_BYTES = 256 << 10
 _JSON = "application/json"
+_WHOLE_HEADERS = [(b"content-type", _JSON.encode())]
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 def make_app(session: Session, api_key: str | None = None) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)  # a redirect puts the request's text in a header
-    dispatcher = Dispatcher(session.worker)
+    dispatcher, intake, pacer = Dispatcher(session.worker), Intake(), Pacer()
     card = {"id": session.name, "object": "model", "created": int(time.time()), "owned_by": "cudarun"}
     card["max_model_len"] = session.context
 
@@ -44,11 +47,10 @@ def make_app(session: Session, api_key: str | None = None) -> FastAPI:
             raise Refusal("the API key is missing or wrong; send 'Authorization: Bearer KEY'", 401)
 
     async def complete(request: Request, read: Callable[[Session, bytes], Query]) -> Response:
+        if refusal := getattr(request.state, "refusal", None):  # its connection found no room
+            return _error_response(refusal)
         dispatcher.check_room(1)
-        body = await _read_body(request)
-        if len(body) <= _INLINE_BYTES:
-            return _Answer(dispatcher, read(session, body))
-        return _Answer(dispatcher, await asyncio.to_thread(read, session, body))
+        return _Answer(dispatcher, pacer, await intake.read(request.stream(), partial(read, session)))
 
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(check_key)])
 
@@ -95,15 +97,6 @@ def _same(given: str, key: str) -> bool:
     return hmac.compare_digest(*(hashlib.sha256(text.encode()).digest() for text in (given, key)))
 
 
-async def _read_body(request: Request) -> bytes:
-    body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > MAX_BODY_BYTES:
-            raise Refusal(f"the body is over the limit of {MAX_BODY_BYTES:,} bytes; split the request", 413)
-    return bytes(body)
-
-
 def _error_response(error: BaseException) -> Response:
     status = status_of(error)
     return Response(error_body(error), status, _ERROR_HEADERS.get(status), _JSON)
@@ -112,9 +105,9 @@ def _error_response(error: BaseException) -> Response:
 class _Answer(Response):
     """Runs a query and sends its reply. If the client disconnects, the query is aborted."""
 
-    def __init__(self, dispatcher: Dispatcher, query: Query) -> None:
+    def __init__(self, dispatcher: Dispatcher, pacer: Pacer, query: Query) -> None:
         super().__init__()
-        self._dispatcher, self._query, self._reply = dispatcher, query, Reply(query)
+        self._dispatcher, self._pacer, self._query, self._reply = dispatcher, pacer, query, Reply(query)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._dispatcher.running(self._query.requests) as mailbox:
@@ -122,7 +115,7 @@ class _Answer(Response):
             async def watch() -> None:
                 while (await receive())["type"] != "http.disconnect":
                     pass
-                mailbox.error = mailbox.error or ClientDisconnect()
+                mailbox.error = ClientDisconnect()
                 mailbox.changed.set()
 
             watcher = asyncio.create_task(watch())
@@ -130,28 +123,46 @@ class _Answer(Response):
                 if self._query.stream:
                     await self._stream(mailbox, send)
                 else:
-                    await (await self._whole(mailbox))(scope, receive, send)
+                    await self._whole(mailbox, scope, receive, send)
             finally:
                 watcher.cancel()
 
-    async def _whole(self, mailbox: Mailbox) -> Response:
+    async def _whole(self, mailbox: Mailbox, scope: Scope, receive: Receive, send: Send) -> None:
         while mailbox.unfinished and not mailbox.error:
             await mailbox.take()
         if mailbox.error:
-            return _error_response(mailbox.error)
-        return Response(await asyncio.to_thread(self._reply.whole), media_type=_JSON)
+            await _error_response(mailbox.error)(scope, receive, send)
+            return
+        # A short reply goes in one piece, with its length. A long one is sent as it is formatted.
+        opening, fragments = "", self._reply.whole()
+        async for text, last in self._pacer.bursts(fragments):
+            opening += text
+            if last:
+                await Response(opening, media_type=_JSON)(scope, receive, send)
+                return
+            if len(opening) > _UNCHUNKED_BYTES:
+                break
+        await send({"type": "http.response.start", "status": 200, "headers": _WHOLE_HEADERS})
+        await self._send(mailbox, send, chain([opening], fragments), more=False)
 
     async def _stream(self, mailbox: Mailbox, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         more = True
         while more:
-            text = self._reply.events(await mailbox.take())
+            events = self._reply.events(await mailbox.take())
             more = bool(mailbox.unfinished) and not mailbox.error
             if mailbox.error:
-                text += f"data: {error_body(mailbox.error)}\n\n"
+                events = chain(events, [f"data: {error_body(mailbox.error)}\n\n"])
             elif not more:
-                text += self._reply.last_events()
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+                events = chain(events, [self._reply.last_events()])
+            await self._send(mailbox, send, events, more)
+
+    async def _send(self, mailbox: Mailbox, send: Send, fragments: Iterator[str], more: bool) -> None:
+        """Formats no faster than the client reads, and not at all once it has left."""
+        async for text, last in self._pacer.bursts(fragments):
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": more or not last})
+            if not last and isinstance(mailbox.error, ClientDisconnect):
+                return
 
 
 class _Metrics(Collector):

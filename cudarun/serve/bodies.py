@@ -19,13 +19,25 @@ from pydantic import (
 from cudarun.checks import brief, check_flag, check_integer
 from cudarun.errors import RequestError
 from cudarun.json_input import read_object, without_nulls
-from cudarun.sampling import KEYWORDS, MAX_TOP_LOGPROBS
+from cudarun.sampling import KEYWORDS, MAX_TOP_LOGPROBS, Sampling
 from cudarun.serve.errors import Refusal
 
 MAX_N = 128
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for max_tokens
-_IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+# Labels and hints, without which a reply is still what was asked for.
+_IGNORED = {
+    "metadata",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+    "verbosity",
+}
 # Fields that are accepted only at these values, which need no support.
 _ONLY_VALUES: dict[str, list[object]] = {
     "best_of": [1],
@@ -88,6 +100,9 @@ class Body(BaseModel):
         keywords: dict[str, Any] = {"temperature": 1, **(self.model_extra or {})}
         if isinstance(seed := keywords.get("seed"), int) and -(2**63) <= seed < 0:  # OpenAI's are signed
             keywords["seed"] = seed + 2**64
+        if keywords.get("top_p") == 0 and keywords["top_p"] is not False:  # leaves only the best token
+            Sampling(temperature=keywords["temperature"])  # a bad one is still refused
+            keywords |= {"top_p": 1, "temperature": 0}
         return keywords
 
     @model_validator(mode="before")

@@ -1,21 +1,27 @@
-"""Writes results in OpenAI's shapes."""
+"""Writes results in OpenAI's shapes.
 
+A reply comes as fragments of JSON, each of which is quick to make, however long the reply is.
+"""
+
+import functools
 import json
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice, repeat
 from json.encoder import encode_basestring_ascii as quote
 from typing import Any
 
 from cudarun.engine.request import Request
 from cudarun.results import Delta
 from cudarun.serve.queries import Query
-from cudarun.text import TextStream
+from cudarun.text import TextStream, Tokenizer
 from cudarun.text.tokenizer import decode_token
 
 Json = dict[str, Any]
 Top = dict[int, float]
 
+_VALUES_PER_FRAGMENT = 128  # about; a token's top logprobs each count
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -33,22 +39,36 @@ class Reply:
         }
         usage = ',"usage":null' if query.stream_usage else ""
         self._opening = f'data: {_dumps(self._head)[:-1]}{usage},"choices":['
-        self._choices = [_Choice(query, request) for request in query.requests for _ in range(request.count)]
+        self._name = functools.cache(functools.partial(_token_name, query.requests[0].tokenizer))
+        self._choices: dict[int, _Choice] = {}  # by index, from a sequence's first delta to its last
 
-    def whole(self) -> str:
+    def whole(self) -> Iterator[str]:
+        yield f'{_dumps(self._head | {"usage": self._usage()})[:-1]},"choices":['
         completions = (completion for request in self._query.requests for completion in request.completions)
-        choices = ",".join(
-            choice.write(Delta(index, c.text, c.token_ids, c.logprobs, c.finish_reason, c.top_logprobs))
-            for index, (choice, c) in enumerate(zip(self._choices, completions, strict=True))
-        )
-        return f'{_dumps(self._head | {"usage": self._usage()})[:-1]},"choices":[{choices}]}}'
+        for index, c in enumerate(completions):
+            yield "," if index else ""
+            yield from self._write(
+                Delta(index, c.text, c.token_ids, c.logprobs, c.finish_reason, c.top_logprobs)
+            )
+        yield "]}"
 
-    def events(self, deltas: list[Delta]) -> str:
-        return "".join([f"{self._opening}{self._choices[d.index].write(d)}]}}\n\n" for d in deltas])
+    def events(self, deltas: list[Delta]) -> Iterator[str]:
+        for delta in deltas:
+            yield from self._write(delta, self._opening, "]}\n\n")
 
     def last_events(self) -> str:
         usage = _dumps(self._head | {"choices": [], "usage": self._usage()})
         return (f"data: {usage}\n\n" if self._query.stream_usage else "") + "data: [DONE]\n\n"
+
+    def _write(self, delta: Delta, before: str = "", after: str = "") -> Iterator[str]:
+        choice = self._choices.get(delta.index)
+        if choice is None:
+            requests = self._query.requests
+            request = requests[delta.index // requests[0].count]
+            choice = self._choices[delta.index] = _Choice(self._query, request, self._name)
+        if delta.finish_reason:
+            del self._choices[delta.index]
+        return choice.write(delta, before, after)
 
     def _usage(self) -> Json:
         requests = self._query.requests
@@ -60,13 +80,13 @@ class Reply:
 class _Choice:
     """Writes the JSON of one sequence's deltas. It runs for every token, so it formats strings, for speed."""
 
-    def __init__(self, query: Query, request: Request) -> None:
-        self._query, self._request = query, request
+    def __init__(self, query: Query, request: Request, name: Callable[[int], str]) -> None:
+        self._query, self._request, self._name = query, request, name
         self._first = True
         self._offset = 0  # of the next token, in the text of the reply
         self._decoder = TextStream(request.tokenizer, request.prompt_ids, ())
 
-    def write(self, delta: Delta) -> str:
+    def write(self, delta: Delta, before: str, after: str) -> Iterator[str]:
         query, first, self._first = self._query, self._first, False
         echo = query.echoes[self._request.index] if first and query.echoes else None
         text = quote(echo + delta.text if echo else delta.text)
@@ -75,45 +95,61 @@ class _Choice:
             content = f'"{"delta" if query.stream else "message"}":{{{role}"content":{text}}}'
         else:
             content = f'"text":{text}'
-        logprobs = "null"
-        if query.logprobs:
-            logprobs = _dumps(self._chat_logprobs(delta) if query.chat else self._text_logprobs(delta, echo))
         ids = f',"token_ids":{delta.token_ids}' if query.token_ids else ""
         reason = f'"{delta.finish_reason}"' if delta.finish_reason else "null"
-        return f'{{"index":{delta.index},{content},"logprobs":{logprobs}{ids},"finish_reason":{reason}}}'
+        head = f'{before}{{"index":{delta.index},{content},"logprobs":'
+        tail = f'{ids},"finish_reason":{reason}}}{after}'
+        if not query.logprobs:
+            yield f"{head}null{tail}"
+            return
+        arrays = self._chat_logprobs(delta) if query.chat else self._text_logprobs(delta, echo)
+        if echo is None and len(delta.token_ids) <= 1:  # as in most events
+            yield head + _dumps({name: list(values) for name, values in arrays.items()}) + tail
+        else:
+            yield head
+            yield from _in_fragments(
+                arrays, _VALUES_PER_FRAGMENT // (1 + self._request.sampling.top_logprobs)
+            )
+            yield tail
 
-    def _chat_logprobs(self, delta: Delta) -> Json:
+    def _chat_logprobs(self, delta: Delta) -> dict[str, Iterable[Any]]:
         def entry(token: int, logprob: float) -> Json:
             return {"token": self._name(token), "logprob": logprob, "bytes": list(self._bytes(token))}
 
-        content = [
+        content = (
             entry(token, logprob) | {"top_logprobs": [entry(*rival) for rival in top.items()]}
             for token, logprob, top in _by_token(delta.token_ids, delta.logprobs, delta.top_logprobs)
-        ]
+        )
         return {"content": content}
 
-    def _text_logprobs(self, delta: Delta, echo: str | None) -> Json:
-        names: list[str] = []
-        logprobs: list[float | None] = []
-        tops: list[dict[str, float] | None] = []
-        offsets: list[int] = []
-        rows = _by_token(delta.token_ids, delta.logprobs, delta.top_logprobs)
+    def _text_logprobs(self, delta: Delta, echo: str | None) -> dict[str, Iterable[Any]]:
+        ids: Iterable[int] = delta.token_ids
+        logprobs: Iterable[float | None] = delta.logprobs
+        tops: Iterable[Json | None] = self._named_tops(delta.token_ids, delta.logprobs, delta.top_logprobs)
+        offsets: Iterable[int] = self._offsets(delta.token_ids)
         if echo is not None:
             score = self._request.score
-            names, logprobs, tops = [self._name(score.token_ids[0])], [None], [None]
-            rows = [*_by_token(score.token_ids[1:], score.logprobs, score.top_logprobs), *rows]
-            offsets, self._offset = list(self._echo_offsets(echo)), len(echo)
-        for token, logprob, top in rows:
-            names.append(self._name(token))
-            logprobs.append(logprob)
-            named: dict[str, float] = {}
+            scored = self._named_tops(islice(score.token_ids, 1, None), score.logprobs, score.top_logprobs)
+            ids = chain(score.token_ids, ids)
+            logprobs = chain([None], score.logprobs, logprobs)
+            tops = chain([None], scored, tops)
+            offsets, self._offset = chain(self._echo_offsets(echo), offsets), len(echo)
+        names = map(self._name, ids)
+        return {"tokens": names, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets}
+
+    def _named_tops(
+        self, ids: Iterable[int], logprobs: list[float], tops: list[Top] | None
+    ) -> Iterator[Json]:
+        for token, logprob, top in _by_token(ids, logprobs, tops):
+            named: Json = {}
             for rival, value in (top | {token: logprob}).items():
                 named.setdefault(self._name(rival), value)  # of tokens with one name, keep the likeliest
-            tops.append(named)
-        for token in delta.token_ids:
-            offsets.append(self._offset)
+            yield named
+
+    def _offsets(self, ids: list[int]) -> Iterator[int]:
+        for token in ids:
+            yield self._offset
             self._offset += len(self._decoder.push(token))
-        return {"tokens": names, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets}
 
     def _echo_offsets(self, echo: str) -> Iterator[int]:
         decoder, offset = TextStream(self._request.tokenizer, (), ()), 0
@@ -125,22 +161,34 @@ class _Choice:
                 offset += len(marker)
 
     def _bytes(self, token: int) -> bytes:
-        return self._decode(token)[0]
-
-    def _name(self, token: int) -> str:
-        """A token as OpenAI's logprobs name it."""
-        piece, special_name = self._decode(token)
-        if piece:
-            try:
-                return piece.decode()
-            except UnicodeDecodeError:
-                return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
-        return special_name or f"token_id:{token}"
-
-    def _decode(self, token: int) -> tuple[bytes, str | None]:
         tokenizer = self._request.tokenizer
-        return decode_token(tokenizer, token) if tokenizer else (b"", None)
+        return decode_token(tokenizer, token)[0] if tokenizer else b""
 
 
-def _by_token(ids: list[int], logprobs: list[float], tops: list[Top] | None) -> list[tuple[int, float, Top]]:
-    return list(zip(ids, logprobs, tops or [{}] * len(ids), strict=True))
+def _token_name(tokenizer: Tokenizer | None, token: int) -> str:
+    """A token as OpenAI's logprobs name it."""
+    piece, special_name = decode_token(tokenizer, token) if tokenizer else (b"", None)
+    if piece:
+        try:
+            return piece.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+    return special_name or f"token_id:{token}"
+
+
+def _by_token(
+    ids: Iterable[int], logprobs: list[float], tops: list[Top] | None
+) -> Iterator[tuple[int, float, Top]]:
+    return zip(ids, logprobs, tops or repeat({}, len(logprobs)), strict=True)
+
+
+def _in_fragments(arrays: dict[str, Iterable[Any]], size: int) -> Iterator[str]:
+    """The JSON of an object of arrays, `size` items at a time."""
+    for index, (name, array) in enumerate(arrays.items()):
+        yield f'{"," if index else "{"}"{name}":['
+        items, separator = iter(array), ""
+        while some := list(islice(items, size)):
+            yield separator + _dumps(some)[1:-1]
+            separator = ","
+        yield "]"
+    yield "}"

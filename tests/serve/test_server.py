@@ -2,12 +2,10 @@
 
 import http.client
 import json
-import re
 import signal
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,6 +14,7 @@ import pytest
 from cudarun import DeviceError, cli
 from cudarun.llm import session_of
 from tests.engine.fake_runner import EOS, NAN_TOKEN, FakeRunner, expected_scores, settled
+from tests.serve.clients import fetch, send, serving, slow_runner
 from tests.waiting import wait_until
 
 openai = pytest.importorskip("openai")
@@ -26,33 +25,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says 
 HI = [{"role": "user", "content": "Hi"}]
 
 
-def send(port, body, path="/v1/completions", **headers):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
-    data = json.dumps(body) if isinstance(body, dict) else body
-    connection.request("GET" if body is None else "POST", path, data, headers)
-    return connection
-
-
-def fetch(*arguments, **headers):
-    connection = send(*arguments, **headers)
-    response = connection.getresponse()
-    result = response.status, response.read().decode()
-    connection.close()
-    return result
-
-
 def complete(server, prompt="Hi", **fields):
     return server.client.completions.create(model="fake", prompt=prompt, **fields)
 
 
 def chat(server, messages=HI, **fields):
     return server.client.chat.completions.create(model="fake", messages=messages, **fields)
-
-
-def slow_runner(**settings):
-    runner = FakeRunner(**settings)
-    runner.before_submit = lambda step: time.sleep(0.02)
-    return runner
 
 
 def test_the_model_is_listed_and_no_other_is_served(start):
@@ -92,6 +70,16 @@ def test_every_sampling_field_reaches_the_runner(start):
     sampling = server.runner.steps[0].starts[0].sampling
     wanted = fields | extras | {"logit_bias": {7: -100}, "seed": 2**64 - 1, "stop": ("!",)}
     assert {name: getattr(sampling, name) for name in wanted} == wanted
+
+
+def test_a_top_p_of_0_is_greedy_and_hints_are_ignored(start):
+    server = start()
+    hints = {"verbosity": "low", "prompt_cache_retention": "24h", "prediction": {"type": "content"}}
+    (greedy,) = server.llm.chat(HI, max_tokens=9)
+    assert chat(server, top_p=0, max_tokens=9, extra_body=hints).choices[0].message.content == greedy.text
+    for fields in {"top_p": False}, {"top_p": 0, "temperature": -1}:
+        with pytest.raises(openai.BadRequestError, match="must be a number"):
+            chat(server, **fields)
 
 
 def test_echo_with_no_tokens_scores_the_prompt(start):
@@ -361,20 +349,13 @@ def test_metrics_count_the_work(start):
 
 
 def test_sigterm_finishes_what_is_running(model):
-    flags = ["--model", model, "--random-weights", "--device", "cpu", "--port", "0"]
-    with subprocess.Popen(
-        [sys.executable, "-m", "cudarun", "serve", *flags], stderr=subprocess.PIPE
-    ) as process:
-        try:
-            port = int(re.search(rb"http://127\.0\.0\.1:(\d+)/v1", process.stderr.readline())[1])
-            connection = send(port, {"prompt": "a", "max_tokens": 200, "ignore_eos": True, "stream": True})
-            response = connection.getresponse()
-            process.send_signal(signal.SIGTERM)
-            events = response.read().decode().split("\n\n")
-            assert (len(events), events[-2]) == (202, "data: [DONE]")
-            assert (process.wait(30), process.stderr.read()) == (0, b"")
-        finally:
-            process.kill()
+    with serving(model) as (process, port):
+        connection = send(port, {"prompt": "a", "max_tokens": 200, "ignore_eos": True, "stream": True})
+        response = connection.getresponse()
+        process.send_signal(signal.SIGTERM)
+        events = response.read().decode().split("\n\n")
+        assert (len(events), events[-2]) == (202, "data: [DONE]")
+        assert (process.wait(30), process.stderr.read()) == (0, b"")
 
 
 def test_bad_flags_are_found_before_a_model_loads(start, capsys):

@@ -1,0 +1,48 @@
+"""Receives the bodies of requests, and has them parsed and tokenised away from the event loop."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from cudarun.serve.errors import Refusal
+from cudarun.serve.queries import Query
+
+MAX_BODY_BYTES = 8 << 20
+MAX_WAITING_BYTES = 256 << 20  # of all the large bodies that are arriving, or waiting for their turn
+
+_SMALL_BYTES = 64 << 10
+_SMALL_THREADS = 4
+
+
+class Intake:
+    """Large bodies take turns on one thread, which bounds their memory. Small ones never wait for them."""
+
+    def __init__(self) -> None:
+        self._small = ThreadPoolExecutor(_SMALL_THREADS, "cudarun-small-bodies")
+        self._large = ThreadPoolExecutor(1, "cudarun-large-bodies")
+        self._waiting_bytes = 0
+
+    async def read(self, parts: AsyncIterator[bytes], parse: Callable[[bytes], Query]) -> Query:
+        body, counted = bytearray(), 0
+        try:
+            async for part in parts:
+                body += part
+                if len(body) > _SMALL_BYTES:
+                    self._waiting_bytes += len(body) - counted
+                    counted = len(body)
+                    self._check_size(body)
+            threads = self._large if counted else self._small
+            return await asyncio.get_running_loop().run_in_executor(threads, lambda: parse(bytes(body)))
+        finally:
+            self._waiting_bytes -= counted
+            body.clear()  # an error's traceback may keep this frame for a while
+
+    def _check_size(self, body: bytearray) -> None:
+        if len(body) > MAX_BODY_BYTES:
+            raise Refusal(f"the body is over the limit of {MAX_BODY_BYTES:,} bytes; split the request", 413)
+        if self._waiting_bytes > MAX_WAITING_BYTES:
+            raise Refusal(
+                f"the server is reading its limit of {MAX_WAITING_BYTES:,} bytes of large requests; "
+                "try again shortly",
+                429,
+            )
