@@ -9,6 +9,9 @@ from typing import Any
 
 from cudarun.errors import CudarunError
 
+# As the ray extra pins them. Ray 2.64 drops `**ray_remote_args`, through which retries are limited.
+OLDEST_RAY, NEWEST_RAY = (2, 55), (2, 63)
+
 _PRIVATE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps every service on loopback
@@ -26,6 +29,12 @@ def connected(address: str | None, cpus: int) -> Iterator[Any]:
             import ray.data
         except ImportError as error:
             raise CudarunError(f"{error}; install cudarun with its ray extra") from None
+        if not OLDEST_RAY <= tuple(map(int, ray.__version__.split(".")[:2])) <= NEWEST_RAY:
+            versions = "{}.{} to {}.{}".format(*OLDEST_RAY, *NEWEST_RAY)
+            raise CudarunError(
+                f"--workers needs Ray {versions}, and this is {ray.__version__}; "
+                "install cudarun with its ray extra"
+            )
         if ray.is_initialized():
             yield ray
             return

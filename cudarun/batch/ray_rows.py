@@ -25,7 +25,9 @@ def rows_from_workers(
 ) -> Generator[str, None, None]:
     """As `make_rows`. Only this machine needs the input: its chunks reach the workers through Ray."""
     with connected(address, workers) as ray, tempfile.NamedTemporaryFile(prefix="cudarun-") as spool:
-        device = _choose_device(keywords.get("device", "auto"), workers, ray.cluster_resources())
+        device = _choose_device(
+            keywords.get("device", "auto"), workers, ray.cluster_resources(), may_grow=address is not None
+        )
         try:
             spans = _spool(spool, lines, workers, _CHUNK_LINES_PER_SLOT * keywords.get("max_batch", 256))
         except OSError as error:
@@ -78,18 +80,25 @@ class _ChunkWorker(RayWorker):
             return {"rows": [""], "failure": [str(error)]}
 
 
-def _choose_device(device: str, workers: int, resources: dict[str, float]) -> str:
-    """Also checks that the cluster has room for the workers: if not, Ray would wait for ever."""
+def _choose_device(device: str, workers: int, resources: dict[str, float], *, may_grow: bool) -> str:
+    """Ray waits until it has room for the workers. A cluster may add nodes, but a private Ray never will."""
     if device not in ("auto", "cuda", "cpu"):
         raise RequestError(
             "with --workers, --device is auto, cuda or cpu; CUDA_VISIBLE_DEVICES picks the GPUs"
         )
-    if device == "auto" and not resources.get("GPU"):
+    if device == "auto" and not resources.get("GPU") and not may_grow:
         warnings.warn("running on the CPU, slowly (--device cpu hides this): Ray has no GPU", stacklevel=1)
         device = "cpu"
     kind = "CPU" if device == "cpu" else "GPU"
     if (found := int(resources.get(kind, 0))) < workers:
-        raise DeviceError(f"each worker needs a {kind} and Ray has {found}; lower --workers from {workers}")
+        shortage = f"each worker needs a {kind} and Ray has {found}"
+        if not may_grow:
+            raise DeviceError(f"{shortage}; lower --workers from {workers}")
+        warnings.warn(
+            f"{shortage}, so the job waits for the cluster to grow to {workers}; "
+            f"if it cannot, lower --workers{' or pass --device cpu' if kind == 'GPU' else ''}",
+            stacklevel=1,
+        )
     return "cpu" if device == "cpu" else "cuda"
 
 

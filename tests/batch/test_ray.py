@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,9 +12,11 @@ import pytest
 import cudarun
 from cudarun import RequestError, cli
 from cudarun.batch import ray_rows
+from cudarun.batch.lines import Line
 from cudarun.batch.ray_cluster import connected
 from cudarun.serve import RayWorker
 from tests.batch.jsonl import read_rows, write_lines
+from tests.docs import ROOT
 from tests.waiting import wait_until
 
 OPTIONS = {"device": "cpu", "random_weights": True}
@@ -133,3 +136,26 @@ def test_a_full_temporary_folder_is_named(ray, model, tmp_path, capsys, monkeypa
 def test_a_job_that_cannot_run_fails_in_one_line(ray, model, tmp_path, capsys, flags, message):
     assert batch(model, write_lines(tmp_path / "in", [{"prompt": "a"}]), tmp_path / "out", *flags.split())
     assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_a_cluster_without_gpus_is_asked_for_them(ray, monkeypatch, device):
+    map_batches = Mock(side_effect=KeyboardInterrupt)
+    monkeypatch.setattr(ray.data.Dataset, "map_batches", map_batches)
+    monkeypatch.setattr(ray, "cluster_resources", lambda: {"CPU": 2.0})
+    rows = ray_rows.rows_from_workers(iter([Line(1, 0, "{}", None)]), 2, "auto", {"device": device})
+    with (
+        pytest.warns(UserWarning, match="waits for the cluster to grow to 2"),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        next(rows)
+    asked = map_batches.call_args.kwargs
+    assert (asked["num_gpus"], asked["fn_constructor_kwargs"]["device"]) == (1, "cuda")
+
+
+@pytest.mark.parametrize("version", ["2.54.1", "2.64.0", "3.0.0.dev0"])
+def test_a_ray_outside_the_extras_versions_is_refused(ray, monkeypatch, version):
+    monkeypatch.setattr(ray, "__version__", version)
+    with pytest.raises(cudarun.CudarunError, match=r"needs Ray 2\.55 to 2\.63"), connected(None, 1):
+        pass
+    assert '"ray[data]>=2.55,<2.64"' in (ROOT / "pyproject.toml").read_text()
