@@ -4,37 +4,46 @@ Rows are written in the order of the lines, so an unfinished output is a prefix 
 """
 
 import contextlib
+import io
 import itertools
 import json
-import re
 import sys
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from tqdm import tqdm
 
+from cudarun.batch.fingerprints import Job, fingerprint
+from cudarun.batch.formats import SAMPLE_LINES, check_first_lines, check_signature
 from cudarun.batch.lines import Line, count_lines, read_lines
+from cudarun.batch.resuming import check_rows
 from cudarun.errors import CudarunError, RequestError
-from cudarun.json_input import read_object
 
 RowMaker = Callable[[Iterator[Line]], Generator[str, None, None]]  # yields the JSON of each line's row
 
 
-def run_file(source: Path, target: Path, job: str, make_rows: RowMaker) -> None:
-    """Runs the lines that have no row yet. Raises a RequestError at the end if any line was bad."""
-    if target.is_file() and source.samefile(target):
+def run_file(source: Path | None, target: Path | None, job: Job, make_rows: RowMaker) -> None:
+    """Runs the lines that have no row yet. Raises a RequestError at the end if any line was bad.
+
+    A `source` of None is standard input, and a `target` of None standard output.
+    """
+    resumes = bool(target and target.is_file() and target.stat().st_size)
+    if source and target and target.is_file() and source.samefile(target):
         raise RequestError(f"{target} is the input too; choose another output")
     with contextlib.ExitStack() as stack:
-        total = count_lines(stack.enter_context(source.open("rb"))) if source.is_file() else None
-        lines = read_lines(stack.enter_context(source.open("rb")), job)
-        output = stack.enter_context(target.open("ab", buffering=0))
-        tally = _Tally()
-        if target.is_file():
+        file = stack.enter_context(source.open("rb")) if source else cast(io.BufferedReader, sys.stdin.buffer)
+        lines = read_lines(file) if resumes else _checked_lines(file)
+        total = count_lines(stack.enter_context(source.open("rb"))) if source and source.is_file() else None
+        output = stack.enter_context(target.open("ab", buffering=0)) if target else sys.stdout.buffer
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # whatever a library prints is not a row
+        tally, digest = _Tally(), job.digest
+        if target and target.is_file():
             _lock(output, target)
-            length, unended = _check_rows(target, lines, tally)
+            digest, length, unended = check_rows(target, lines, job, tally.add)
             output.truncate(length)
             _write(output, target, b"\n" * unended)
+        lines = (line._replace(fingerprint=fingerprint(digest, line.text)) for line in lines)
         if first := next(lines, None):  # a finished output needs no model
             rows = stack.enter_context(contextlib.closing(make_rows(itertools.chain([first], lines))))
             pause = 0.25 if sys.stderr.isatty() else 30  # a log gets a line now and then
@@ -45,9 +54,18 @@ def run_file(source: Path, target: Path, job: str, make_rows: RowMaker) -> None:
                 tally.add(json.loads(row))
     if tally.errors:
         raise RequestError(
-            f"{tally.errors:,} of {tally.rows:,} lines failed, and their rows in {target} say why; "
-            f"the first is {tally.first_error}"
+            f"{tally.errors:,} of {tally.rows:,} lines failed, and their rows in {target or 'the output'} "
+            f"say why; the first is {tally.first_error}"
         )
+
+
+def _checked_lines(file: io.BufferedReader) -> Iterator[Line]:
+    """Refuses an input of another format now, before there is an output."""
+    check_signature(file.name, file.peek())
+    lines = read_lines(file)
+    first = list(itertools.islice(lines, SAMPLE_LINES))
+    check_first_lines(file.name, [line.text for line in first])
+    return itertools.chain(first, lines)
 
 
 class _Tally:
@@ -74,50 +92,16 @@ def _lock(output: BinaryIO, target: Path) -> None:
         pass
 
 
-def _check_rows(target: Path, lines: Iterator[Line], tally: _Tally) -> tuple[int, bool]:
-    """Checks the rows that the output already has, and consumes the input line of each.
-
-    Returns the length of the whole rows in bytes, and whether the last of them lacks its newline.
-    """
-
-    def refuse(reason: str) -> RequestError:
-        return RequestError(
-            f"{target} belongs to another run: its row {tally.rows + 1:,} {reason}. "
-            "It is untouched; choose another output, or delete it to start over"
-        )
-
-    length, unended = 0, False
-    with target.open("rb") as file:
-        for data in file:
-            data = data.rstrip(b"\0")  # a power cut can leave zeros
-            try:
-                row = read_object("the row", data)
-                made_from = row["line"], row["fingerprint"]
-            except (RequestError, KeyError) as error:
-                if isinstance(error, RequestError) and _is_half_a_row(data):
-                    break
-                raise refuse("was not written by cudarun") from None
-            if not (line := next(lines, None)):
-                raise refuse("is past the end of the input")
-            if made_from != (line.number, line.fingerprint):
-                raise refuse(f"was not made from the input's line {line.number:,} with this model and flags")
-            tally.add(row)
-            length, unended = length + len(data), not data.endswith(b"\n")
-    return length, unended
-
-
-def _is_half_a_row(data: bytes) -> bool:
-    begins_as_one = b'{"line": '.startswith(data) or re.match(rb'\{"line": \d+(,|$)', data)
-    return bool(begins_as_one) and not data.endswith(b"\n")
-
-
-def _write(output: BinaryIO, target: Path, data: bytes) -> None:
+def _write(output: BinaryIO, target: Path | None, data: bytes) -> None:
     try:
         while data:
             data = data[output.write(data) :]
+        output.flush()
     except BrokenPipeError:
         raise
     except OSError as error:
+        if target is None:
+            raise CudarunError(f"standard output cannot be written ({error.strerror})") from None
         raise CudarunError(
             f"{target} cannot be written ({error.strerror}); mend that, and run the same command to resume"
         ) from None

@@ -4,17 +4,19 @@ They are a stored format: a later release must compute the same ones, to resume 
 """
 
 import contextlib
+import functools
 import hashlib
+import itertools
 import json
+import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from cudarun.batch.lines import UNDECODABLE, parse_line
 from cudarun.errors import RequestError
 from cudarun.json_input import read_object
-
-UNDECODABLE = re.compile("[\udc80-\udcff]+")  # bytes that are not text, as "surrogateescape" keeps them
 
 # These flags change no result, so a run may resume with other values. The model is hashed separately.
 _NOT_FINGERPRINTED = ("model", "device", "max_batch", "gpu_memory_fraction", "prefix_cache", "kernel_dir")
@@ -22,28 +24,71 @@ _MODEL_FILES = (".gguf", ".jinja", ".safetensors", "config.json", "tokenizer.jso
 _SAMPLES, _SAMPLE_BYTES = 64, 4096  # how much of each model file is read
 
 
-def job_digest(model: str, settings: Mapping[str, Any]) -> str:
-    """Hashes a model and the flags that were given. A local model counts by its content, not its path."""
-    path = Path(model).expanduser()
-    identity: object = model
-    if path.is_dir():
-        files = [*sorted(path.iterdir()), *sorted(path.glob("additional_chat_templates/*"))]
-        identity = [_file_digest(file) for file in files if file.name.endswith(_MODEL_FILES)]
-    elif path.is_file():
-        from cudarun.checkpoint.gguf_file import part_names  # a slow import
+class Job:
+    """A model and the flags that were given. A local model counts by its content, not its path.
 
-        parts = map(path.with_name, part_names(path.name))
-        identity = [_file_digest(part) for part in parts if part.is_file()]  # loading reports a missing one
-    kept = {name: value for name, value in settings.items() if name not in _NOT_FINGERPRINTED}
-    return _digest([identity, kept])
+    `neutral` has, for each flag that has any, the values that mean the same as leaving it out.
+    """
+
+    def __init__(self, model: str, flags: Mapping[str, Any], neutral: Mapping[str, Sequence[object]]) -> None:
+        self._model = _identity(model)
+        self._flags = {name: value for name, value in flags.items() if name not in _NOT_FINGERPRINTED}
+        self._neutral = {name: values for name, values in neutral.items() if name not in _NOT_FINGERPRINTED}
+        self.digest = _digest([self._model, self._flags])
+
+    def equivalent_digests(self) -> Iterator[str]:
+        """Its own, then those of the same job with any of its defaults spelt out or left out."""
+        yield self.digest
+        fixed = {name: v for name, v in self._flags.items() if v not in self._neutral.get(name, ())}
+        spellings = [
+            [{}, *({name: value} for value in values)]
+            for name, values in self._neutral.items()
+            if name not in fixed
+        ]
+        for spelt in itertools.product(*spellings):
+            yield _digest([self._model, functools.reduce(operator.or_, spelt, fixed)])
 
 
 def fingerprint(job: str, text: str) -> str:
     """Hashes an input line with its job's digest. Spacing, escapes and the order of keys do not count."""
-    text = UNDECODABLE.sub(_one_mark_per_error, text)
+    return _hash_line(job, _canonical(text, parse_line) or _verbatim(text))
+
+
+def fingerprints_of(text: str) -> Callable[[str], Iterator[str]]:
+    """From a job's digest to each fingerprint that a release may have given this line.
+
+    Release 0.1.0 had no limit on nesting, and hashed a deep line in either form, as its stack allowed.
+    """
+    parsed = _canonical(text, functools.partial(read_object, "the line"))
+    forms = [parsed, _verbatim(text)] if parsed else [_verbatim(text)]
+    return lambda job: (_hash_line(job, form) for form in forms)
+
+
+def _canonical(text: str, read: Callable[[str], object]) -> str | None:
     with contextlib.suppress(RequestError, RecursionError):
-        return _digest([job, read_object("the line", text)])
-    return _digest([job, text])
+        return json.dumps(read(UNDECODABLE.sub(_one_mark_per_error, text)), sort_keys=True)
+    return None
+
+
+def _verbatim(text: str) -> str:
+    return json.dumps(UNDECODABLE.sub(_one_mark_per_error, text))
+
+
+def _hash_line(job: str, line_json: str) -> str:
+    return _hash(f'["{job}", {line_json}]')
+
+
+def _identity(model: str) -> object:
+    path = Path(model).expanduser()
+    if path.is_dir():
+        files = [*sorted(path.iterdir()), *sorted(path.glob("additional_chat_templates/*"))]
+        return [_file_digest(file) for file in files if file.name.endswith(_MODEL_FILES)]
+    if path.is_file():
+        from cudarun.checkpoint.gguf_file import part_names  # a slow import
+
+        parts = map(path.with_name, part_names(path.name))
+        return [_file_digest(part) for part in parts if part.is_file()]  # loading reports a missing one
+    return model
 
 
 def _one_mark_per_error(escaped: re.Match[str]) -> str:
@@ -52,7 +97,11 @@ def _one_mark_per_error(escaped: re.Match[str]) -> str:
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    return _hash(json.dumps(value, sort_keys=True))
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _file_digest(path: Path) -> str:

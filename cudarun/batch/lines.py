@@ -2,13 +2,16 @@
 
 import io
 import json
+import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from cudarun.batch.fingerprints import UNDECODABLE, fingerprint
 from cudarun.errors import RequestError
+from cudarun.json_input import read_object
 
 MAX_LINE_CHARACTERS = 8 << 20
+MAX_NESTING = 128  # of arrays and objects in a line
+UNDECODABLE = re.compile("[\udc80-\udcff]+")  # bytes that are not text, as "surrogateescape" keeps them
 
 
 class Line(NamedTuple):
@@ -16,13 +19,25 @@ class Line(NamedTuple):
     rank: int  # among the lines that are not blank, from 0
     text: str
     fault: str | None  # why the text could not be read
-    fingerprint: str
+    fingerprint: str = ""  # set once the job's digest is known
 
 
-def read_lines(file: io.BufferedReader, job: str) -> Iterator[Line]:
-    """The lines that are not blank. `job` is the digest that goes into their fingerprints."""
+def read_lines(file: io.BufferedReader) -> Iterator[Line]:
+    """The lines that are not blank."""
     for rank, (number, text, fault) in enumerate(_texts(file)):
-        yield Line(number, rank, text, fault, fingerprint(job, text))
+        yield Line(number, rank, text, fault)
+
+
+def parse_line(text: str) -> dict[str, Any]:
+    """A line's object. Python's own limit on nesting depends on its stack, so this has a lower one."""
+    record = read_object("the line", text)
+    level: list[Any] = [record]
+    for _ in range(MAX_NESTING):
+        members = (value.values() if isinstance(value, dict) else value for value in level)
+        level = [item for items in members for item in items if isinstance(item, (dict, list))]
+        if not level:
+            return record
+    raise RequestError(f"the line nests arrays and objects beyond the limit of {MAX_NESTING} levels")
 
 
 def count_lines(file: io.BufferedReader) -> int:
@@ -32,20 +47,20 @@ def count_lines(file: io.BufferedReader) -> int:
 def _texts(file: io.BufferedReader) -> Iterator[tuple[int, str, str | None]]:
     """The number, the text and any fault of each line that is not blank."""
     with io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "surrogateescape") as reader:
-        for number, text in enumerate(iter(lambda: _read_line(reader), ""), 1):
+        for number, text in enumerate(iter(lambda: _next_text(reader), ""), 1):
             fault = None
             if UNDECODABLE.search(text):
                 fault = "the line is not UTF-8 or UTF-16; save the file as UTF-8"
             rest = text
             while len(rest) > MAX_LINE_CHARACTERS and not rest.endswith("\n"):
                 fault = f"the line is over the limit of {MAX_LINE_CHARACTERS:,} characters"
-                rest = _read_line(reader)
+                rest = _next_text(reader)
             text = text.removeprefix("\ufeff").strip()  # files that were joined have a byte order mark each
             if text or fault:
                 yield number, text, fault
 
 
-def _read_line(reader: io.TextIOWrapper) -> str:
+def _next_text(reader: io.TextIOWrapper) -> str:
     """The next line, or as much of it as shows that it is too long."""
     try:
         return reader.readline(MAX_LINE_CHARACTERS + 1)

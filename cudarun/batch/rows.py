@@ -7,10 +7,10 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from cudarun.batch.lines import Line
+from cudarun.batch.lines import Line, parse_line
 from cudarun.batch.records import Record, run_records
 from cudarun.errors import RequestError
-from cudarun.json_input import read_object, without_nulls
+from cudarun.json_input import without_nulls
 from cudarun.sampling import Sampling, sequence_seed
 from cudarun.session import Session
 
@@ -35,7 +35,7 @@ def _read(line: Line, sampling: Sampling) -> tuple[tuple[int, Any, str], Record 
     try:
         if line.fault:
             raise RequestError(line.fault)
-        record = without_nulls(read_object("the line", line.text))
+        record = without_nulls(parse_line(line.text))
     except RequestError as error:
         return (line.number, None, line.fingerprint), error
     if sampling.seed is None:

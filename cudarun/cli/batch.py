@@ -6,20 +6,30 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from cudarun.batch.files import run_file
-from cudarun.batch.fingerprints import job_digest
+from cudarun.batch.fingerprints import Job
 from cudarun.batch.lines import Line
 from cudarun.batch.rows import make_rows
 from cudarun.checks import check_integer
-from cudarun.cli.flags import add_load_flags, add_sampling_flags, load_keywords, sampling_keywords
+from cudarun.cli.flags import (
+    add_load_flags,
+    add_sampling_flags,
+    load_keywords,
+    neutral_values,
+    sampling_keywords,
+)
 from cudarun.errors import RequestError
 from cudarun.llm import session_of
 from cudarun.loading import check_kernel_dir, load, model_name
 from cudarun.sampling import Sampling
 
 
+def _path(text: str) -> Path | None:
+    return None if text == "-" else Path(os.path.expanduser(text))
+
+
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("input", type=Path, help="JSON Lines, each with a prompt or messages")
-    parser.add_argument("output", type=Path, help="JSON Lines; an unfinished one is resumed")
+    parser.add_argument("input", type=_path, help="JSON Lines of prompts or messages; - is standard input")
+    parser.add_argument("output", type=_path, help="JSON Lines, resumed if unfinished; - is standard output")
     parser.add_argument("--workers", type=int, metavar="N", help="run on this many GPUs, with Ray")
     parser.add_argument("--ray-address", metavar="A", help="a running Ray cluster (default: a private one)")
     add_load_flags(parser)
@@ -48,10 +58,5 @@ def run(arguments: Namespace) -> int:
             with load(**options) as llm:
                 yield from make_rows(session_of(llm), sampling, lines)
 
-    run_file(
-        arguments.input.expanduser(),
-        arguments.output.expanduser(),
-        job_digest(model, options | settings),
-        rows_of,
-    )
+    run_file(arguments.input, arguments.output, Job(model, options | settings, neutral_values()), rows_of)
     return 0

@@ -74,6 +74,17 @@ def sampling_keywords(arguments: Namespace) -> dict[str, Any]:
     return {name: value for name, value in vars(arguments).items() if name in _SAMPLING}
 
 
+def neutral_values() -> dict[str, list[object]]:
+    """For the flags that have any, the values that mean the same as leaving the flag out."""
+    parameters = {**inspect.signature(load).parameters, **inspect.signature(Sampling).parameters}
+    values: dict[str, list[object]] = {
+        name: [parameter.default]
+        for name, parameter in parameters.items()
+        if type(parameter.default) in (int, float, str)
+    }
+    return values | {"top_k": [0, -1], "logit_bias": [None, {}], "revision": ["main"]}
+
+
 def _add(parser: ArgumentParser, title: str, flags: Flags, function: Callable[..., object]) -> None:
     group = parser.add_argument_group(title)
     for name, parameter in inspect.signature(function).parameters.items():

@@ -1,15 +1,18 @@
+import gzip
+import io
 import json
 import os
 import shutil
 import subprocess
 import sys
+from itertools import permutations
 from pathlib import Path
 
 import pytest
 
 from cudarun import DeviceError, Sampling, cli
 from cudarun.batch import lines
-from cudarun.batch.fingerprints import job_digest
+from cudarun.batch.fingerprints import Job
 from cudarun.batch.records import run_records
 from cudarun.llm import session_of
 from tests.batch.jsonl import read_rows, write_lines
@@ -22,6 +25,10 @@ RECORDS = [
     {"id": 2**70, "messages": [{"role": "user", "content": "Hi"}], "template_kwargs": {"tail": ">"}},
     {"prompt": [1, 2, 3], "temperature": 1, "stop": None},
 ]
+
+
+def job_digest(model, flags):
+    return Job(model, flags, {}).digest
 
 
 @pytest.fixture
@@ -278,3 +285,77 @@ def test_a_killed_run_resumes_with_every_row_once(model, source, target):
     assert target.read_bytes().count(b"\n") < 200
     assert cli.main([*arguments, "--max-tokens=16"]) == 0
     assert [row["id"] for row in read_rows(target)] == list(range(200))
+
+
+@pytest.mark.parametrize(
+    ("content", "kind"),
+    [
+        (json.dumps(RECORDS).encode(), "a JSON array"),
+        (json.dumps(RECORDS, indent=2).encode("utf-16"), "a JSON array"),
+        (b'[\n{"prompt": "a"},\n{"prompt": "b"}\n]', "a JSON array"),
+        (json.dumps(RECORDS[0], indent=2).encode(), "JSON spread over several lines"),
+        (b'id,prompt\r\n1,"Hi, you"\r\n', "CSV"),
+        (b"prompt\nHi\n", "plain text or CSV"),
+        (b"PAR1\x15\x04\n{}\nPAR1", "a Parquet file"),
+        (gzip.compress(b'{"prompt": "a"}', mtime=0), "compressed with gzip"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_another_format_is_named_in_one_line_and_leaves_no_output(run, source, target, capsys, content, kind):
+    source.write_bytes(content)
+    assert (run(), target.exists()) == (2, False)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"{source} is {kind}" in line
+
+
+@pytest.mark.parametrize("first", ["id,prompt", "[1, 2]", '{"prompt": '])
+def test_a_bad_first_line_is_not_taken_for_another_format(run, source, target, first):
+    source.write_text(first + '\n{"prompt": "a"}')
+    assert run() == 2
+    assert ["error" in row for row in read_rows(target)] == [True, False]
+
+
+def test_a_dash_is_standard_input_or_output(run, source, target, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    run()
+    with source.open("rb") as file:
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(file))
+        assert run(source="-", target="-") == 0
+    assert (capsys.readouterr().out, Path("-").exists()) == (target.read_text(), False)
+    assert (run(target="./-"), Path("-").read_text()) == (0, target.read_text())
+
+
+SPELLINGS = ["", "--temperature 0", "--top-k -1 --top-p 1 --kv-cache f16 --revision main --logit-bias {}"]
+
+
+@pytest.mark.parametrize(("first", "second"), list(permutations(SPELLINGS, 2)))
+def test_a_run_resumes_to_the_same_bytes_however_its_defaults_are_spelt(run, target, first, second):
+    run(*first.split())
+    whole = target.read_bytes()
+    target.write_bytes(whole.splitlines(True)[0])
+    assert (run(*second.split()), target.read_bytes()) == (0, whole)
+
+
+def nested_line(depth):
+    return f'{{"id": {"[" * depth}{"]" * depth}, "prompt": "a"}}\n'
+
+
+def test_nesting_past_the_limit_is_a_bad_line_and_the_output_resumes(run, source, target):
+    source.write_text("".join(map(nested_line, [127, 128, *range(900, 1010)])))
+    for _ in "first run", "resumed":
+        assert run() == 2
+        good, *bad = read_rows(target)
+        assert ("error" in good, len(bad), all("error" in row for row in bad)) == (False, 111, True)
+        assert "limit of 128 levels" in bad[0]["error"]
+
+
+def test_deep_lines_and_spelt_defaults_in_an_output_of_the_first_release_resume(run, source, target):
+    """That release ran with --temperature 0, and took the first id as JSON and the second line as text."""
+    source.write_text(nested_line(975) + nested_line(995) + nested_line(1))
+    rows = (
+        f'{{"line": 1, "id": {"[" * 975}{"]" * 975}, "fingerprint": "f98902fe04a836a8"}}\n'
+        '{"line": 2, "id": null, "error": "", "fingerprint": "17ea608f0282085d"}\n'
+    )
+    target.write_text(rows)
+    assert run() == 2
+    assert json.loads(target.read_text().removeprefix(rows))["id"] == []
