@@ -1,8 +1,7 @@
 """Checks of single values that users pass in."""
 
-import difflib
 import reprlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
@@ -47,14 +46,6 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise RequestError(f"{name} must be {' or '.join(map(repr, choices))}, not {brief(value)}")
     return value
-
-
-def check_keywords(given: Iterable[str], known: Collection[str]) -> None:
-    for name in given:
-        if name not in known:
-            close = difflib.get_close_matches(name[:64], known, n=1)
-            cure = f"did you mean {close[0]!r}?" if close else f"the keywords are {', '.join(known)}"
-            raise RequestError(f"unknown keyword {brief(name)}; {cure}")
 
 
 def unwrap(value: Any) -> Any:

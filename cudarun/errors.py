@@ -13,5 +13,9 @@ class RequestError(CudarunError, ValueError):
     """A prompt, setting or argument is invalid."""
 
 
+class UnknownKeywordError(RequestError, TypeError):
+    """Also what Python raises for a keyword that a function does not have."""
+
+
 class DeviceError(CudarunError):
     """The GPU is missing, too small, or has failed."""

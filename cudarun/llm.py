@@ -12,8 +12,10 @@ from cudarun.errors import RequestError
 from cudarun.explore.describe import describe
 from cudarun.explore.profile import Profile, run_profile
 from cudarun.explore.trace import Trace, run_trace
+from cudarun.keywords import checking_keywords
 from cudarun.prompts import Prompt, Prompts, Samplings, split_conversations, split_prompts
 from cudarun.results import Completion, Delta, Score
+from cudarun.sampling import KEYWORDS
 from cudarun.session import Session
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -30,6 +32,7 @@ class LLM:
         self.tokenizer = session.tokenizer
         self._session = session
 
+    @checking_keywords(*KEYWORDS)
     def generate(
         self, prompt: Prompts, B: int = 1, *, sampling: Samplings = None, **keywords: Any
     ) -> list[Completion]:
@@ -37,6 +40,7 @@ class LLM:
         requests = self._session.reader.requests(split_prompts(prompt), B, sampling, keywords)
         return self._session.complete(requests)
 
+    @checking_keywords(*KEYWORDS)
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
@@ -57,6 +61,7 @@ class LLM:
         )
         return self._session.complete(requests)
 
+    @checking_keywords(*KEYWORDS)
     def stream(
         self, prompt: Prompts, B: int = 1, *, sampling: Samplings = None, **keywords: Any
     ) -> Generator[Delta, None, None]:
@@ -64,6 +69,7 @@ class LLM:
         requests = self._session.reader.requests(split_prompts(prompt), B, sampling, keywords, stream=True)
         return self._session.run(requests)
 
+    @checking_keywords()
     def score(self, prompt: Prompts, top_logprobs: int = 0) -> list[Score]:
         """The logprob of every token of each prompt, given the tokens before it."""
         keywords = {"max_tokens": 0, "top_logprobs": top_logprobs}
@@ -71,6 +77,7 @@ class LLM:
         self._session.complete(requests)
         return [request.score for request in requests]
 
+    @checking_keywords()
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """The raw logits after each token of one prompt: float32 [tokens, vocabulary]."""
         request = self._read_one("logits", prompt)
@@ -82,10 +89,12 @@ class LLM:
         self._session.complete([request])
         return logits
 
+    @checking_keywords()
     def trace(self, prompt: Prompt) -> Trace:
         """The residual stream, experts and gates of one prompt, for every layer and token."""
         return run_trace(self._session, self._read_one("trace", prompt).prompt_ids)
 
+    @checking_keywords()
     def profile(self, B: int = 1, context: int = 128) -> Profile:
         """Times a decode step of B different sequences of `context` tokens, stage by stage. Needs a GPU."""
         return run_profile(self._session, B, context)

@@ -15,13 +15,14 @@ from cudarun.cuda.driver.device import Device
 from cudarun.cuda.driver.libraries import keeping_current_gpu
 from cudarun.display.ipython import release_shown
 from cudarun.errors import DeviceError, RequestError
+from cudarun.keywords import check_keywords, checking_keywords
 from cudarun.llm import LLM, session_of
 from cudarun.model.formats import CACHE_FORMATS, WEIGHT_FORMATS
 from cudarun.progress import show_loading
 from cudarun.prompts import Prompts
 from cudarun.protocol import RunnerOptions
 from cudarun.results import Completion
-from cudarun.sampling import Sampling, with_keywords
+from cudarun.sampling import KEYWORDS, Sampling, with_keywords
 from cudarun.session import Session
 from cudarun.text import load_tokenizer
 
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_BATCH = 1024
-_CALLER = 3  # the stack level of whoever called `load`, through its decorator
+_CALLER = 4  # the stack level of whoever called `load`, through its decorators
 
 Path = str | os.PathLike[str]
 
@@ -38,6 +39,7 @@ _last_model: dict[Path, LLM] = {}  # what `generate` keeps loaded
 _last_model_lock = threading.Lock()
 
 
+@checking_keywords()
 @keeping_current_gpu()
 def load(
     model: Path | None = None,
@@ -76,6 +78,13 @@ def load(
     release_shown(LLM)
     # A missing GPU should not cost a download first.
     gpu, no_gpu = _open_gpu(device)
+    if no_gpu:
+        _warn_once(f"running on the CPU, slowly (device='cpu' hides this): {no_gpu}")
+    if gpu is None and kernel_dir is not None:
+        warnings.warn(
+            "kernel_dir has no effect on the CPU, which runs no kernels; use device='cuda'",
+            stacklevel=_CALLER,
+        )
     checkpoint = open_checkpoint(model_name(model), revision=revision, random_weights=random_weights)
     config = checkpoint.config
     if max_context and max_context > config.max_context:
@@ -86,8 +95,6 @@ def load(
         sampled_vocab=min(config.vocab_size, tokenizer.vocab_size) if tokenizer else config.vocab_size,
         **settings,
     )
-    if no_gpu:
-        _warn_once(f"running on the CPU, slowly (device='cpu' hides this): {no_gpu}")
     runner = _make_runner(checkpoint, options, gpu)
     session = Session(checkpoint, tokenizer, runner, options, prefix_cache)
     if checkpoint.converted:
@@ -111,6 +118,7 @@ def generate(prompt: Prompts, B: int = 1, *, model: Path | None = None, **keywor
         key = min(misplaced)
         raise RequestError(f"{key} is a keyword of load; use cudarun.load(model, {key}=...).generate(...)")
     # A mistyped keyword should not cost a download first.
+    check_keywords(keywords, ["B", "model", "sampling", *KEYWORDS])
     with_keywords(Sampling(), {key: value for key, value in keywords.items() if key != "sampling"})
     with _last_model_lock:
         name = model_name(model)

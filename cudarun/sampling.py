@@ -6,8 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from cudarun.checks import brief, check_flag, check_integer, check_keywords, check_number, unwrap
+from cudarun.checks import brief, check_flag, check_integer, check_number, unwrap
 from cudarun.errors import RequestError
+from cudarun.keywords import check_keywords, checking_keywords
 
 MAX_TOP_LOGPROBS = 64
 MAX_STOP_STRINGS = 256
@@ -62,6 +63,7 @@ class Sampling:
             object.__setattr__(self, name, value)
 
 
+Sampling.__init__ = checking_keywords()(Sampling.__init__)  # type: ignore[method-assign]
 KEYWORDS = tuple(setting.name for setting in fields(Sampling))
 
 

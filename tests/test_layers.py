@@ -26,7 +26,8 @@ LAYERS = [
     "cpu cuda",
     "checkpoint protocol",
     "model sampling",
-    "checks",
+    "keywords",
+    "checks host_memory",
     "errors",
 ]
 

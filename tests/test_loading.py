@@ -166,6 +166,38 @@ def test_a_context_that_was_asked_for_and_does_not_fit_gets_a_warning(tiny, monk
         cudarun.load(tiny[0], device="cpu", max_context=200)
 
 
+def test_kernel_dir_on_the_cpu_gets_a_warning(tiny, tmp_path):
+    with pytest.warns(UserWarning, match="kernel_dir has no effect on the CPU") as caught:
+        cudarun.load(tiny[0], device="cpu", kernel_dir=tmp_path)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize(
+    ("function", "keyword", "cure"),
+    [
+        ("load", "max_model_len", "did you mean 'max_context'"),
+        ("load", "dtype", "the keywords are model, device,"),
+        ("generate", "n", "did you mean 'B'"),
+        ("Sampling", "max_new_tokens", "did you mean 'max_tokens'"),
+        ("Sampling", "n", "the keywords are max_tokens,"),
+        ("llm.generate", "n", "did you mean 'B'"),
+        ("llm.generate", "min_tokens", "the keywords are"),
+        ("llm.stream", "top_n", "the keywords are"),
+        ("llm.chat", "chat_template_kwargs", "did you mean 'template_kwargs'"),
+        ("llm.score", "top_logprob", "did you mean 'top_logprobs'"),
+        ("llm.score", "temperature", "the keywords are prompt, top_logprobs$"),
+        ("llm.logits", "B", "the keywords are prompt$"),
+        ("llm.trace", "layer", "the keywords are prompt$"),
+        ("llm.profile", "b", "did you mean 'B'"),
+    ],
+)
+def test_an_unknown_keyword_is_refused_and_only_its_true_name_is_suggested(llm, function, keyword, cure):
+    owner, _, name = function.rpartition(".")
+    with pytest.raises(RequestError, match=f"unknown keyword '{keyword}'; {cure}") as caught:
+        getattr(llm if owner else cudarun, name)("a", **{keyword: 1})
+    assert isinstance(caught.value, TypeError)
+
+
 def test_a_missing_model_is_a_checkpoint_error(tmp_path):
     with pytest.raises(CheckpointError, match="absent"):
         cudarun.load(tmp_path / "absent", device="cpu")

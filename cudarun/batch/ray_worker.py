@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudarun.batch.records import FIELDS, run_records
-from cudarun.checks import check_keywords
 from cudarun.errors import RequestError
+from cudarun.keywords import check_keywords
 from cudarun.llm import session_of
 from cudarun.loading import load
 from cudarun.sampling import KEYWORDS, Sampling

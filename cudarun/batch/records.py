@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from cudarun.checks import check_keywords
 from cudarun.engine.request import Event, Request
 from cudarun.engine.worker import raise_copy
 from cudarun.errors import CheckpointError, RequestError
 from cudarun.json_input import chat_prompt
+from cudarun.keywords import check_keywords
 from cudarun.results import Completion
 from cudarun.sampling import KEYWORDS, Sampling
 from cudarun.session import Session

@@ -8,10 +8,10 @@ from itertools import pairwise
 import numpy as np
 
 from cudarun.cpu.blocks.base import Pass, Span
-from cudarun.cpu.memory import free_host_bytes
 from cudarun.cpu.model import Model
 from cudarun.cpu.sampler import best_ids, log_softmax, sample
 from cudarun.errors import DeviceError
+from cudarun.host_memory import free_host_bytes
 from cudarun.model.config import Weights
 from cudarun.protocol import (
     LAST_SAMPLE,

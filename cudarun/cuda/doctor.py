@@ -6,9 +6,9 @@ from pathlib import Path
 
 from cudarun.cuda.cache import Pages
 from cudarun.cuda.driver.compiler import nvrtc_version
-from cudarun.cuda.driver.gpu import Gpu
+from cudarun.cuda.driver.gpu import Gpu, count_gpus
 from cudarun.cuda.driver.launch import Kernels
-from cudarun.cuda.driver.libraries import driver_version, import_cuda
+from cudarun.cuda.driver.libraries import driver_version, import_cuda, version_name
 from cudarun.errors import DeviceError
 
 
@@ -18,20 +18,21 @@ def diagnose() -> list[tuple[str, str]]:
         "Driver": _driver,
         "CuPy": lambda: str(import_cuda("cupy").__version__),
         "NVRTC": _nvrtc,
-        "GPU": _gpus,
     }
-    findings = []
-    for label, check in checks.items():
-        try:
-            findings.append((label, check()))
-        except DeviceError as error:
-            findings.append((label, str(error)))
-    return findings
+    findings = [(label, _finding(check)) for label, check in checks.items()]
+    return findings + [("GPU", finding) for finding in _gpus()]
+
+
+def _finding(check: Callable[[], str]) -> str:
+    try:
+        return check()
+    except (DeviceError, MemoryError) as error:
+        return str(error)
 
 
 def _driver() -> str:
     version = driver_version()
-    return f"supports CUDA {version // 1000}.{version % 1000 // 10}" if version else "not found"
+    return f"supports CUDA {version_name(version)}" if version else "not found"
 
 
 def _nvrtc() -> str:
@@ -44,9 +45,17 @@ def _nvrtc() -> str:
     return version
 
 
-def _gpus() -> str:
-    count = Gpu().cupy.cuda.runtime.getDeviceCount()
-    return "; ".join(_try_gpu(Gpu(index)) for index in range(count))
+def _gpus() -> list[str]:
+    """A finding for each GPU, so that one that fails hides no other."""
+    try:
+        count = count_gpus()
+    except DeviceError as error:
+        return [str(error)]
+    return [_gpu(index) for index in range(count)] or ["none found"]
+
+
+def _gpu(index: int) -> str:
+    return f"cuda:{index} {_finding(lambda: _try_gpu(Gpu(index)))}"
 
 
 def _try_gpu(gpu: Gpu) -> str:
@@ -58,4 +67,4 @@ def _try_gpu(gpu: Gpu) -> str:
     free, total = gpu.memory()
     major, minor = gpu.architecture.capability
     memory = f"{free / 1e9:.1f} of {total / 1e9:.1f} GB free"
-    return f"cuda:{gpu.index} {gpu.name}, sm_{major}{minor}, {memory}, runs kernels"
+    return f"{gpu.name}, sm_{major}{minor}, {memory}, runs kernels"

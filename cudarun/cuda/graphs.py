@@ -1,6 +1,6 @@
 """Decides which steps run as CUDA graphs, and keeps a graph for each size of step."""
 
-import contextlib
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +13,10 @@ from cudarun.protocol import Step
 # Larger layers mostly hide their launches, and keep tilings chosen for the exact number of rows.
 _SMALL_LAYER_BYTES = 100 << 20
 _MOST_GRAPHS = 128  # each takes GPU memory; beyond this, steps with prefill get no new ones
+# Another thread that synchronises the whole GPU spoils a capture, so the next step tries again. After this
+# many failures in a row the cause is likely to last, and captures are tried only now and then.
+_FAILURES_BEFORE_PAUSE = 8
+_STEPS_PER_RETRY = 1024
 
 
 def _bucket(count: int) -> int:
@@ -26,6 +30,8 @@ class Graphs:
         self.enabled = True
         self.captured: dict[Capacity, Callable[[], None]] = {}
         self._largest = largest
+        self._misses = 0  # steps that have lacked their graph since the last capture
+        self._warned = False
         self._covers_prefill = layer_bytes < _SMALL_LAYER_BYTES
 
     def capacity(self, step: Step, plans: Mapping[Planner, Any]) -> Capacity | None:
@@ -44,12 +50,26 @@ class Graphs:
     def run(self, model: Model, tables: Tables, capacity: Capacity) -> None:
         """Replays the forward pass, which is captured the first time."""
         if capacity not in self.captured:
-            with model.kernels.recording() as launches:
-                model.forward(tables)
-            # Another thread that synchronises the whole GPU spoils a capture. The next step tries again.
-            with contextlib.suppress(DeviceError):
-                self.captured[capacity] = model.kernels.graph(launches)
+            self._capture(model, tables, capacity)
         if graph := self.captured.get(capacity):
             graph()
         else:
             model.forward(tables)
+
+    def _capture(self, model: Model, tables: Tables, capacity: Capacity) -> None:
+        self._misses += 1
+        if self._misses > _FAILURES_BEFORE_PAUSE and self._misses % _STEPS_PER_RETRY:
+            return
+        with model.kernels.recording() as launches:
+            model.forward(tables)
+        try:
+            self.captured[capacity] = model.kernels.graph(launches)
+            self._misses = 0
+        except DeviceError as error:
+            if self._misses == _FAILURES_BEFORE_PAUSE and not self._warned:
+                self._warned = True
+                warnings.warn(
+                    f"CUDA graphs cannot be captured, so decoding is slower ({error}); update the NVIDIA "
+                    "driver, unless another thread of this process keeps synchronising the GPU",
+                    stacklevel=1,
+                )

@@ -13,6 +13,7 @@ from cudarun.display.plots import new_axes
 from cudarun.display.tables import Cells, html_table, text_table
 from cudarun.errors import DeviceError
 from cudarun.explore.scratch import Scratch, with_scratch
+from cudarun.keywords import checking_keywords
 from cudarun.session import Session
 
 if TYPE_CHECKING:
@@ -67,6 +68,7 @@ class Profile:
             rows.append([name, *times, *(reads if stage.bytes else [""] * len(reads))])
         return rows
 
+    @checking_keywords()
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Each stage's time as a bar. A thinner bar shows how long its bytes take at the read ceiling."""
         ax = ax or new_axes(8, 1.2 + 0.28 * len(self.stages))

@@ -13,6 +13,7 @@ from cudarun.display.tables import text_table
 from cudarun.display.tokens import decode_for_display
 from cudarun.errors import RequestError
 from cudarun.explore.scratch import with_scratch
+from cudarun.keywords import checking_keywords
 from cudarun.protocol import Floats, Ints
 from cudarun.session import Session
 
@@ -38,6 +39,7 @@ class Trace:
         rows = [(name, f"{array.dtype} {list(array.shape)}") for name, array in arrays.items()]
         return text_table(f"Trace of {len(self.tokens):,} tokens", rows)
 
+    @checking_keywords()
     def plot(self, layer: int | None = None, ax: "Axes | None" = None) -> "Axes":
         """A heat map of each expert's share of the tokens; for one `layer`, of each token's gates."""
         (layers, experts), tokens = self.counts.shape, len(self.tokens)

@@ -6,10 +6,10 @@ import transformers
 from cudarun.checkpoint import open_checkpoint
 from cudarun.cpu.blocks.attention import attend, round_to_int8
 from cudarun.cpu.blocks.experts import route
-from cudarun.cpu.memory import free_host_bytes
 from cudarun.cpu.runner import CpuRunner
 from cudarun.cpu.sampler import sample
 from cudarun.errors import DeviceError
+from cudarun.host_memory import free_host_bytes
 from cudarun.model.formats.q8_0 import quantize_q8_0, round_to_q8_0
 from cudarun.model.tensors import to_float32
 from cudarun.protocol import LAST_SAMPLE, PAGE_TOKENS, SAMPLE, RunnerOptions, SlotStart, Step

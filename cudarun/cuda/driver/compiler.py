@@ -25,6 +25,12 @@ def nvrtc_version() -> str:
     return f"{major}.{minor}"
 
 
+def nvrtc_knows(capability: tuple[int, int]) -> bool:
+    major, minor = capability
+    _, architectures = import_cuda("cuda.bindings.nvrtc").nvrtcGetSupportedArchs()
+    return 10 * major + minor in architectures
+
+
 def compile_cubin(source: str, entry: str, target: str) -> bytes:
     nvrtc = import_cuda("cuda.bindings.nvrtc")
     options = [option.encode() for option in (*COMPILE_OPTIONS, f"--gpu-architecture={target}")]

@@ -9,13 +9,17 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from cudarun.cuda.driver.compiler import cubin_file, nvrtc_version
+from cudarun.cuda.driver.compiler import cubin_file, nvrtc_knows, nvrtc_version
 from cudarun.cuda.driver.device import Architecture, Argument, Buffer, Kernel
 from cudarun.cuda.driver.launch import round_up
-from cudarun.cuda.driver.libraries import driver_version, import_cuda
+from cudarun.cuda.driver.libraries import driver_version, import_cuda, install_hint, version_name
 from cudarun.errors import DeviceError
+from cudarun.host_memory import free_host_bytes
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+_OLDEST_CAPABILITY = (8, 0)
+_OLDEST_DRIVER = 12000
+_DRIVER_THAT_CAPTURES_OVERLAP = 12030  # before it, a graph cannot hold a programmatic dependent launch
 _STAGES = 3
 _STAGE_BYTES = 32 << 20
 _PIECE_BYTES = 2 << 20  # what one thread copies at a time
@@ -37,19 +41,35 @@ def _reported(method: Callable[_Parameters, _Result]) -> Callable[_Parameters, _
     return wrapper
 
 
+@_reported
+def count_gpus() -> int:
+    """Raises a DeviceError, with its cure, unless the driver, CuPy and NVRTC are there and fit together."""
+    if (driver := driver_version()) is None:
+        raise DeviceError("no NVIDIA driver was found; cudarun needs an NVIDIA GPU and its driver")
+    supported = f"the NVIDIA driver supports CUDA {version_name(driver)}"
+    if driver < _OLDEST_DRIVER:
+        raise DeviceError(f"{supported}, and cudarun needs {version_name(_OLDEST_DRIVER)}; update the driver")
+    cupy = import_cuda("cupy")
+    installed = int(nvrtc_version().partition(".")[0])
+    if installed > driver // 1000:
+        raise DeviceError(
+            f"{supported}, but the installed packages are for CUDA {installed}; update the driver, "
+            f"or uninstall cupy-cuda{installed}x and {install_hint()}"
+        )
+    count: int = cupy.cuda.runtime.getDeviceCount()
+    return count
+
+
 class Gpu:
     """Implements Device on one CUDA stream."""
 
     @_reported
     def __init__(self, index: int = 0) -> None:
-        if driver_version() is None:
-            raise DeviceError("no NVIDIA driver was found; cudarun needs an NVIDIA GPU and its driver")
+        count = count_gpus()
         self.cupy, self._driver = import_cuda("cupy"), import_cuda("cuda.bindings.driver")
         self._runtime = self.cupy.cuda.runtime
-        count = self._runtime.getDeviceCount()
         if not 0 <= index < count:
             raise DeviceError(f"there is no GPU {index}; this process sees {count}")
-        nvrtc_version()
         properties = self._runtime.getDeviceProperties(index)
         self.index = index
         self.name: str = properties["name"].decode()
@@ -58,8 +78,11 @@ class Gpu:
             multiprocessors=properties["multiProcessorCount"],
             shared_limit=properties["sharedMemPerBlockOptin"],
         )
-        if self.architecture.capability < (8, 0):
-            raise DeviceError(f"{self.name} is too old; the kernels need compute capability 8.0 (Ampere)")
+        self._check_architecture(count)
+        self._shares_host_memory = bool(properties.get("integrated"))
+        self._can_overlap = (
+            self.architecture.overlaps_launches and (driver_version() or 0) >= _DRIVER_THAT_CAPTURES_OVERLAP
+        )
         self.activate()
         self.stream = self.cupy.cuda.Stream(non_blocking=True)
         self._pinned = self.cupy.cuda.PinnedMemoryPool()
@@ -67,6 +90,23 @@ class Gpu:
         self._stages = [(self._pinned_bytes(_STAGE_BYTES), self._event()) for _ in range(_STAGES)]
         self._staged = 0
         self._copiers = ThreadPoolExecutor(8)
+
+    def _check_architecture(self, count: int) -> None:
+        if self.architecture.capability < _OLDEST_CAPABILITY:
+            problem = f"{self.name} is too old; the kernels need compute capability 8.0 (Ampere)"
+            for index in range(count):
+                other = self._runtime.getDeviceProperties(index)
+                if (other["major"], other["minor"]) >= _OLDEST_CAPABILITY:
+                    raise DeviceError(
+                        f"{problem}, so use device='cuda:{index}', the {other['name'].decode()}"
+                    )
+            raise DeviceError(problem)
+        if not nvrtc_knows(self.architecture.capability):
+            package = "nvidia-cuda-nvrtc" + ("-cu12" if nvrtc_version().startswith("12.") else "")
+            raise DeviceError(
+                f"NVRTC {nvrtc_version()} cannot compile for {self.name} ({self.architecture.target}); "
+                f"run pip install --upgrade {package}"
+            )
 
     def _pinned_bytes(self, nbytes: int) -> NDArray[np.uint8]:
         if nbytes <= _STAGE_BYTES:
@@ -87,6 +127,8 @@ class Gpu:
     @_reported
     def memory(self) -> tuple[int, int]:
         free, total = self._runtime.memGetInfo()
+        if self._shares_host_memory:  # CUDA counts the page cache as used, though the system gives it up
+            free = min(total, max(free, free_host_bytes()))
         return free, total
 
     @_reported
@@ -164,7 +206,7 @@ class Gpu:
         config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.sharedMemBytes, config.attrs = shared_bytes, [attribute]
         config.hStream = driver.CUstream(self.stream.ptr)
-        function, can_overlap = driver.CUfunction(kernel.kernel.ptr), self.architecture.overlaps_launches
+        function, can_overlap = driver.CUfunction(kernel.kernel.ptr), self._can_overlap
         kinds = {int: ctypes.c_int, float: ctypes.c_float}
 
         def launch(grid: tuple[int, int], threads: int, arguments: Sequence[Argument], overlap: bool) -> None:

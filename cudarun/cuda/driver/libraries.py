@@ -28,6 +28,11 @@ def driver_version() -> int | None:
     return version.value
 
 
+def version_name(version: int) -> str:
+    """12080 is "12.8"."""
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
 @contextlib.contextmanager
 def keeping_current_gpu() -> Iterator[None]:
     """Leaves the calling thread on the GPU that it was using, if any, for its own CuPy or PyTorch."""
