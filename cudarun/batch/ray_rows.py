@@ -41,6 +41,7 @@ def rows_from_workers(
         context.execution_options.preserve_order = True
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # `connected` checks the version
         here = {f"node:{ray.util.get_node_ip_address()}": 0.01}
         dataset = (
             ray.data.from_items(spans, override_num_blocks=len(spans))

@@ -37,7 +37,8 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}
 
 def make_app(session: Session, api_key: str | None = None) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)  # a redirect puts the request's text in a header
-    dispatcher, intake, pacer = Dispatcher(session.worker), Intake(), Pacer()
+    dispatcher, pacer = Dispatcher(session.worker), Pacer()
+    intake = Intake(pacer)
     card = {"id": session.name, "object": "model", "created": int(time.time()), "owned_by": "cudarun"}
     card["max_model_len"] = session.context
 

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from cudarun.serve.errors import Refusal
+from cudarun.serve.pacing import Pacer
 from cudarun.serve.queries import Query
 
 MAX_BODY_BYTES = 8 << 20
@@ -17,7 +18,8 @@ _SMALL_THREADS = 4
 class Intake:
     """Large bodies take turns on one thread, which bounds their memory. Small ones never wait for them."""
 
-    def __init__(self) -> None:
+    def __init__(self, pacer: Pacer) -> None:
+        self._pacer = pacer
         self._small = ThreadPoolExecutor(_SMALL_THREADS, "cudarun-small-bodies")
         self._large = ThreadPoolExecutor(1, "cudarun-large-bodies")
         self._waiting_bytes = 0
@@ -31,6 +33,7 @@ class Intake:
                     self._waiting_bytes += len(body) - counted
                     counted = len(body)
                     self._check_size(body)
+                    await self._pacer.rest()
             threads = self._large if counted else self._small
             return await asyncio.get_running_loop().run_in_executor(threads, lambda: parse(bytes(body)))
         finally:

@@ -1,4 +1,4 @@
-"""Shares the event loop among replies that take long to format.
+"""Shares the event loop among clients whose bodies or replies are long.
 
 A thread would not help: while it held the interpreter, the loop and the engine would each wait
 5 ms for it after every system call. So replies are formatted on the loop, a short burst at a time.
@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Iterator
 from time import perf_counter
 
 _BURST_SECONDS = 0.0005
-_REST_SECONDS = 0.001  # before each further burst, whichever reply it belongs to
+_REST_SECONDS = 0.001  # before each further burst, whichever client it belongs to
 
 
 class Pacer:
@@ -23,8 +23,12 @@ class Pacer:
             yield text, last
             if last:
                 return
-            async with self._turn:
-                await asyncio.sleep(_REST_SECONDS)
+            await self.rest()
+
+    async def rest(self) -> None:
+        """Waits for a turn, so that all heavy clients together leave the loop free most of the time."""
+        async with self._turn:
+            await asyncio.sleep(_REST_SECONDS)
 
 
 def _burst(fragments: Iterator[str]) -> tuple[str, bool]:
