@@ -79,3 +79,15 @@ def test_the_speed_check_holds_its_rows_against_the_docs(device, tmp_path, monke
         module.main()
     assert stopped.value.code == (word == "SLOWER")
     assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()[1:]] == [word] * 8
+
+
+def test_the_isolation_benchmark_times_both_probes_beside_a_load(tmp_path, monkeypatch):
+    pytest.importorskip("fastapi")
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    module = importlib.import_module("isolation_bench")
+    module.write_model(tmp_path)
+    heavy, _ = module.make_cases()["long-prompts"]
+    result = module.measure(tmp_path, heavy, seconds=0.5)
+    assert (len(result.health), len(result.small), result.log_lines) == (10, 10, 0)
+    assert max(result.health + result.small) < module.TIMEOUT_SECONDS
+    assert 0 < result.peak_bytes < module.MOST_BYTES / 2
