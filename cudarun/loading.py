@@ -85,7 +85,9 @@ def load(
             "kernel_dir has no effect on the CPU, which runs no kernels; use device='cuda'",
             stacklevel=_CALLER,
         )
-    checkpoint = open_checkpoint(model_name(model), revision=revision, random_weights=random_weights)
+    checkpoint = open_checkpoint(
+        model_name(model), revision=revision, random_weights=random_weights, before_download=load_tokenizer
+    )
     config = checkpoint.config
     if max_context and max_context > config.max_context:
         raise RequestError(f"max_context={max_context} is above this model's limit of {config.max_context}")

@@ -84,9 +84,9 @@ def _identity(model: str) -> object:
         files = [*sorted(path.iterdir()), *sorted(path.glob("additional_chat_templates/*"))]
         return [_file_digest(file) for file in files if file.name.endswith(_MODEL_FILES)]
     if path.is_file():
-        from cudarun.checkpoint.gguf_file import part_names  # a slow import
+        from cudarun.checkpoint.gguf_file import shard_names  # a slow import
 
-        parts = map(path.with_name, part_names(path.name))
+        parts = map(path.with_name, shard_names(path.name))
         return [_file_digest(part) for part in parts if part.is_file()]  # loading reports a missing one
     return model
 
