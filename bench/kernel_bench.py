@@ -61,7 +61,7 @@ def main():
     parser.add_argument("-m", "--model", required=True, help="a model; only its config.json is used")
     parser.add_argument("--decode", type=shapes, default="1x128,8x128,32x128,128x128", help="B x context")
     parser.add_argument("--prefill", type=shapes, default="32x128", help="B x prompt")
-    parser.add_argument("--weights", default="q8_0")
+    parser.add_argument("--weights", default="auto")
     parser.add_argument("--kv-cache", default="f16")
     options = parser.parse_args()
     formats = {"weights": options.weights, "kv_cache": options.kv_cache}

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from cudarun.cuda.runner import CudaRunner
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WEIGHT_CHOICES = ("auto", *WEIGHT_FORMATS)
 MAX_BATCH = 1024
 _CALLER = 4  # the stack level of whoever called `load`, through its decorators
 
@@ -45,7 +46,7 @@ def load(
     model: Path | None = None,
     *,
     device: str = "auto",
-    weights: str = "q8_0",
+    weights: str = "auto",
     kv_cache: str = "f16",
     max_context: int | None = None,
     max_batch: int = 256,
@@ -67,8 +68,8 @@ def load(
         max_context = check_integer("max_context", max_context, 1, 2**31 - 1)
     prefix_cache = check_flag("prefix_cache", prefix_cache)
     random_weights = check_flag("random_weights", random_weights)
+    weights = check_choice("weights", weights, WEIGHT_CHOICES)
     settings: dict[str, Any] = {
-        "weights": check_choice("weights", weights, WEIGHT_FORMATS),
         "kv_cache": check_choice("kv_cache", kv_cache, CACHE_FORMATS),
         "max_batch": check_integer("max_batch", max_batch, 1, MAX_BATCH),
         "gpu_memory_fraction": check_number("gpu_memory_fraction", gpu_memory_fraction, 0, 1, above=True),
@@ -95,6 +96,7 @@ def load(
     options = RunnerOptions(
         max_context=max_context or config.max_context,
         sampled_vocab=min(config.vocab_size, tokenizer.vocab_size) if tokenizer else config.vocab_size,
+        weights=_format_for(checkpoint) if weights == "auto" else weights,
         **settings,
     )
     runner = _make_runner(checkpoint, options, gpu)
@@ -143,6 +145,11 @@ def model_name(model: Path | None) -> Path:
     if not isinstance(model, str | os.PathLike):
         raise RequestError(f"model must be a Hub id or a path, not {brief(model)}")
     return model
+
+
+def _format_for(checkpoint: Checkpoint) -> str:
+    """Q8_0 holds a quantised GGUF's blocks with no further rounding, or with the least."""
+    return "q8_0" if checkpoint.is_quantized_gguf else "int8"
 
 
 def check_kernel_dir(folder: Path | None) -> str | None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from cudarun.checkpoint.stored import StoredTensor
 from cudarun.errors import CheckpointError
 from cudarun.model.config import ModelConfig
-from cudarun.model.tensors import Matrix, RandomMatrix, TensorKey, TensorSpec, to_float32
+from cudarun.model.tensors import Q8_0, Matrix, RandomMatrix, TensorKey, TensorSpec, to_float32
 
 
 class Naming(NamedTuple):
@@ -52,6 +52,13 @@ class Checkpoint:
     def converted(self) -> bool:
         """Whether some tensors are in a quantised type other than Q8_0."""
         return any(isinstance(source, Location) and source.tensor.decode for source in self.sources.values())
+
+    @property
+    def is_quantized_gguf(self) -> bool:
+        stored = (source.tensor for source in self.sources.values() if isinstance(source, Location))
+        return self.gguf_metadata is not None and any(
+            tensor.decode or tensor.array.dtype == Q8_0 for tensor in stored
+        )
 
     def matrix(self, name: str, layer: int | None = None, expert: int | None = None) -> Matrix:
         source = self.sources[TensorKey(name, layer, expert)]

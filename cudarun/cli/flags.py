@@ -6,8 +6,8 @@ from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Callable
 from typing import Any
 
-from cudarun.loading import DEFAULT_MODEL, load
-from cudarun.model.formats import CACHE_FORMATS, WEIGHT_FORMATS
+from cudarun.loading import DEFAULT_MODEL, WEIGHT_CHOICES, load
+from cudarun.model.formats import CACHE_FORMATS
 from cudarun.sampling import Sampling
 
 # For each keyword: its help text, and the settings that argparse reads it with.
@@ -28,7 +28,7 @@ JSON_VALUE: dict[str, Any] = {"type": _json, "metavar": "JSON"}
 _LOAD: Flags = {
     "model": (f"Hub id, folder or .gguf file (default: $CUDARUN_MODEL, or {DEFAULT_MODEL})", {}),
     "device": ("auto, cuda, cuda:N or cpu", {}),
-    "weights": ("format of the weights", {"choices": tuple(WEIGHT_FORMATS)}),
+    "weights": ("format of the weights", {"choices": WEIGHT_CHOICES}),
     "kv_cache": ("format of the KV cache", {"choices": CACHE_FORMATS}),
     "max_context": ("tokens in a sequence, with its prompt (default: the most that fits)", _INTEGER),
     "max_batch": ("sequences that run at once", _INTEGER),

@@ -132,7 +132,8 @@ __device__ __forceinline__ int scale_slot(int token) {
   return token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
 }
 
-// Two warps. Eight threads take a token's block. In a large group, tokens past the end repeat the last one, which is quicker than testing each.
+// Two warps. Eight threads take a token's block. In a large group, tokens past the end repeat the
+// last one, which is quicker than testing each.
 template <int kTokens>
 __device__ __forceinline__ void gather_job(Shared& shared, const Operands& operands,
                                            const Group& group, Ring& ring) {
@@ -166,7 +167,8 @@ __device__ __forceinline__ void gather_job(Shared& shared, const Operands& opera
       int4* own = as_shared(&shared.stages[ring.stage].tokens[token][place]);
 #pragma unroll
       for (int round = 0; round < kValueRounds; ++round)
-        copy_async(own + round * 8 * 8, values[round] + step * 8, !(kDebug & 2) && (kTokens > kStagedTokens || round * 8 + token < group.size));
+        copy_async(own + round * 8 * 8, values[round] + step * 8,
+                   !(kDebug & 2) && (kTokens > kStagedTokens || round * 8 + token < group.size));
 #pragma unroll
       for (int round = 0; round < kScaleRounds; ++round) {
         copy_scalar_async(

@@ -136,7 +136,8 @@ class Wgmma:
             "kWarpTiles": self.warp_tiles,
             "kStages": self.stages,
             "kTakesTurns": self.takes_turns,
-            "kFence": self.fence, "kDebug": self.debug,
+            "kFence": self.fence,
+            "kDebug": self.debug,
         }
 
     def shared_bytes(self, shape: MatrixShape, rounds: bool) -> int:
