@@ -81,20 +81,17 @@ __device__ __forceinline__ void attend_span(Total& total, ChunkSoftmax& softmax,
                                             int2 positions, float to_exponent, int team) {
   const Stage& keys = loads.wait(2 * span);
   SpanScores scores;
-  if (kTakesTurns) meet_at(1 + team, kThreads);
   if constexpr (kStartsChunk) {
     const Total::Folds folds = total.fold_softmax(softmax);
     softmax = {};
     start_scores(scores, queries, keys, team);
-    if (kTakesTurns == 1) pass_by(1 + (team ^ 1), kThreads);
     total.fold_output(folds, output);
   } else {
     start_scores(scores, queries, keys, team);
-    if (kTakesTurns == 1) pass_by(1 + (team ^ 1), kThreads);
   }
   loads.refill(2 * span);
   finish_product(scores);
-  if (kTakesTurns == 2) pass_by(1 + (team ^ 1), kThreads);
+  if (kTakesTurns == 1 || kTakesTurns == 3) meet_at(1 + team, kThreads);
 
   float2 maxima[kSpanTiles];
 #pragma unroll
@@ -111,13 +108,16 @@ __device__ __forceinline__ void attend_span(Total& total, ChunkSoftmax& softmax,
 #pragma unroll
   for (int word = 0; !kStartsChunk && word < kOutputWords; ++word) rescale(output[word], factor);
 
+  if (kTakesTurns == 2) meet_at(1 + team, kThreads);
   const Stage& values = loads.wait(2 * span + 1);
   const TileWeights first = weigh_positions(scores, keys.keys[0], softmax.maximum, to_exponent);
   if (kSplit) start_values(output, first, values, 0, !kStartsChunk);
+  if (kTakesTurns == 3) pass_by(1 + (team ^ 1), kThreads);
   const TileWeights second =
       weigh_positions(scores + kScoreWords, keys.keys[1], softmax.maximum, to_exponent);
   if (!kSplit) start_values(output, first, values, 0, !kStartsChunk);
   start_values(output, second, values, 1, true);
+  if (kTakesTurns == 1 || kTakesTurns == 2) pass_by(1 + (team ^ 1), kThreads);
   loads.release(2 * span);  // an int8 cache's ranges lie with the keys
   loads.refill(2 * span + 1);
   softmax.add(factor, first.lane_sum, second.lane_sum);

@@ -25,6 +25,8 @@ constexpr int kStagedTokens = kGroupSize < 32 ? kGroupSize : 32;  // SwiGLU roun
 // tokens.
 constexpr int kBandGroups = 8;
 
+static_assert(kSteps % kStepsAtOnce == 0 && kStepsAtOnce <= kStages, "whole batches of steps");
+
 enum NamedBarrier { kAllTeams = 1, kFirstTurn };
 
 using BlockWriter = Writer<kBlockTiles, kStagedTokens, kMultiplyingWarps * 32>;
@@ -168,13 +170,13 @@ __device__ __forceinline__ void gather_job(Shared& shared, const Operands& opera
 #pragma unroll
       for (int round = 0; round < kValueRounds; ++round)
         copy_async(own + round * 8 * 8, values[round] + step * 8,
-                   !(kDebug & 2) && (kTokens > kStagedTokens || round * 8 + token < group.size));
+                   kTokens > kStagedTokens || round * 8 + token < group.size);
 #pragma unroll
       for (int round = 0; round < kScaleRounds; ++round) {
         copy_scalar_async(
             shared.scales[ring.stage].tokens + round * kGatherThreads + scale_slot(thread),
             scales[round] + Inputs::scale_offset(kSlices, step),
-            !(kDebug & 1) && (kTokens > kStagedTokens || thread < group.size));
+            kTokens > kStagedTokens || thread < group.size);
       }
       arrive_after_copies(&shared.full[ring.stage]);
     }
@@ -193,30 +195,80 @@ __device__ __forceinline__ void gather_tokens(Shared& shared, const Operands& op
   }
 }
 
-// Adds one step to one of the warp's tiles. With kTakesTurns the teams use the tensor cores in
-// turn, so that one scales its dot products while the next one's are worked out.
+// What a multiplying warp keeps from job to job.
+struct Multiplier {
+  int team;
+  const unsigned* weight_scales;  // the lane's, in the first stage
+  const float4* token_scales;
+  Ring ring;
+};
+
+// Starts the dot products of one of the warp's tiles, for the step in `stage`.
 template <int kColumns>
-__device__ __forceinline__ void multiply_step(float4 (&totals)[kColumns], const Stage& stage,
-                                              const StageScales& scales, int team, int tile) {
+__device__ __forceinline__ void start_dots(int4 (&dots)[kColumns], const Stage& stage, int team,
+                                           int tile) {
   const Operand rows = Operand::describe<64>(stage.weights[team][tile], kBlockWords / 2 * 16);
   const Operand tokens = Operand::describe<128>(stage.tokens, 8 * sizeof(stage.tokens[0]));
-  int4 dots[kColumns];
-  if (kTakesTurns) meet_at(kFirstTurn + team, 2 * kTeamWarps * 32);
-  begin_wgmma(dots);
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
     wgmma_int8(dots, rows.advance(k / 2 * 512 + k % 2 * 32), tokens.advance(k * 32), k > 0);
   }
-  commit_wgmma();
-  if (kTakesTurns) pass_by(kFirstTurn + (team + 1) % kTeams, 2 * kTeamWarps * 32);
-  const unsigned weight_scales = scales.weights[warp_index() * kWarpTiles + tile][quad_index()];
-  wait_for_wgmma(dots);
+}
+
+template <int kColumns>
+__device__ __forceinline__ void add_dots(float4 (&totals)[kColumns], const int4 (&dots)[kColumns],
+                                         const Multiplier& own, int stage, int tile) {
+  const unsigned weight_scales = own.weight_scales[stage * sizeof(StageScales) / 4 + tile * 8];
 #pragma unroll
   for (int column = 0; column < kColumns; ++column) {
-    const float4 four =
-        reinterpret_cast<const float4*>(scales.tokens)[column / 2 * 4 + quad_lane()];
+    const float4 four = own.token_scales[stage * sizeof(StageScales) / 16 + column / 2 * 4];
     Weights::add_term(totals[column], Weights::to_term(dots[column], weight_scales),
                       column % 2 ? four.z : four.x, column % 2 ? four.w : four.y);
+  }
+}
+
+// Adds kStepsAtOnce steps to the totals. The more products share one wait, the less its latency
+// counts, so as many do as the registers allow.
+template <int kColumns>
+__device__ __forceinline__ void multiply_steps(float4 (&totals)[kWarpTiles][kColumns],
+                                               Shared& shared, Multiplier& own) {
+  constexpr int kTilesAtOnce = kColumns * kWarpTiles * kStepsAtOnce <= 16 ? kWarpTiles : 1;
+  constexpr int kProducts = kStepsAtOnce * kTilesAtOnce;
+  int stages[kStepsAtOnce];
+#pragma unroll
+  for (int& stage : stages) {
+    stage = own.ring.stage;
+    wait_for_phase(&shared.full[stage], own.ring.lap);
+    own.ring.advance();
+  }
+  publish_to_wgmma();
+#pragma unroll
+  for (int first_tile = 0; first_tile < kWarpTiles; first_tile += kTilesAtOnce) {
+    int4 dots[kProducts][kColumns];
+    // The teams use the tensor cores in turn, so that one scales its dots while the other's are
+    // made.
+    if (kTakesTurns) meet_at(kFirstTurn + own.team, 2 * kTeamWarps * 32);
+#pragma unroll
+    for (auto& product : dots) begin_wgmma(product);
+#pragma unroll
+    for (int i = 0; i < kProducts; ++i) {
+      start_dots(dots[i], shared.stages[stages[i / kTilesAtOnce]], own.team,
+                 first_tile + i % kTilesAtOnce);
+    }
+    commit_wgmma();
+    if (kTakesTurns) pass_by(kFirstTurn + (own.team + 1) % kTeams, 2 * kTeamWarps * 32);
+#pragma unroll
+    for (auto& product : dots) wait_for_wgmma(product);
+#pragma unroll
+    for (int i = 0; i < kProducts; ++i) {
+      const int tile = first_tile + i % kTilesAtOnce;
+      add_dots(totals[tile], dots[i], own, stages[i / kTilesAtOnce], tile);
+    }
+  }
+  __syncwarp();
+  if (is_chosen_lane()) {
+#pragma unroll
+    for (int stage : stages) arrive(&shared.empty[stage]);
   }
 }
 
@@ -248,36 +300,27 @@ __device__ __forceinline__ void write_job(Shared& shared, const Operands& operan
 // An expert's last group is often small, so each width of wgmma has its own code.
 template <int kColumns>
 __device__ __forceinline__ void multiply_job(Shared& shared, const Operands& operands,
-                                             const SharedJob& told, int tokens, int team,
-                                             Ring& ring) {
+                                             const SharedJob& told, int tokens, Multiplier& own) {
   if constexpr (kExperts > 0 && kColumns * 8 > kStagedTokens) {
     if (tokens <= kColumns * 4)
-      return multiply_job<kColumns / 2>(shared, operands, told, tokens, team, ring);
+      return multiply_job<kColumns / 2>(shared, operands, told, tokens, own);
   }
   float4 totals[kWarpTiles][kColumns] = {};
 #pragma unroll 1
-  for (int step = 0; step < kSteps; ++step, ring.advance()) {
-    wait_for_phase(&shared.full[ring.stage], ring.lap);
-    if (kFence) publish_to_wgmma();
-#pragma unroll
-    for (int tile = 0; tile < kWarpTiles; ++tile) {
-      multiply_step(totals[tile], shared.stages[ring.stage], shared.scales[ring.stage], team, tile);
-    }
-    __syncwarp();
-    if (lane_index() == 0) arrive(&shared.empty[ring.stage]);
-  }
-  if (!(kDebug & 4) || operands.capacity < 0) write_job(shared, operands, told, totals);
+  for (int step = 0; step < kSteps; step += kStepsAtOnce) multiply_steps(totals, shared, own);
+  write_job(shared, operands, told, totals);
 }
 
 __device__ __forceinline__ void multiply_jobs(Shared& shared, const Operands& operands, int groups,
-                                              int team) {
-  if (kTakesTurns && team == kTeams - 1) pass_by(kFirstTurn, 2 * kTeamWarps * 32);
-  Ring ring;
+                                              int warp) {
+  const StageScales& scales = shared.scales[0];
+  Multiplier own = {warp / kTeamWarps, as_shared(&scales.weights[warp * kWarpTiles][quad_index()]),
+                    as_shared(reinterpret_cast<const float4*>(scales.tokens) + quad_lane())};
+  if (kTakesTurns && own.team == kTeams - 1) pass_by(kFirstTurn, 2 * kTeamWarps * 32);
   for (int index = blockIdx.x, turn = 0; index < groups * kRowBlocks; index += gridDim.x, ++turn) {
-    wait_for_phase(&shared.full[ring.stage], ring.lap);
+    wait_for_phase(&shared.full[own.ring.stage], own.ring.lap);
     const SharedJob& told = shared.jobs[turn % kJobsInFlight];
-    const int tokens = same_in_warp(told.job.group.size);
-    multiply_job<kGroupSize / 8>(shared, operands, told, tokens, team, ring);
+    multiply_job<kGroupSize / 8>(shared, operands, told, same_in_warp(told.job.group.size), own);
   }
 }
 
@@ -299,7 +342,7 @@ extern "C" __global__ void __launch_bounds__((kTeams + 1) * kTeamWarps * 32, kRe
   const int warp = same_in_warp(warp_index());
   if (warp < kMultiplyingWarps) {
     if (kMovesRegisters) grow_registers<224>();
-    multiply_jobs(shared, operands, groups, warp / kTeamWarps);
+    multiply_jobs(shared, operands, groups, warp);
   } else {
     if (kMovesRegisters) shrink_registers<56>();
     if (warp < kMultiplyingWarps + kGatherThreads / 32) {

@@ -8,11 +8,26 @@
 // sums the same columns in the same order.
 #include "common.cuh"
 
+// Sums each of kCount values over the warp, to the same bits as reduce_lanes. In each round a lane
+// keeps half of its values and trades the rest, so lane i ends with those from i * kCount / 32 on.
+template <int kCount, int kDistance>
+__device__ __forceinline__ void sum_over_lanes(float* values) {
+  constexpr int kKept = (kCount + 1) / 2;
+  const bool is_upper = lane_index() & kDistance;
+#pragma unroll
+  for (int i = 0; i < kKept; ++i) {
+    const float lower = values[i];
+    const float upper = values[i + kCount - kKept];
+    values[i] = (is_upper ? upper : lower) +
+                __shfl_xor_sync(kAllLanes, is_upper ? lower : upper, kDistance);
+  }
+  if constexpr (kDistance > 1) sum_over_lanes<kKept, kDistance / 2>(values);
+}
+
 extern "C" __global__ void __launch_bounds__(kWarps * 32, 1)
     router(float* scores, int* counts, const float4* weights, const float4* residual,
            const int* row_count) {
   constexpr int kRowWords = kWidth / 4;
-  constexpr int kUnroll = kWarpExperts * kWarpRows > 16 ? 2 : 32 / (kWarpExperts + kWarpRows);
   let_next_kernel_start();
   const int first_expert =
       (blockIdx.x * (kWarps / kRowWarps) + warp_index() / kRowWarps) * kWarpExperts;
@@ -24,8 +39,8 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, 1)
   if (first_row == 0) prefetch_to_l2(weights, experts * kWidth * 4);
   wait_for_previous_kernel();
 
-  float sum[kWarpRows][kWarpExperts] = {};
-#pragma unroll kUnroll
+  float sums[kWarpRows * kWarpExperts] = {};
+#pragma unroll kDepth
   for (int step = 0; step < kRowWords / 32; ++step) {
     const int word = step * 32 + lane_index();
     float4 weight[kWarpExperts];
@@ -37,24 +52,24 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, 1)
       const float4 value = residual[min(first_row + r, rows - 1) * kRowWords + word];
 #pragma unroll
       for (int e = 0; e < kWarpExperts; ++e) {
-        sum[r][e] = fmaf(weight[e].x, value.x, sum[r][e]);
-        sum[r][e] = fmaf(weight[e].y, value.y, sum[r][e]);
-        sum[r][e] = fmaf(weight[e].z, value.z, sum[r][e]);
-        sum[r][e] = fmaf(weight[e].w, value.w, sum[r][e]);
+        float& sum = sums[r * kWarpExperts + e];
+        sum = fmaf(weight[e].x, value.x, sum);
+        sum = fmaf(weight[e].y, value.y, sum);
+        sum = fmaf(weight[e].z, value.z, sum);
+        sum = fmaf(weight[e].w, value.w, sum);
       }
     }
   }
 
+  constexpr int kScores = kWarpRows * kWarpExperts;
+  sum_over_lanes<kScores, 16>(sums);
 #pragma unroll
-  for (int r = 0; r < kWarpRows; ++r) {
-    float own = 0.f;  // lane e keeps expert e
-#pragma unroll
-    for (int e = 0; e < kWarpExperts; ++e) {
-      const float total = reduce_lanes(sum[r][e], Add());
-      if (lane_index() == e) own = total;
-    }
-    if (lane_index() < experts && first_row + r < rows) {
-      scores[(first_row + r) * kExperts + first_expert + lane_index()] = own;
+  for (int i = 0; i < (kScores + 31) / 32; ++i) {
+    const int score = lane_index() * kScores / 32 + i;
+    const int row = first_row + score / kWarpExperts;
+    const bool is_first_holder = lane_index() * kScores % 32 == 0;
+    if (is_first_holder && score % kWarpExperts < experts && row < rows) {
+      scores[row * kExperts + first_expert + score % kWarpExperts] = sums[i];
     }
   }
   if (first_row == 0 && lane_index() < experts) counts[first_expert + lane_index()] = 0;

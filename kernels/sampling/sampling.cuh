@@ -67,9 +67,20 @@ struct Noise {
   __device__ __forceinline__ explicit Noise(const Request& request)
       : key(hash(request.seed, request.position)), inverse_temperature(1.f / request.temperature) {}
 
-  __device__ __forceinline__ Rank rank(float score, int token) const {
-    const unsigned bits = hash(key, token) >> 32;
+  __device__ __forceinline__ unsigned bits(int token) const { return hash(key, token) >> 32; }
+
+  __device__ __forceinline__ Rank rank(float score, int token, unsigned bits) const {
     const float uniform = fminf((bits + 0.5f) * 0x1p-32f, 1.f - 0x1p-24f);
     return rank_of(score * inverse_temperature - logf(-log1pf(-uniform)), token);
+  }
+
+  __device__ __forceinline__ Rank rank(float score, int token) const {
+    return rank(score, token, bits(token));
+  }
+
+  // At least the value of the token's rank, without a logarithm: the noise is at most
+  // -log(uniform), and 0.7 is a little over log(2).
+  __device__ __forceinline__ float bound(float score, unsigned bits) const {
+    return score * inverse_temperature + 0.7f * (__clz(bits) + 1);
   }
 };

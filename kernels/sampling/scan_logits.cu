@@ -3,6 +3,43 @@
 // One block per segment, so that a single sequence's vocabulary spreads over the GPU.
 #include "sampling.cuh"
 
+// The best noisy rank among the warp's octets is among those that its lanes return. The logarithms
+// are the slow part, so a lane tries its most promising token, and then only those that could still
+// win.
+__device__ __forceinline__ Rank draw_octet(const Octet& scores, int first, const Noise& noise) {
+  unsigned bits[8];
+  float bounds[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    bits[i] = noise.bits(first + i);
+    bounds[i] = noise.bound(scores.value[i], bits[i]);
+  }
+  Rank drawn = 0;
+  unsigned untried = first < kSampledVocab ? (1u << min(kSampledVocab - first, 8)) - 1 : 0;
+  while (__any_sync(kAllLanes, untried)) {
+    int chosen = -1;
+    float bound = 0.f;
+    float score = 0.f;
+    unsigned own_bits = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (!(untried >> i & 1) || (chosen >= 0 && bounds[i] <= bound)) continue;
+      chosen = i;
+      bound = bounds[i];
+      score = scores.value[i];
+      own_bits = bits[i];
+    }
+    if (chosen >= 0) {
+      drawn = Max()(drawn, noise.rank(score, first + chosen, own_bits));
+      untried ^= 1u << chosen;
+    }
+    const float leader = from_ordered(warp_max_unsigned(drawn >> kIdBits));
+#pragma unroll
+    for (int i = 0; i < 8; ++i) untried &= ~((bounds[i] < leader) << i);
+  }
+  return drawn;
+}
+
 extern "C" __global__ void __launch_bounds__(kSegmentThreads)
     scan_logits(Summary* summaries, const float* logits, const Request* requests,
                 const int* output_count) {
@@ -18,15 +55,17 @@ extern "C" __global__ void __launch_bounds__(kSegmentThreads)
   const Octet own = first < kVocab ? load_octet(logits + output * kLogitWidth + first) : Octet{};
   float maximum = minus_infinity();
   Rank best = 0;
-  Rank drawn = 0;
+  Octet scores;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     if (first + i < kVocab) maximum = fmaxf(maximum, own.value[i]);
+    scores.value[i] = minus_infinity();
     if (first + i >= kSampledVocab || request.target >= 0) continue;
-    const float score = score_of(request, own.value[i], first + i);
-    best = Max()(best, rank_of(score, first + i));
-    if (request.temperature > 0.f) drawn = Max()(drawn, noise.rank(score, first + i));
+    scores.value[i] = score_of(request, own.value[i], first + i);
+    best = Max()(best, rank_of(scores.value[i], first + i));
   }
+  Rank drawn =
+      request.temperature > 0.f && request.target < 0 ? draw_octet(scores, first, noise) : 0;
   maximum = reduce_block<kSegmentWarps>(maximum, Max());
   float sum = 0.f;
 #pragma unroll

@@ -34,7 +34,7 @@ from tests.kernels.formats import as_stored, assert_inputs_close, decode_inputs,
 SPLIT_K = SplitK(group_size=16, tiles=4, warps=5, depth=2)
 DP4A, SHARING = replace(SPLIT_K, group_size=1), replace(SPLIT_K, input_path=InputPath.COPIED)
 TILED = Tiled(warp_tiles=1, group_size=32, passes=2)
-WGMMA = Wgmma(group_size=16, teams=1, warp_tiles=1, stages=3)
+WGMMA = Wgmma(group_size=16, teams=1, warp_tiles=1, stages=3, steps_at_once=2)
 WIDE_WGMMA = Wgmma(group_size=64, teams=2, warp_tiles=2, stages=2, takes_turns=True)
 EXPERTS, TOP_K = 37, 3
 SCALE = 0.375

@@ -33,15 +33,16 @@ class _RouterTiling(NamedTuple):
     warps: int
     warp_experts: int
     warp_rows: int
-    row_warps: int = 1
+    row_warps: int
+    depth: int  # how many steps of 128 columns a warp has in flight
 
 
 # By the most rows that each is for. The last one takes any number.
 _ROUTER_TILINGS = {
-    8: _RouterTiling(warps=2, warp_experts=1, warp_rows=1),
-    64: _RouterTiling(warps=4, warp_experts=2, warp_rows=2),
-    512: _RouterTiling(warps=4, warp_experts=2, warp_rows=8),
-    float("inf"): _RouterTiling(warps=2, warp_experts=8, warp_rows=8),
+    8: _RouterTiling(warps=2, warp_experts=1, warp_rows=1, row_warps=1, depth=16),
+    64: _RouterTiling(warps=4, warp_experts=2, warp_rows=2, row_warps=1, depth=8),
+    512: _RouterTiling(warps=4, warp_experts=2, warp_rows=8, row_warps=1, depth=3),
+    float("inf"): _RouterTiling(warps=2, warp_experts=8, warp_rows=8, row_warps=1, depth=2),
 }
 
 
@@ -86,10 +87,16 @@ def score_experts(
     hidden: int,
 ) -> None:
     """A float32 matmul. See router.cu."""
-    warps, warp_experts, warp_rows, row_warps = next(
+    warps, warp_experts, warp_rows, row_warps, depth = next(
         t for most, t in _ROUTER_TILINGS.items() if rows.capacity <= most
     )
-    tiling = {"kWarps": warps, "kWarpExperts": warp_experts, "kWarpRows": warp_rows, "kRowWarps": row_warps}
+    tiling = {
+        "kWarps": warps,
+        "kWarpExperts": warp_experts,
+        "kWarpRows": warp_rows,
+        "kRowWarps": row_warps,
+        "kDepth": depth,
+    }
     kernels.launch(
         "router",
         {"kWidth": padded(hidden), "kExperts": experts, **tiling},

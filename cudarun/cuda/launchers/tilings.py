@@ -113,8 +113,7 @@ class Wgmma:
     stages: int
     resident_blocks: int = 1
     takes_turns: bool = False
-    fence: bool = True
-    debug: int = 0
+    steps_at_once: int = 1
     kernel = "gemm_wgmma"
 
     @property
@@ -136,8 +135,7 @@ class Wgmma:
             "kWarpTiles": self.warp_tiles,
             "kStages": self.stages,
             "kTakesTurns": self.takes_turns,
-            "kFence": self.fence,
-            "kDebug": self.debug,
+            "kStepsAtOnce": self.steps_at_once,
         }
 
     def shared_bytes(self, shape: MatrixShape, rounds: bool) -> int:
