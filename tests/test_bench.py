@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from cudarun.llm import session_of
 from tests.devices import load_on
 from tests.docs import ROOT
 from tests.tiny import save_tiny
@@ -91,3 +92,17 @@ def test_the_isolation_benchmark_times_both_probes_beside_a_load(tmp_path, monke
     assert (len(result.health), len(result.small), result.log_lines) == (10, 10, 0)
     assert max(result.health + result.small) < module.TIMEOUT_SECONDS
     assert 0 < result.peak_bytes < module.MOST_BYTES / 2
+
+
+def test_the_gaps_of_streams_are_measured_while_a_prompt_is_read(device, tmp_path, monkeypatch):
+    save_tiny(tmp_path, "qwen3", num_hidden_layers=1)
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    module, steps = importlib.import_module("stream_gaps"), []
+    with load_on(device, tmp_path, max_rows=64) as llm:
+        runner = session_of(llm).runner
+        monkeypatch.setattr(
+            runner, "submit", lambda step, submit=runner.submit: (steps.append(step), submit(step))
+        )
+        seconds, gap = module.read_beside_streams(llm, [7] * 400, streams=2)
+    assert min(seconds, gap) > 0
+    assert sum((step.row_tokens == 7).sum() == 62 for step in steps) == 400 // 62  # beside both streams

@@ -16,7 +16,7 @@ from cudarun.errors import CheckpointError
 from cudarun.model.config import EMBEDDING_NAMES, HEAD_NAMES, ModelConfig
 from cudarun.model.tensors import to_float32
 
-_NAMING = Naming("transformers", layer_prefix="model.layers.{layer}.")
+NAMING = Naming("transformers", layer_prefix="model.layers.{layer}.")
 (_EMBEDDING,) = EMBEDDING_NAMES.transformers
 (_HEAD,) = HEAD_NAMES.transformers
 _RECOMPUTED = "rotary_emb.inv_freq"  # old checkpoints store it, and transformers ignores it too
@@ -51,7 +51,7 @@ def open_folder(folder: Path, name: str, random_weights: bool) -> Checkpoint:
                 stacklevel=2,
             )
             config = replace(config, tied_head=False)
-    return Checkpoint(name, config, locate_tensors(config, tensors, _NAMING, folder), folder)
+    return Checkpoint(name, config, locate_tensors(config, tensors, NAMING, folder), folder)
 
 
 def read_config(folder: Path, name: str) -> tuple[ModelConfig, tuple[int, int]]:

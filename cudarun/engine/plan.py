@@ -7,6 +7,13 @@ import numpy as np
 from cudarun.engine.request import Sequence
 from cudarun.protocol import LAST_SAMPLE, SAMPLE, Ints, SlotStart, Step
 
+_ATTENTION_DOUBLES_AT = 8192  # at about this position, a row's attention takes as long as all its other work
+
+
+def row_work(position: float) -> float:
+    """Roughly what a prefill row costs, against one at the start of a prompt."""
+    return 1 + position / _ATTENTION_DOUBLES_AT
+
 
 @dataclass(frozen=True)
 class Scored:
@@ -21,6 +28,8 @@ class StepPlan:
 
     def __init__(self, page_copies: list[tuple[int, int]]) -> None:
         self.rows = 0
+        self.decode_rows = 0
+        self.prefill_work = 0.0  # the sum of row_work
         self.owners: list[Sequence | None] = []  # of each output; None where it scores a prompt
         self.scored: list[Scored] = []
         self._starts: list[SlotStart] = []
@@ -51,6 +60,7 @@ class StepPlan:
         self._output_targets += [SAMPLE] * len(slots)
         self.owners += sequences
         self.rows += len(slots)
+        self.decode_rows += len(slots)
         for sequence in sequences:
             sequence.position += 1
             sequence.samples_left -= 1
@@ -59,6 +69,7 @@ class StepPlan:
         positions = np.arange(sequence.position, sequence.position + len(tokens), dtype=np.int32)
         self._row_runs.append((np.full_like(positions, sequence.slot), positions, tokens))
         self.rows += len(tokens)
+        self.prefill_work += len(tokens) * row_work(sequence.position + len(tokens) / 2)
         sequence.position += len(tokens)
 
     def score(self, sequence: Sequence) -> None:

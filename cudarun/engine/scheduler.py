@@ -8,9 +8,13 @@ from collections import OrderedDict
 
 from cudarun.engine.counters import Counters
 from cudarun.engine.pages import PagePool, extend_keys, pages_for
-from cudarun.engine.plan import StepPlan
+from cudarun.engine.plan import StepPlan, row_work
 from cudarun.engine.request import Sequence
 from cudarun.protocol import PAGE_TOKENS, Runner
+
+# Decoding sequences wait for the whole step, so the prefill beside them is limited to the work of this
+# many rows at the start of a prompt. That is about 70 ms for Qwen3-30B-A3B on an H200.
+WORK_BESIDE_DECODE = 6144
 
 
 class Scheduler:
@@ -85,7 +89,7 @@ class Scheduler:
     def _prefill(self, plan: StepPlan) -> list[Sequence]:
         """Fills the rest of the step with chunks of prompts, and returns whose they are."""
         prefilled = []
-        while plan.rows < self._runner.max_rows and len(plan.owners) < self._runner.max_outputs:
+        while self._has_room(plan):
             sequence = self._prefilling = self._prefilling or self._admit(plan)
             if sequence is None:
                 break
@@ -99,11 +103,25 @@ class Scheduler:
                 self._fork(plan, sequence)
         return prefilled
 
+    def _has_room(self, plan: StepPlan) -> bool:
+        if plan.decode_rows and plan.prefill_work >= WORK_BESIDE_DECODE:
+            return False
+        return plan.rows < self._runner.max_rows and len(plan.owners) < self._runner.max_outputs
+
+    def _room(self, plan: StepPlan, position: int) -> int:
+        """How many rows of a prompt, from `position` on, may still join the step. At least one."""
+        rows = self._runner.max_rows - plan.rows
+        if not plan.decode_rows:
+            return rows
+        left = WORK_BESIDE_DECODE - plan.prefill_work
+        most = left / row_work(position)
+        return max(min(rows, int(left / row_work(position + most / 2))), 1)
+
     def _add_chunk(self, plan: StepPlan, sequence: Sequence) -> bool:
         """Adds as many of the sequence's tokens as fit, and says if they were its last."""
         request = sequence.request
         tokens = sequence.tokens() if sequence.samples_left else request.prompt[: len(request.targets)]
-        end = min(len(tokens), sequence.position + self._runner.max_rows - plan.rows)
+        end = min(len(tokens), sequence.position + self._room(plan, sequence.position))
         if sequence.scores_prompt and not sequence.token_ids:
             end = min(end, request.targets_submitted + self._runner.max_outputs - len(plan.owners))
         self._counters.prefilled_tokens += end - sequence.position

@@ -1,5 +1,7 @@
 import json
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -80,3 +82,14 @@ def test_random_weights_are_the_same_at_every_load(tmp_path):
     shrink("qwen3-30b-a3b", tmp_path)
     first, second = (logits(tmp_path, random_weights=True) for _ in range(2))
     np.testing.assert_allclose(first, second, rtol=0, atol=1e-6, equal_nan=False)
+
+
+def test_random_safetensors_open_with_the_same_spreads_and_no_two_experts_alike(tmp_path):
+    shrink("qwen3-30b-a3b", tmp_path)
+    script = WEIGHTS / "write_random_safetensors.py"
+    subprocess.run([sys.executable, script, tmp_path, tmp_path / "out"], check=True, timeout=120)
+    checkpoint = open_checkpoint(tmp_path / "out")
+    assert to_float32(checkpoint.matrix("embedding")).std() == pytest.approx(1, rel=0.05)
+    assert to_float32(checkpoint.matrix("down", 1, 3)).std() == pytest.approx(0.002, rel=0.05)
+    gates = [checkpoint.matrix(*key).tobytes() for key in checkpoint.sources if key.name == "gate"]
+    assert len(set(gates)) == len(gates) == 2 * 16
