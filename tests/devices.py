@@ -28,7 +28,11 @@ def load_on(device, model, *, max_rows=4096, prefix_cache=False, random_weights=
     checkpoint = open_checkpoint(model, random_weights=random_weights)
     config, tokenizer = checkpoint.config, load_tokenizer(checkpoint)
     vocab = min(config.vocab_size, tokenizer.vocab_size) if tokenizer else config.vocab_size
-    defaults = {"max_context": config.max_context, "max_batch": min(max_rows, 64), "sampled_vocab": vocab}
+    defaults = {
+        "max_context": config.max_context,
+        "max_batch": min(max_rows or 64, 64),
+        "sampled_vocab": vocab,
+    }
     options = RunnerOptions(**(defaults | options))
     return LLM(
         Session(

@@ -103,7 +103,7 @@ def time_stages(model: Model, tables: Tables) -> tuple[float, dict[str, StageTim
     by_stage: dict[str, list[Launch]] = defaultdict(list)
     for launch in launches:
         by_stage[launch[0]].append(launch)
-    # Routing and what adds to the residual stream go last, so the experts see the step's own routing.
-    order = sorted(by_stage, key=lambda stage: stage in ("route", "add_norm", "out", "down", "embed"))
+    # The experts go first, before any replay has changed the residual stream and so their routing.
+    order = sorted(by_stage, key=lambda stage: not stage.startswith("experts"))
     seconds = {stage: time_launches(model.kernels, by_stage[stage]) for stage in order}
     return whole, {stage: StageTime(len(group), seconds[stage]) for stage, group in by_stage.items()}

@@ -3,9 +3,10 @@
 // partial. `inputs` may be given only if no row has a second partial; see Destination.
 //
 // blockIdx.y is the KV head, whose query heads are the rows of each mma, and thread blocks take the
-// items in turn. The cache goes from global memory straight into registers. The four warps share
-// the keys by position, a tile each. They share the values by dimension, so that each output is
-// summed over the chunk in the same order as in prefill.
+// items in turn. The four warps share the keys by position, a tile each, and load them straight
+// into registers. They share the values by dimension, so that each output is summed over the chunk
+// in the same order as in prefill, and copy them to shared memory. All of that starts before the
+// wait for the previous kernel, so the row's own key and value are put in afterwards.
 #include "attention_results.cuh"
 #include "rope.cuh"
 
@@ -29,7 +30,7 @@ struct __align__(16) Item {
 
 struct __align__(16) Shared {
   Bits16 queries[kGroup][kPaddedHead + kRowPadding];
-  CacheElement new_key[kPaddedHead];
+  NewEntry new_entry;
   Bits16 weights[kGroup][kChunkTiles * kPageTokens + kRowPadding];
   float2 maxima[kChunkTiles][8];
   float2 lane_sums[kChunkTiles][32];
@@ -37,7 +38,8 @@ struct __align__(16) Shared {
 };
 
 using KeyWords = CacheWord[kScoreWords][kKeyGroups];
-using ValueWords = CacheWord[kChunkTiles][2][kWarpWords];
+constexpr int kHalves = 2 * kChunkTiles;  // of 32 positions
+using WarpValues = CacheElement[kHalves][kWarpWords][kRunElements];
 
 // The query head of a lane's first or second query.
 __device__ __forceinline__ int own_head(int query) { return quad_index() + query * 8; }
@@ -65,7 +67,7 @@ struct ChunkTiles {
   }
 };
 
-// Runs that lie wholly past the row's position are not read, here or in load_values.
+// Runs that lie wholly past the row's position are not read, here or in copy_values.
 __device__ __forceinline__ void load_keys(KeyWords& keys, const KeyTile& tile, int last) {
 #pragma unroll
   for (int i = 0; i < kScoreWords * kKeyGroups; ++i) {
@@ -82,8 +84,8 @@ __device__ __forceinline__ void score_tile(float4* scores, const Shared& shared,
   for (int i = 0; i < kScoreWords * kKeyGroups; ++i) {
     const int word = i / kKeyGroups;
     if (word * 8 + quad_index() == last)
-      keys[word][i % kKeyGroups] =
-          load_eight<CacheWord>(shared.new_key + i % kKeyGroups * 32, [](int k) { return k; });
+      keys[word][i % kKeyGroups] = load_eight<CacheWord>(shared.new_entry.key + i % kKeyGroups * 32,
+                                                         [](int k) { return k; });
   }
   multiply_keys(
       scores,
@@ -92,16 +94,41 @@ __device__ __forceinline__ void score_tile(float4* scores, const Shared& shared,
   finish_scores(scores, tile, {last, last});
 }
 
-__device__ __forceinline__ void load_values(ValueWords& values, const ChunkTiles& chunk, int last) {
+// Where an element of a run lies in WarpValues. In wgmma's order, the loads of rows 0 and 2 would
+// meet in the same banks, so every other pair of rows swaps its halves.
+__device__ __forceinline__ int spread(int element) {
+  return WGMMA_ORDER ? element ^ element / 64 % 2 * 16 : element;
+}
+
+__device__ __forceinline__ void copy_values(WarpValues& values, const ChunkTiles& chunk, int last) {
+  constexpr int kWordElements = 16 / sizeof(CacheElement);
+  const int first = warp_index() * kWarpWords * kRunElements + lane_index() * kWordElements;
+  CacheElement* own = as_shared(&values[0][0][0] + spread(lane_index() * kWordElements));
 #pragma unroll
-  for (int tile = 0; tile < kChunkTiles; ++tile) {
-    const ValueTile& own = chunk[tile]->values;
+  for (int half = 0; half < kHalves; ++half) {
+    const CacheElement* source = &chunk[half / 2]->values.runs[half % 2][0][0] + first;
+    if (half * 32 > last) break;
 #pragma unroll
-    for (int i = 0; i < 2 * kWarpWords; ++i) {
-      const int word = min(warp_index() * kWarpWords + i / 2, kOutputWords - 1);
-      values[tile][i % 2][i / 2] =
-          tile * kPageTokens + i % 2 * 32 <= last ? load_word(own.runs[i % 2][word]) : CacheWord{};
+    for (int done = 0; done < kWarpWords * kRunElements; done += 32 * kWordElements) {
+      const bool is_own = done + lane_index() * kWordElements < kWarpWords * kRunElements;
+      copy_async(reinterpret_cast<int4*>(own + half * kWarpWords * kRunElements + done),
+                 reinterpret_cast<const int4*>(source + done),
+                 is_own && first + done < kOutputWords * kRunElements);
     }
+  }
+  commit_copies();
+}
+
+// Waits for the warp's copies, and puts the row's own value among them if it is in this chunk.
+__device__ __forceinline__ void complete_values(WarpValues& values, const NewEntry& entry,
+                                                int last) {
+  static_assert(kWarpWords * 8 <= 32, "a lane for each of the warp's dimensions");
+  wait_for_copies<0>();
+  __syncwarp();
+  const int dimension = warp_index() * kWarpWords * 8 + lane_index();
+  if (last < kHalves * 32 && lane_index() < kWarpWords * 8 && dimension < kHeadSize) {
+    values[last / 32][lane_index() / 8][spread(in_run(lane_index() % 8, value_slot(last)))] =
+        entry.value[dimension];
   }
 }
 
@@ -119,27 +146,25 @@ __device__ __forceinline__ void share_weights(Shared& shared, const TileWeights&
 }
 
 // Works out the warp's dimensions of the chunk's output, and leaves them in shared.results.
-__device__ __forceinline__ void weigh_values(Shared& shared, const ValueWords& values,
+__device__ __forceinline__ void weigh_values(Shared& shared, const WarpValues& values,
                                              ChunkSoftmax& softmax, float2 second_factor,
-                                             int tiles) {
+                                             int last) {
   float4 output[kWarpWords] = {};
 #pragma unroll
-  for (int tile = 0; tile < kChunkTiles; ++tile) {
-    if (tile >= tiles) break;
-    if (tile % kSpanTiles == 0) {
-      const float2 factor = tile ? second_factor : float2{0.f, 0.f};
-      softmax.add(factor, shared.lane_sums[tile][lane_index()],
-                  shared.lane_sums[tile + 1][lane_index()]);
-      for (int word = 0; tile > 0 && word < kWarpWords; ++word) rescale(output[word], factor);
+  for (int half = 0; half < kHalves; ++half) {
+    if (half * 32 > last) break;
+    if (half % (2 * kSpanTiles) == 0) {
+      const float2 factor = half ? second_factor : float2{0.f, 0.f};
+      softmax.add(factor, shared.lane_sums[half / 2][lane_index()],
+                  shared.lane_sums[half / 2 + 1][lane_index()]);
+      for (int word = 0; half > 0 && word < kWarpWords; ++word) rescale(output[word], factor);
     }
+    const int4 first = load_head_word(shared.weights, 0, half * 32);
+    const int4 second = load_head_word(shared.weights, 1, half * 32);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int4 first = load_head_word(shared.weights, 0, tile * kPageTokens + half * 32);
-      const int4 second = load_head_word(shared.weights, 1, tile * kPageTokens + half * 32);
-#pragma unroll
-      for (int word = 0; word < kWarpWords; ++word) {
-        multiply_words(output[word], first, second, values[tile][half][word]);
-      }
+    for (int word = 0; word < kWarpWords; ++word) {
+      const auto place = [](int k) { return spread(in_run(quad_index(), k)); };
+      multiply_words(output[word], first, second, load_eight<CacheWord>(values[half][word], place));
     }
   }
 #pragma unroll
@@ -174,6 +199,7 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, kResidentBlocks)
                      const int* item_count, float epsilon, float scale) {
   static_assert(kGroup <= 16, "the query heads fit one mma");
   __shared__ Shared shared;
+  WarpValues& values = reinterpret_cast<WarpValues*>(dynamic_shared())[warp_index()];
   const Cache cache = {page_table, pages_per_slot, page_offset};
   const float to_exponent = exponent_scale(scale);
   const int count = *item_count;
@@ -190,12 +216,13 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, kResidentBlocks)
     const int last = item.last() - warp_index() * kPageTokens;  // in the warp's tile
     KeyWords keys;
     load_keys(keys, tile->keys, last);
+    copy_values(values, chunk, item.last());
     const Rotation rotation(parameters, angles, item.position);
     const Item next = items[min(partial + static_cast<int>(gridDim.x), count - 1)];
     wait_for_previous_kernel();
 
     prepare_heads<kChunkTiles, kPaddedHead + kRowPadding>(
-        shared.queries[0], shared.new_key,
+        shared.queries[0], &shared.new_entry,
         item.last() < kChunkTiles * kPageTokens ? newest : nullptr, qkv + item.row * kQkvWidth,
         parameters, rotation, blockIdx.y, item.position, warp_index(), epsilon);
     const ChunkTiles next_chunk(cache, next);
@@ -205,12 +232,8 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, kResidentBlocks)
     float2 maximum = {kNoMaximum, kNoMaximum};
     if (has_tile) {
       score_tile(scores, shared, keys, tile->keys, last);
+      maximum = tile_maximum(scores, to_exponent);
     }
-    // The barrier keeps these loads after the keys' registers are free.
-    __syncwarp();
-    ValueWords values;
-    load_values(values, chunk, item.last());
-    if (has_tile) maximum = tile_maximum(scores, to_exponent);
     if (quad_lane() == 0) shared.maxima[warp_index()][quad_index()] = maximum;
     __syncthreads();
 
@@ -227,9 +250,10 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, kResidentBlocks)
       lane_sum = weights.lane_sum;
     }
     shared.lane_sums[warp_index()][lane_index()] = lane_sum;
+    complete_values(values, shared.new_entry, item.last());
     __syncthreads();
 
-    weigh_values(shared, values, softmax, second_factor, tiles);
+    weigh_values(shared, values, softmax, second_factor, item.last());
     __syncthreads();
     write_results({partial_outputs, partial_softmaxes, inputs}, shared.results, item.row, partial);
     item = next;

@@ -2,10 +2,13 @@
 // `inputs` is null gives one partial, with all its chunks already folded; see Destination.
 //   queries  [rows, kHeads, kPaddedHead] f16
 // A thread block takes one item and one KV head. Its kWarps x 16 queries are the item's rows times
-// that head's query heads. Every warp walks the spans in order, at its own pace, so that one team's
-// softmax overlaps the other's matrix products.
+// that head's query heads. Every warp walks the spans in order. The two teams take turns at the
+// exponentials, so that one's softmax overlaps the other's matrix products.
 #include "attention_results.cuh"
 #include "attention_staged.cuh"
+
+static_assert(kWarps == 2 * kTeamWarps, "two teams");
+constexpr int kFirstTurn = 1;  // a named barrier for each team
 
 struct Item {
   int first_row;
@@ -91,7 +94,6 @@ __device__ __forceinline__ void attend_span(Total& total, ChunkSoftmax& softmax,
   }
   loads.refill(2 * span);
   finish_product(scores);
-  if (kTakesTurns == 1 || kTakesTurns == 3) meet_at(1 + team, kThreads);
 
   float2 maxima[kSpanTiles];
 #pragma unroll
@@ -108,19 +110,19 @@ __device__ __forceinline__ void attend_span(Total& total, ChunkSoftmax& softmax,
 #pragma unroll
   for (int word = 0; !kStartsChunk && word < kOutputWords; ++word) rescale(output[word], factor);
 
-  if (kTakesTurns == 2) meet_at(1 + team, kThreads);
+  meet_at(kFirstTurn + team, kThreads);
   const Stage& values = loads.wait(2 * span + 1);
-  const TileWeights first = weigh_positions(scores, keys.keys[0], softmax.maximum, to_exponent);
-  if (kSplit) start_values(output, first, values, 0, !kStartsChunk);
-  if (kTakesTurns == 3) pass_by(1 + (team ^ 1), kThreads);
-  const TileWeights second =
-      weigh_positions(scores + kScoreWords, keys.keys[1], softmax.maximum, to_exponent);
-  if (!kSplit) start_values(output, first, values, 0, !kStartsChunk);
-  start_values(output, second, values, 1, true);
-  if (kTakesTurns == 1 || kTakesTurns == 2) pass_by(1 + (team ^ 1), kThreads);
+  SpanWeights weights;
+#pragma unroll
+  for (int tile = 0; tile < kSpanTiles; ++tile) {
+    weights[tile] =
+        weigh_positions(scores + tile * kScoreWords, keys.keys[tile], softmax.maximum, to_exponent);
+  }
+  start_values(output, weights, values, !kStartsChunk);
+  pass_by(kFirstTurn + (team ^ 1), kThreads);
   loads.release(2 * span);  // an int8 cache's ranges lie with the keys
   loads.refill(2 * span + 1);
-  softmax.add(factor, first.lane_sum, second.lane_sum);
+  softmax.add(factor, weights[0].lane_sum, weights[1].lane_sum);
   finish_product(output);
   loads.release(2 * span + 1);
 }
@@ -174,7 +176,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   wait_for_copies<0>();
   publish_queries();
   __syncthreads();
-  if (kTakesTurns && team == 1) pass_by(1, kThreads);
+  if (team == 1) pass_by(kFirstTurn, kThreads);
   const float to_exponent = exponent_scale(scale);
   Total total;
   ChunkSoftmax softmax;

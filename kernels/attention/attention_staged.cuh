@@ -109,11 +109,12 @@ class Loads {
 };
 
 using SpanScores = float4[kSpanTiles * kScoreWords];
+using SpanWeights = TileWeights[kSpanTiles];
 using Output = float4[kOutputWords];
 
 // Each product is started, and may be used only after its finish. With wgmma the warp is free
-// meanwhile. start_scores gives a span's scores. start_values weighs the values of one of its
-// tiles, and with `adds` adds that to the output.
+// meanwhile. start_scores gives a span's scores. start_values gives its output or, with `adds`,
+// adds to `output`.
 #if WGMMA_ORDER
 constexpr int kRunBytes = kRunElements * 2;
 
@@ -133,18 +134,15 @@ __device__ __forceinline__ void start_scores(SpanScores& scores, const QueryTile
   commit_wgmma();
 }
 
-__device__ __forceinline__ void start_values(Output& output, const TileWeights& weights,
-                                             const Stage& stage, int tile, bool adds) {
-  const Operand columns = Operand::describe<64>(&stage.values[tile], kRunBytes);
-  if (tile == 0) {
-    begin_wgmma(output);
-  } else {
-    resume_wgmma();
-  }
+__device__ __forceinline__ void start_values(Output& output, const SpanWeights& weights,
+                                             const Stage& stage, bool adds) {
+  const Operand columns = Operand::describe<64>(stage.values, kRunBytes);
+  begin_wgmma(output);
 #pragma unroll
-  for (int step = 0; step < 4; ++step) {
+  for (int step = 0; step < kSpanTiles * 4; ++step) {
     const int offset = step / 2 * kOutputWords * kRunBytes + step % 2 * 32;
-    wgmma_f16(output, weights.fragment(step), columns.advance(offset), adds || step > 0);
+    wgmma_f16(output, weights[step / 4].fragment(step % 4), columns.advance(offset),
+              adds || step > 0);
   }
   commit_wgmma();
 }
@@ -170,16 +168,16 @@ __device__ __forceinline__ void start_scores(SpanScores& scores, const QueryTile
   }
 }
 
-__device__ __forceinline__ void start_values(Output& output, const TileWeights& weights,
-                                             const Stage& stage, int tile, bool adds) {
+__device__ __forceinline__ void start_values(Output& output, const SpanWeights& weights,
+                                             const Stage& stage, bool adds) {
 #pragma unroll
   for (int word = 0; word < kOutputWords; ++word) {
     if (!adds) output[word] = {};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int4 elements = to_f16(load_word(stage.values[tile].runs[half][word]));
-      mma_f16(output[word], weights.fragment(half * 2), elements.x, elements.y);
-      mma_f16(output[word], weights.fragment(half * 2 + 1), elements.z, elements.w);
+    for (int half = 0; half < kSpanTiles * 2; ++half) {
+      const int4 elements = to_f16(load_word(stage.values[half / 2].runs[half % 2][word]));
+      mma_f16(output[word], weights[half / 2].fragment(half % 2 * 2), elements.x, elements.y);
+      mma_f16(output[word], weights[half / 2].fragment(half % 2 * 2 + 1), elements.z, elements.w);
     }
   }
 }

@@ -74,8 +74,14 @@ __device__ __forceinline__ void spoil_if_out_of_range(Head& head, const Head& va
   }
 }
 
-// A key also goes to `new_key`, unless that is null.
-__device__ __forceinline__ void store_in_cache(CacheTile* tile, CacheElement* new_key, int position,
+// A row's key and value, as the cache holds them but in their natural order.
+struct __align__(16) NewEntry {
+  CacheElement key[kPaddedHead];
+  CacheElement value[kHeadSize];
+};
+
+// The head also goes to `copy`, unless that is null.
+__device__ __forceinline__ void store_in_cache(CacheTile* tile, NewEntry* copy, int position,
                                                Head head, bool is_key) {
   const int half = position % kPageTokens / 32;
   unsigned largest = 0;
@@ -104,20 +110,19 @@ __device__ __forceinline__ void store_in_cache(CacheTile* tile, CacheElement* ne
                : tile->values.runs[half][d / 8][in_run(d % 8, value_slot(position))];
     const CacheElement encoded = encode(head.value[i]);
     element = encoded;
-    if (is_key && new_key) new_key[d] = encoded;
+    if (copy) (is_key ? copy->key : copy->value)[d] = encoded;
   }
-  if (is_key && new_key && kHeadSize + lane_index() < kPaddedHead)
-    new_key[kHeadSize + lane_index()] = 0;
+  if (is_key && copy && kHeadSize + lane_index() < kPaddedHead)
+    copy->key[kHeadSize + lane_index()] = 0;
 }
 
 // Prepares one KV head of one row: its kGroup queries, into f16 [kGroup, kQueryStride], and unless
 // `tile` is null its key and value. kSharers warps share the heads, and this one is `sharer`.
 template <int kSharers, int kQueryStride>
-__device__ __forceinline__ void prepare_heads(Bits16* queries, CacheElement* new_key,
-                                              CacheTile* tile, const float* qkv_row,
-                                              const float* parameters, const Rotation& rotation,
-                                              int kv_head, int position, int sharer,
-                                              float epsilon) {
+__device__ __forceinline__ void prepare_heads(Bits16* queries, NewEntry* copy, CacheTile* tile,
+                                              const float* qkv_row, const float* parameters,
+                                              const Rotation& rotation, int kv_head, int position,
+                                              int sharer, float epsilon) {
   constexpr int kKey = kGroup;
   constexpr int kValue = kGroup + 1;
   constexpr int kRounds = (kGroup + 2 + kSharers - 1) / kSharers;
@@ -145,7 +150,7 @@ __device__ __forceinline__ void prepare_heads(Bits16* queries, CacheElement* new
     if (job > kValue || (job >= kKey && !tile)) break;
     if (job != kValue) rotation.apply(heads[round], job == kKey, epsilon);
     if (job >= kKey) {
-      store_in_cache(tile, new_key, position, heads[round], job == kKey);
+      store_in_cache(tile, copy, position, heads[round], job == kKey);
       continue;
     }
     Bits16* query = queries + job * kQueryStride;

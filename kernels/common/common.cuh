@@ -48,6 +48,16 @@ __device__ __forceinline__ T reduce_lanes(T value, Operation operation) {
   return value;
 }
 
+// Reduces a value from each of some warps, in a fixed order. The whole warp calls this.
+template <class T, int kCount, class Operation>
+__device__ __forceinline__ T reduce_warps(const T (&of_warp)[kCount], Operation operation) {
+  if (kCount == 32) return reduce_lanes(of_warp[lane_index() % kCount], operation);
+  T value = of_warp[0];
+#pragma unroll
+  for (int warp = 1; warp < kCount; ++warp) value = operation(value, of_warp[warp]);
+  return value;
+}
+
 // Reduces over a block of kBlockWarps warps, in a fixed order. Every thread gets the same bits.
 template <int kBlockWarps, class T, class Operation>
 __device__ __forceinline__ T reduce_block(T value, Operation operation) {
@@ -55,13 +65,7 @@ __device__ __forceinline__ T reduce_block(T value, Operation operation) {
   value = reduce_lanes(value, operation);
   if (lane_index() == 0) of_warp[warp_index()] = value;
   __syncthreads();
-  if (kBlockWarps == 32) {
-    value = reduce_lanes(of_warp[lane_index() % kBlockWarps], operation);
-  } else {
-    value = of_warp[0];
-#pragma unroll
-    for (int warp = 1; warp < kBlockWarps; ++warp) value = operation(value, of_warp[warp]);
-  }
+  value = reduce_warps(of_warp, operation);
   __syncthreads();
   return value;
 }

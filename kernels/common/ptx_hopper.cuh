@@ -135,18 +135,13 @@ __device__ __forceinline__ void pin(float4& sum) {
   asm volatile("" : BIND_1("+f", &sum)::"memory");
 }
 
-// As begin_wgmma, for a run that adds to the sums of one that may still be in flight.
-__device__ __forceinline__ void resume_wgmma() {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
-
 // A run of wgmmas goes between begin_wgmma and commit_wgmma. Nothing else may touch their sums, or
 // write their operands, until wait_for_wgmma, which waits for all but the newest kPending runs.
 template <class Sum, int kColumns>
 __device__ __forceinline__ void begin_wgmma(Sum (&sums)[kColumns]) {
 #pragma unroll
   for (Sum& sum : sums) pin(sum);
-  resume_wgmma();
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
 __device__ __forceinline__ void commit_wgmma() {

@@ -27,7 +27,7 @@ constexpr int kBandGroups = 8;
 
 static_assert(kSteps % kStepsAtOnce == 0 && kStepsAtOnce <= kStages, "whole batches of steps");
 
-enum NamedBarrier { kAllTeams = 1, kFirstTurn };
+constexpr int kAllTeams = 1;  // a named barrier
 
 using BlockWriter = Writer<kBlockTiles, kStagedTokens, kMultiplyingWarps * 32>;
 
@@ -245,9 +245,6 @@ __device__ __forceinline__ void multiply_steps(float4 (&totals)[kWarpTiles][kCol
 #pragma unroll
   for (int first_tile = 0; first_tile < kWarpTiles; first_tile += kTilesAtOnce) {
     int4 dots[kProducts][kColumns];
-    // The teams use the tensor cores in turn, so that one scales its dots while the other's are
-    // made.
-    if (kTakesTurns) meet_at(kFirstTurn + own.team, 2 * kTeamWarps * 32);
 #pragma unroll
     for (auto& product : dots) begin_wgmma(product);
 #pragma unroll
@@ -256,7 +253,6 @@ __device__ __forceinline__ void multiply_steps(float4 (&totals)[kWarpTiles][kCol
                  first_tile + i % kTilesAtOnce);
     }
     commit_wgmma();
-    if (kTakesTurns) pass_by(kFirstTurn + (own.team + 1) % kTeams, 2 * kTeamWarps * 32);
 #pragma unroll
     for (auto& product : dots) wait_for_wgmma(product);
 #pragma unroll
@@ -316,7 +312,6 @@ __device__ __forceinline__ void multiply_jobs(Shared& shared, const Operands& op
   const StageScales& scales = shared.scales[0];
   Multiplier own = {warp / kTeamWarps, as_shared(&scales.weights[warp * kWarpTiles][quad_index()]),
                     as_shared(reinterpret_cast<const float4*>(scales.tokens) + quad_lane())};
-  if (kTakesTurns && own.team == kTeams - 1) pass_by(kFirstTurn, 2 * kTeamWarps * 32);
   for (int index = blockIdx.x, turn = 0; index < groups * kRowBlocks; index += gridDim.x, ++turn) {
     wait_for_phase(&shared.full[own.ring.stage], own.ring.lap);
     const SharedJob& told = shared.jobs[turn % kJobsInFlight];

@@ -1,21 +1,34 @@
-// RMSNorm of one row by one block of kSlices warps. Thread i holds columns 8i to 8i + 7; columns
-// from kHidden on are zero.
+// RMSNorm of one row. Columns from kHidden on are zero.
 #pragma once
 #include "format.cuh"
 
 constexpr int kWidth = kSlices * kSliceColumns;
 
-// Writes the normalised row as a matmul input, and returns 1 / rms.
-__device__ __forceinline__ float normalize(int4* inputs, Octet octet, const Octet& weights,
-                                           float epsilon) {
+__device__ __forceinline__ float sum_of_squares(const Octet& octet) {
   float squares = 0.f;
 #pragma unroll
   for (int i = 0; i < 8; ++i) squares = fmaf(octet.value[i], octet.value[i], squares);
-  const float total = reduce_block<kSlices>(squares, Add());
-  // Adding 0 * total turns an overflow into NaN, where it would give a row of zeros.
-  const float inverse_rms = fmaf(0.f, total, fast_rsqrt(fmaf(total, 1.f / kHidden, epsilon)));
+  return squares;
+}
+
+// Adding 0 * squares turns an overflow into NaN, where it would give a row of zeros.
+__device__ __forceinline__ float to_inverse_rms(float squares, float epsilon) {
+  return fmaf(0.f, squares, fast_rsqrt(fmaf(squares, 1.f / kHidden, epsilon)));
+}
+
+__device__ __forceinline__ Octet apply_norm(Octet octet, float inverse_rms, const Octet& weights) {
 #pragma unroll
   for (int i = 0; i < 8; ++i) octet.value[i] = octet.value[i] * inverse_rms * weights.value[i];
-  Inputs::store(input_row<Inputs, kSlices>(inputs, blockIdx.x), kSlices, threadIdx.x * 8, octet);
+  return octet;
+}
+
+// By a block of kSlices warps, in which thread i holds columns 8i to 8i + 7. Writes the normalised
+// row as row blockIdx.x of the inputs, and returns 1 / rms.
+__device__ __forceinline__ float normalize(int4* inputs, const Octet& octet, const Octet& weights,
+                                           float epsilon) {
+  const float inverse_rms =
+      to_inverse_rms(reduce_block<kSlices>(sum_of_squares(octet), Add()), epsilon);
+  Inputs::store(input_row<Inputs, kSlices>(inputs, blockIdx.x), kSlices, threadIdx.x * 8,
+                apply_norm(octet, inverse_rms, weights));
   return inverse_rms;
 }

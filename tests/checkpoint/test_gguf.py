@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as TensorType
 
+import cudarun
 from cudarun import CheckpointError
 from cudarun.checkpoint import open_checkpoint, stored
 from cudarun.model.formats.q8_0 import quantize_q8_0
@@ -216,3 +217,17 @@ def test_any_damaged_header_byte_gives_no_other_error(tmp_path, llama):
             opened += len(open_checkpoint(path).config.layers) == 2
         data[position] = original
     assert 0 < opened < 300
+
+
+@pytest.mark.parametrize(
+    ("kind", "chosen"), [("F32", "int8"), ("BF16", "int8"), ("Q8_0", "q8_0"), ("Q4_0", "q8_0")]
+)
+@pytest.mark.filterwarnings("ignore:.*has quantised tensors")
+def test_by_default_only_a_quantised_file_is_kept_in_q8_0(tmp_path, kind, chosen):
+    path = save_gguf(tmp_path, save_tiny(tmp_path, "qwen3"), types=lambda name: TensorType[kind])
+    for model, weights in (path, chosen), (tmp_path, "int8"):
+        with (
+            cudarun.load(model, device="cpu") as auto,
+            cudarun.load(model, device="cpu", weights=weights) as named,
+        ):
+            np.testing.assert_array_equal(auto.logits([1, 2, 3]), named.logits([1, 2, 3]))

@@ -92,4 +92,4 @@ def test_random_safetensors_open_with_the_same_spreads_and_no_two_experts_alike(
     assert to_float32(checkpoint.matrix("embedding")).std() == pytest.approx(1, rel=0.05)
     assert to_float32(checkpoint.matrix("down", 1, 3)).std() == pytest.approx(0.002, rel=0.05)
     gates = [checkpoint.matrix(*key).tobytes() for key in checkpoint.sources if key.name == "gate"]
-    assert len(set(gates)) == len(gates) == 2 * 16
+    assert len(set(gates)) == len(gates) == 3 * 16

@@ -89,7 +89,7 @@ def test_a_copied_page_continues_its_sequence(moe):
     np.testing.assert_allclose(result.logits, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("formats", [{"weights": "q8_0"}, {"kv_cache": "int8"}])
+@pytest.mark.parametrize("formats", [{"weights": "q8_0"}, {"weights": "int8"}, {"kv_cache": "int8"}])
 def test_int8_formats_move_the_logits_a_little(moe, formats):
     exact, rounded = (run(open_runner(moe[0], **options), (0, 0, TOKENS)).logits for options in ({}, formats))
     assert 1e-3 < np.median(np.abs(exact - rounded)) < 0.03

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import re
+import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -16,6 +17,7 @@ from cudarun import LLM, Sampling, load, ops
 from cudarun.checkpoint import Checkpoint, open_checkpoint
 from cudarun.cpu.runner import CpuRunner
 from cudarun.cuda.driver.device import Buffer
+from cudarun.cuda.driver.launch import SHIPPED
 from cudarun.cuda.launchers.heads import Heads
 from cudarun.cuda.runner import CudaRunner
 from cudarun.errors import CheckpointError, DeviceError
@@ -74,24 +76,26 @@ def test_logits_match_transformers(device, tmp_path, variant, formats):
         assert_close_in_kl(llm, model, TOKENS, formats)
 
 
-def test_a_model_of_odd_sizes_matches_transformers(device, tmp_path):
+@pytest.mark.parametrize("weights", ["int8", "q8_0"])
+def test_a_model_of_odd_sizes_matches_transformers(device, tmp_path, weights):
     sizes = {"hidden_size": 576, "num_attention_heads": 6, "head_dim": 80, "moe_intermediate_size": 192}
     model = save_tiny(tmp_path, "qwen3_moe", vocab_size=2051, **sizes)
-    with load_on(device, tmp_path) as llm:
-        assert_close_in_kl(llm, model, TOKENS, ("q8_0", "f16"))
+    with load_on(device, tmp_path, weights=weights) as llm:
+        assert_close_in_kl(llm, model, TOKENS, (weights, "f16"))
 
 
+@pytest.mark.parametrize("weights", ["int8", "q8_0"])
 @pytest.mark.parametrize("in_bf16", [("down", "out"), ("gate", "up", "head"), ("q", "k", "v", "embedding")])
-def test_each_matrix_may_have_its_own_format(device, tmp_path, monkeypatch, in_bf16):
+def test_each_matrix_may_have_its_own_format(device, tmp_path, monkeypatch, in_bf16, weights):
     def format_of(options, name, layer):
-        return WEIGHT_FORMATS["bf16" if name in in_bf16 and layer != 2 else "q8_0"]
+        return WEIGHT_FORMATS["bf16" if name in in_bf16 and layer != 2 else weights]
 
     model = save_tiny(tmp_path, "qwen3_moe", num_hidden_layers=3, mlp_only_layers=[0])
-    with load_on(device, tmp_path, weights="q8_0") as llm:
+    with load_on(device, tmp_path, weights=weights) as llm:
         uniform = llm.logits(TOKENS)
     monkeypatch.setattr(RunnerOptions, "format_of", format_of)
     with load_on(device, tmp_path) as llm:
-        assert_close_in_kl(llm, model, TOKENS, ("q8_0", "f16"))
+        assert_close_in_kl(llm, model, TOKENS, (weights, "f16"))
         assert not np.array_equal(llm.logits(TOKENS), uniform)
 
 
@@ -160,6 +164,42 @@ def test_an_edited_kernel_in_kernel_dir_is_used(device, moe, tmp_path):
         np.testing.assert_array_equal(llm.logits(TOKENS), shipped.logits([7] * len(TOKENS)))
 
 
+def test_an_edited_route_kernel_has_its_effect_on_a_step_of_one_row_too(device, moe, tmp_path):
+    (tmp_path / "route.cu").write_text(
+        re.sub(r"(gates\[pair\] =).*", r"\1 0.25f;", ops.kernel_source("route.cu"))
+    )
+    with load_on(device, moe, kernel_dir=str(tmp_path)) as llm:
+        for tokens in (TOKENS[:1], TOKENS[:5]):
+            assert (llm.trace(tokens).gates[1] == 0.25).all()
+
+
+@pytest.mark.parametrize("weights", ["int8", "q8_0"])
+@pytest.mark.parametrize("multiprocessors", [4, 8, 132])
+def test_the_fused_kernels_of_one_row_give_the_bits_of_the_separate_ones(
+    device, tmp_path, monkeypatch, weights, multiprocessors
+):
+    sizes = {"hidden_size": 576, "moe_intermediate_size": 192, "num_experts": 37, "num_experts_per_tok": 3}
+    save_tiny(tmp_path, "qwen3_moe", norm_topk_prob=multiprocessors == 8, **sizes)
+    monkeypatch.setattr(device, "architecture", replace(device.architecture, multiprocessors=multiprocessors))
+    monkeypatch.setattr("cudarun.cuda.launchers.one_row._MOST_UNITS", 256)
+    with (
+        load_on(device, tmp_path, weights=weights) as llm,
+        mock.patch.object(device, "compile", wraps=device.compile) as built,
+    ):
+        alone, together = llm.trace(TOKENS[:1]), llm.trace(TOKENS[:2])
+    assert {"gemv_normed", "gemv_mixed"} <= {call.args[1] for call in built.call_args_list}
+    for name in ("residual", "experts", "gates"):
+        np.testing.assert_array_equal(getattr(alone, name), getattr(together, name)[:, :1])
+
+
+def test_kernel_dir_may_be_a_copy_of_the_whole_folder_of_kernels(device, moe, tmp_path):
+    shutil.copytree(SHIPPED, tmp_path, dirs_exist_ok=True)
+    (path,) = tmp_path.glob("*/embed.cu")
+    path.write_text(path.read_text().replace("tokens[row]", "7"))
+    with load_on(device, moe) as shipped, load_on(device, moe, kernel_dir=str(tmp_path)) as llm:
+        np.testing.assert_array_equal(llm.logits(TOKENS), shipped.logits([7] * len(TOKENS)))
+
+
 @pytest.mark.parametrize("name", ["embed.cu", "format.cuh"])
 def test_a_compile_error_in_kernel_dir_names_its_file_and_line(device, moe, tmp_path, name):
     lines = [*ops.kernel_source(name).splitlines(), "constexpr int kBroken = not_declared;"]
@@ -179,6 +219,26 @@ def test_attentions_partials_grow_while_graphs_are_live(device, tmp_path):
         assert planner.partials.count > partials
         score = llm.score(prompt + samples[-1].token_ids)[0]
     assert score.logprobs[-6:] == samples[-1].logprobs
+
+
+def test_a_full_batch_that_keeps_growing_seldom_loses_its_graphs():
+    device, slots = RecordingDevice(H200), np.arange(4, dtype=np.int32)
+    with (
+        load_on(device, SHAPE_30B, random_weights=True, max_batch=4) as llm,
+        mock.patch.object(device, "capture") as capture,
+    ):
+        for position in range(256, 16384, 256):
+            rows = slots, np.full_like(slots, position), slots
+            session_of(llm).runner.submit(Step([], [], [], *rows, slots, slots, np.full_like(slots, SAMPLE)))
+        assert capture.call_count <= 6
+
+
+@pytest.mark.parametrize(("gigabytes", "rows"), [(40, 4096), (141, 16384)])
+def test_steps_are_as_large_as_memory_allows(gigabytes, rows):
+    device = RecordingDevice(H200)
+    device.memory = lambda: (gigabytes * 10**9,) * 2
+    with load_on(device, SHAPE_30B, random_weights=True, weights="int8", max_rows=None, max_batch=256) as llm:
+        assert session_of(llm).runner.max_rows == rows
 
 
 @contextlib.contextmanager

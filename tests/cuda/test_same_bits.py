@@ -154,3 +154,28 @@ class TestTinyModel(SameBits):
             pytest.skip("only the harness has an order to reverse")
         with mock.patch.object(device, "reverse", True):
             assert run(llm, mixed_jobs) == alone
+
+
+class TestWideHeadsInInt8(SameBits):
+    """Heads of 128, whose prefill takes wgmma and whose rows need no merge. Also before Hopper."""
+
+    @pytest.fixture(scope="class", params=["this device", "no wgmma"])
+    @classmethod
+    def llm(cls, request, device, tmp_path_factory):
+        from tests.tiny import save_tiny
+
+        folder = tmp_path_factory.mktemp("wide")
+        save_tiny(
+            folder,
+            "qwen3_moe",
+            mlp_only_layers=[0],
+            num_attention_heads=2,
+            num_key_value_heads=1,
+            head_dim=128,
+        )
+        with load_on(
+            device if request.param == "this device" else HarnessDevice(capability=(8, 0)),
+            folder,
+            weights="int8",
+        ) as llm:
+            yield llm

@@ -84,7 +84,6 @@ inline void begin_wgmma(Sum (&)[kColumns], int line = __builtin_LINE()) {
   harness::begin_wgmma(line);
 }
 
-inline void resume_wgmma(int line = __builtin_LINE()) { harness::begin_wgmma(line); }
 inline void commit_wgmma(int line = __builtin_LINE()) { harness::commit_wgmma(line); }
 
 template <int kPending = 0, class Sum, int kColumns>

@@ -14,17 +14,17 @@ from cudarun.cuda.driver.device import Architecture
 from cudarun.cuda.driver.launch import SHIPPED, assemble, read_sources
 from cudarun.cuda.launchers.layout import struct_of
 from cudarun.model.formats import WEIGHT_FORMATS
-from tests.devices import SHAPE_30B, RecordingDevice, record_steps
+from tests.devices import H200, SHAPE_30B, RecordingDevice, record_steps
 
 VERSIONS = (12, 13)
-SHARED_LIMITS = {
-    "sm_80": 163 * 1024,
-    "sm_89": 99 * 1024,
-    "sm_90": 227 * 1024,
-    "sm_90a": 227 * 1024,
-    "sm_120": 99 * 1024,
-}
-BUILDS = [(version, target) for version in VERSIONS for target in SHARED_LIMITS]
+ARCHITECTURES = [
+    Architecture((8, 0), multiprocessors=108, shared_limit=163 * 1024),
+    Architecture((8, 9), multiprocessors=128, shared_limit=99 * 1024),
+    H200,
+    Architecture((10, 0), multiprocessors=148, shared_limit=227 * 1024),
+    Architecture((12, 0), multiprocessors=170, shared_limit=99 * 1024),
+]
+BUILDS = [(version, architecture) for version in VERSIONS for architecture in ARCHITECTURES]
 ENTRIES = sorted(path.stem for path in SHIPPED.glob("*/*.cu"))
 
 
@@ -56,22 +56,24 @@ def static_shared_bytes(version, target, source):
 
 
 @functools.cache
-def launched_variants(shared_limit):
+def launched_variants(architecture):
     """By kernel and then by format: the source and dynamic shared bytes of what the launchers ask for."""
     variants = defaultdict(lambda: defaultdict(list))
-    recorder = RecordingDevice(Architecture((9, 0), 132, shared_limit))
-    for weights, kv_cache in [("q8_0", "f16"), ("bf16", "int8")]:
+    recorder = RecordingDevice(architecture)
+    for weights, kv_cache in [("int8", "f16"), ("q8_0", "f16"), ("bf16", "int8")]:
         options = {"weights": weights, "kv_cache": kv_cache, "max_batch": 256, "max_context": 4096}
         record_steps(recorder, SHAPE_30B, [1, 4, 32, 256, 4096], random_weights=True, **options)
     sources = read_sources(None)
     tools = [("read_ceiling", {"kThreads": 256, "kThreadWords": 8}), ("softmax", {"kWarps": 8})]
     for format in WEIGHT_FORMATS.values():
         for entry, own in {
-            "pack_inputs": format.inputs,
             "unpack_inputs": format.inputs,
             "unpack": format,
         }.items():
             tools.append((entry, {"Format": struct_of(own), "kSlices": 8}))
+        tools.append(
+            ("pack_inputs", {"Inputs": struct_of(format.inputs), "kSlices": 8, "kFanOut": 1, "kWarps": 8})
+        )
     for entry, constants in tools:  # no model launches these
         recorder.compile(assemble(sources, entry, constants), entry, 0)
     for source, entry, shared_bytes in recorder.compiled:
@@ -84,17 +86,19 @@ def launched_variants(shared_limit):
     return variants
 
 
-@pytest.mark.parametrize(("version", "target"), BUILDS)
+@pytest.mark.parametrize(
+    ("version", "architecture"), BUILDS, ids=lambda value: getattr(value, "target", value)
+)
 @pytest.mark.parametrize("entry", ENTRIES)
-def test_a_kernel_compiles_and_its_shared_memory_fits(entry, version, target):
+def test_a_kernel_compiles_and_its_shared_memory_fits(entry, version, architecture):
     """In each format. The builds take the variants of a kernel in turn, since all of them would be slow."""
-    limit = SHARED_LIMITS[target]
-    by_format = launched_variants(limit)[entry]
-    assert by_format, f"nothing launches {entry}.cu"
+    by_format = launched_variants(architecture)[entry]
+    assert bool(by_format) == (entry != "gemm_wgmma" or architecture.has_wgmma), "is it launched?"
     for variants in by_format.values():
-        source, _ = variants[BUILDS.index((version, target)) * len(variants) // len(BUILDS)]
+        source, _ = variants[BUILDS.index((version, architecture)) * len(variants) // len(BUILDS)]
         most_dynamic = max(shared_bytes for _, shared_bytes in variants)
-        assert static_shared_bytes(version, target, source) + most_dynamic <= limit
+        static = static_shared_bytes(version, architecture.target, source)
+        assert static + most_dynamic <= architecture.shared_limit
 
 
 @pytest.mark.parametrize("version", VERSIONS)

@@ -11,8 +11,8 @@ from cudarun.cuda.launchers import feed_forward
 from cudarun.cuda.launchers.layout import Inputs, MatrixShape, input_row_bytes, padded
 from cudarun.cuda.launchers.matmul import Epilogue, count_tokens, matmul
 from cudarun.cuda.launchers.routing import Routing
-from cudarun.cuda.launchers.tilings import InputPath, SplitK, Tiled, Wgmma
-from cudarun.cuda.launchers.tuning import choose_tiling, fits
+from cudarun.cuda.launchers.tilings import InputPath, SplitK, Tiled, Wgmma, fits
+from cudarun.cuda.launchers.tuning import choose_tiling
 from cudarun.cuda.weights import pad_columns
 from cudarun.model.formats import WEIGHT_FORMATS
 from cudarun.model.formats.base import TILE_ROWS
@@ -35,7 +35,7 @@ SPLIT_K = SplitK(group_size=16, tiles=4, warps=5, depth=2)
 DP4A, SHARING = replace(SPLIT_K, group_size=1), replace(SPLIT_K, input_path=InputPath.COPIED)
 TILED = Tiled(warp_tiles=1, group_size=32, passes=2)
 WGMMA = Wgmma(group_size=16, teams=1, warp_tiles=1, stages=3, steps_at_once=2)
-WIDE_WGMMA = Wgmma(group_size=64, teams=2, warp_tiles=2, stages=2, takes_turns=True)
+WIDE_WGMMA = Wgmma(group_size=64, teams=2, warp_tiles=2, stages=2)
 EXPERTS, TOP_K = 37, 3
 SCALE = 0.375
 EPILOGUES = [Epilogue.STORE, Epilogue.ACCUMULATE, Epilogue.SWIGLU, Epilogue.STORE_BF16]

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from cudarun import DeviceError, RequestError, ops
 from cudarun.cpu.blocks.attention import attend, round_to_int8
 from cudarun.cpu.blocks.base import softmax
+from cudarun.model.formats.int8 import round_to_rotated_int8
 from cudarun.model.formats.q8_0 import round_to_q8_0
 from cudarun.ops import call
 
@@ -58,6 +59,53 @@ def test_every_matmul_kernel_gives_the_same_product_of_rounded_operands(format, 
     for kernel in kernels:
         assert_array_equal(ops.matmul(x, matrix, kernel), product)
         assert launched[-1] == {"dp4a": "gemv_dp4a", "mma": "gemm_split_k", "mma_tiled": "gemm_tiled"}[kernel]
+
+
+def test_int8_rounds_as_the_cpu_runner_does_and_loses_less_than_q8_0_beside_outliers():
+    matrix = normal(37, 384)
+    matrix[:, ::40] *= 30
+    rounded = ops.dequantize(ops.quantize(matrix, "int8"))
+    assert (np.abs(rounded - round_to_rotated_int8(matrix)) < 1e-4).mean() > 0.95
+    for int8, q8_0 in [
+        (rounded, ops.dequantize(ops.quantize(matrix))),
+        (ops.round_activations(matrix, "int8"), ops.round_activations(matrix)),
+    ]:
+        assert np.std(int8 - matrix) < 0.8 * np.std(q8_0 - matrix)
+
+
+def test_every_int8_kernel_gives_the_same_product_of_rounded_operands(monkeypatch):
+    x, matrix, kernels = normal(35, 384), ops.quantize(normal(37, 384), "int8"), call.current_kernels()
+    product = ops.matmul(x, matrix)
+    assert_allclose(product, ops.round_activations(x, "int8") @ ops.dequantize(matrix).T, atol=1e-4)
+
+    launched, launch = [], kernels.launch
+    monkeypatch.setattr(
+        kernels, "launch", lambda name, *a, **k: (launched.append(name), launch(name, *a, **k))
+    )
+    names = {"dp4a": "gemv_dp4a", "mma": "gemm_split_k", "mma_tiled": "gemm_tiled"}
+    for choice, name in (
+        names | ({"wgmma": "gemm_wgmma"} if kernels.device.architecture.has_wgmma else {})
+    ).items():
+        assert_array_equal(ops.matmul(x, matrix, choice), product)
+        assert launched[-1] == name
+    with pytest.raises(RequestError, match="cannot multiply a q8_0 matrix"):
+        ops.matmul(x, ops.quantize(normal(37, 384)), "wgmma")
+
+
+@pytest.mark.parametrize("tokens", [1, 7, 300])
+def test_an_int8_layer_of_experts_is_the_other_ops_put_together(tokens):
+    gate, up = normal(4, 128, 256, std=0.1), normal(4, 128, 256, seed=1, std=0.1)
+    x, router, down = normal(tokens, 256), normal(4, 256, std=0.1), normal(4, 256, 128, std=0.1)
+    experts, gates = ops.route(x, router, 2)
+    normalized, expected = ops.rms_norm(x, format="int8"), x.copy()
+    for expert in range(4):
+        hidden = ops.swiglu(normalized, gate[expert], up[expert], format="int8")
+        output = ops.matmul(hidden, ops.quantize(down[expert], "int8"))
+        expected += (gates * (experts == expert)).sum(1, keepdims=True) * output
+    # The layer rounds each expert's output to bf16.
+    assert_allclose(
+        ops.moe(x, router, gate, up, down, 2, format="int8"), expected, atol=np.abs(expected).max() / 256
+    )
 
 
 def test_a_plain_matrix_is_multiplied_in_float32_whatever_the_strides_and_types():
@@ -155,7 +203,7 @@ X, HEADS = np.ones((4, 300), np.float32), np.ones((4, 2, 40), np.float32)
         (lambda: ops.softmax(np.array(1.0)), r"x must be \[tokens, classes\], not \[\]"),
         (lambda: ops.softmax(X[:0]), "tokens from 1 to 16,384"),
         (lambda: ops.quantize(X[0]), r"matrix must be \[rows, columns\], not \[300\]"),
-        (lambda: ops.quantize(X, "q4"), "format must be 'q8_0' or 'bf16'"),
+        (lambda: ops.quantize(X, "q4"), "format must be 'int8' or 'q8_0' or 'bf16'"),
         (lambda: ops.dequantize(X), "a result of quantize"),
         (lambda: ops.matmul(X, X.T), r"columns = 300 as in x, not \[300, 4\]"),
         (lambda: ops.matmul(X[:, :290], ops.quantize(X)), "columns = 290 as in x"),

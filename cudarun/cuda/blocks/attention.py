@@ -1,10 +1,13 @@
 """Attention on a GPU."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from cudarun.cuda.blocks.base import Builder, Cost, Workload, matmul_cost
 from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.driver.launch import ceil_div
+from cudarun.cuda.launchers import one_row
 from cudarun.cuda.launchers.attention import AttentionLauncher, Partials, resident_decode_blocks
 from cudarun.cuda.launchers.attention_plan import (
     AttentionCapacity,
@@ -33,7 +36,10 @@ class Attention:
         self._residual_scale = builder.config.residual_scale
         self._qkv = builder.matrix("qkv", "q", "k", "v")
         self._out = builder.matrix("out", "out")
-        self.norm = builder.norm("attention_norm", self._qkv)
+        self.norm = replace(
+            builder.norm("attention_norm", self._qkv),
+            reader_takes_one_row=one_row.can_project(builder.kernels, self._qkv),
+        )
         self._projected = builder.rows("qkv", heads.qkv_columns)
         self._attended = builder.inputs("attended", self._out)
         rounds_alone = heads.rounds_alone(self._attended.format)
@@ -57,7 +63,10 @@ class Attention:
 
     def __call__(self, tables: Tables) -> None:
         kernels, rows, residual = self._kernels, tables.rows, self._residual.buffer
-        matmul(kernels, self._projected, self._qkv, self.norm.output, rows)
+        if self.norm.is_left_to_reader(rows):
+            one_row.project(self._residual, self.norm, self._qkv, self._projected)
+        else:
+            matmul(kernels, self._projected, self._qkv, self.norm.output, rows)
         self._attend(self._attended, self._projected, tables.work[self._planner], self._planner.partials)
         matmul(
             kernels,
@@ -96,7 +105,7 @@ class _Planner:
     def __init__(self, builder: Builder, heads: Heads, rounds_alone: bool) -> None:
         self._device, self._heads, self._rounds_alone = builder.kernels.device, heads, rounds_alone
         batch, architecture = builder.options.max_batch, self._device.architecture
-        resident = architecture.multiprocessors * resident_decode_blocks(heads)
+        resident = architecture.multiprocessors * resident_decode_blocks(heads, architecture)
         self._most_blocks = max(resident // heads.kv_heads, 1)
         self._batch, self._for_prefill = batch, 0 if rounds_alone else builder.max_rows
         self._fewest_partials = self._count_partials(_USUAL_CHUNKS * CHUNK_TOKENS)

@@ -1,11 +1,12 @@
 """A mixture of experts on a GPU."""
 
 from cudarun.cuda.blocks.base import Builder, Cost, Workload, matmul_cost
+from cudarun.cuda.launchers import one_row
 from cudarun.cuda.launchers.feed_forward import FeedForward
 from cudarun.cuda.launchers.layout import padded
 from cudarun.cuda.launchers.matmul import Epilogue
 from cudarun.cuda.launchers.residual import Mixture, Norm
-from cudarun.cuda.launchers.routing import Routing, norm_and_route
+from cudarun.cuda.launchers.routing import Routing, norm_and_route, score_rows
 from cudarun.cuda.tables import Tables
 from cudarun.cuda.weights import pad_columns
 from cudarun.model.blocks.experts import ExpertsSpec
@@ -32,12 +33,21 @@ class Experts:
         )
         outputs = builder.rows("expert outputs", hidden, spec.top_k, value_bytes=2 if bf16 else 4)
         self._mixture = Mixture(outputs, self.routing.gates, spec.top_k, builder.config.residual_scale, bf16)
+        self._mixes_one_row = one_row.can_mix(self._networks, spec.top_k)
 
     def __call__(self, tables: Tables, next_norm: Norm) -> None:
         rows = tables.rows
-        norm_and_route(self._residual, self._norm, self._router, self.routing, rows, self._spec.renormalize)
-        self._networks(self._mixture.outputs, self._norm.output, rows)
-        self._residual.normalize(next_norm, rows, adding=self._mixture)
+        residual, renormalize = self._residual, self._spec.renormalize
+        if rows.capacity == 1 and self._mixes_one_row:
+            score_rows(residual, self._router, self.routing, rows)
+            one_row.mix_experts(
+                residual, self._norm, self._networks, self.routing, renormalize, self._mixture.scale
+            )
+            residual.normalize(next_norm, rows)
+        else:
+            norm_and_route(residual, self._norm, self._router, self.routing, rows, renormalize)
+            self._networks(self._mixture.outputs, self._norm.output, rows)
+            residual.normalize(next_norm, rows, adding=self._mixture)
 
     def costs(self, workload: Workload) -> list[Cost]:
         matmuls = [

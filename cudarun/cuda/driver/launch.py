@@ -92,7 +92,8 @@ class Kernels:
     def __init__(self, device: Device, kernel_dir: str | None = None) -> None:
         self.device = device
         self.overlap = True  # programmatic dependent launch, where the GPU has it
-        self._sources = read_sources(kernel_dir)
+        self._sources, shipped = read_sources(kernel_dir), read_sources(None)
+        self.replaced = {name for name, text in self._sources.items() if text != shipped.get(name)}
         self._compiled: dict[tuple[object, ...], Kernel] = {}
         self._recorded: list[Launch] | None = None
 

@@ -2,24 +2,30 @@
 
 from dataclasses import dataclass
 
-from cudarun.cuda.driver.device import Allocate, Buffer
+from cudarun.cuda.driver.device import Allocate, Architecture, Buffer
 from cudarun.cuda.driver.launch import Kernels, ceil_div
 from cudarun.cuda.launchers.attention_plan import PREFILL_QUERIES, PREFILL_WARPS, AttentionWork, WorkList
-from cudarun.cuda.launchers.heads import CHUNK_PAGES, Heads
+from cudarun.cuda.launchers.heads import CHUNK_PAGES, CHUNK_TOKENS, Heads
 from cudarun.cuda.launchers.layout import STATIC_SHARED_BYTES, WARP_LANES, Inputs, struct_of
 
-TURNS = 0
 _ROPE_WARPS = 4
 _SPAN_TILES = CHUNK_PAGES // 2
 _MOST_STAGES = 6  # the keys and values of three spans
 _MERGE_THREADS = 256
 _FEW_ROWS = 8  # up to here, the merge spreads each row over the GPU
-_LARGE_TILE_BYTES = 20_000  # a decode warp holds half a cache tile in registers
+_LARGE_TILE_BYTES = 20_000  # a decode warp holds a tile's keys in registers
+_DECODE_STATIC_BYTES = 20 << 10  # of shared memory, at most
 
 
-def resident_decode_blocks(heads: Heads) -> int:
+def _decode_value_bytes(heads: Heads) -> int:
+    """A chunk's values, with an equal share of the dimensions for each warp."""
+    return CHUNK_TOKENS * heads.padded_size * (1 if heads.int8_cache else 2)
+
+
+def resident_decode_blocks(heads: Heads, architecture: Architecture) -> int:
     """Per multiprocessor."""
-    return 2 if heads.tile_bytes > _LARGE_TILE_BYTES else 3
+    fitting = architecture.shared_limit // (_decode_value_bytes(heads) + _DECODE_STATIC_BYTES)
+    return min(fitting, 2 if heads.tile_bytes > _LARGE_TILE_BYTES else 3)
 
 
 @dataclass(frozen=True)
@@ -94,8 +100,6 @@ class AttentionLauncher:
                 "Inputs": struct_of(output.format),
                 "kWarps": PREFILL_WARPS,
                 "kStages": stages,
-                "kTakesTurns": TURNS % 10,
-                "kSplit": TURNS < 10,
             },
             (items.length.capacity * heads.kv_heads, 1),
             PREFILL_WARPS * WARP_LANES,
@@ -111,12 +115,13 @@ class AttentionLauncher:
             {
                 **self.heads.rope_constants,
                 "Inputs": struct_of(output.format),
-                "kResidentBlocks": resident_decode_blocks(self.heads),
+                "kResidentBlocks": resident_decode_blocks(self.heads, self.kernels.device.architecture),
             },
             (items.length.capacity, self.heads.kv_heads),
             CHUNK_PAGES * WARP_LANES,
             *(partials.outputs, partials.softmaxes, finished, *self.cache.arguments, qkv, self.parameters),
             *(self.angles, items.entries, items.length.count, float(self.epsilon), float(self.scale)),
+            shared_bytes=_decode_value_bytes(self.heads),
         )
 
     def _merge(self, output: Inputs, work: AttentionWork, partials: Partials) -> None:

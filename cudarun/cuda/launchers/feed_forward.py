@@ -8,9 +8,10 @@ from cudarun.cuda.launchers.layout import Inputs, PackedMatrix, Rows, padded
 from cudarun.cuda.launchers.matmul import Epilogue, count_tokens, matmul
 from cudarun.cuda.launchers.packing import round_inputs
 from cudarun.cuda.launchers.routing import Routing
-from cudarun.cuda.launchers.tilings import TILE_OUTPUTS, InputPath, SplitK, Tiling
-from cudarun.cuda.launchers.tuning import choose_tiling, fits, may_leave_unrounded
+from cudarun.cuda.launchers.tilings import InputPath, SplitK, Tiling, fits, holds_whole_blocks
+from cudarun.cuda.launchers.tuning import choose_tiling, may_leave_unrounded
 from cudarun.model.formats import InputFormat
+from cudarun.model.limits import MAX_EXPERTS_PER_TOKEN
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,10 @@ class Hidden:
 
     @classmethod
     def allocate(cls, allocate: Allocate, format: InputFormat, rows: int, width: int) -> "Hidden":
-        floats = allocate(rows * padded(width) * 4 if may_leave_unrounded(format) else 0)
+        float_rows = (
+            rows if may_leave_unrounded(format) else min(rows, MAX_EXPERTS_PER_TOKEN)
+        )  # for one_row.py
+        floats = allocate(float_rows * padded(width) * 4)
         return cls(Inputs.allocate(allocate, format, rows, width), floats, width)
 
 
@@ -42,7 +46,7 @@ def swiglu(
     tiling = tiling or choose_tiling(
         gate_up.shape, count_tokens(rows, routing), True, kernels.device.architecture
     )
-    if tiling.tiles_at_once * TILE_OUTPUTS % hidden.rounded.format.block_columns == 0:
+    if holds_whole_blocks(tiling, hidden.rounded.format):
         matmul(
             kernels, hidden.rounded, gate_up, inputs, rows, Epilogue.SWIGLU, routing=routing, tiling=tiling
         )

@@ -4,10 +4,20 @@ from enum import IntEnum
 
 from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.driver.launch import Constants, Kernels, ceil_div
-from cudarun.cuda.launchers.layout import WARP_LANES, Inputs, PackedMatrix, Rows, padded, slices, struct_of
+from cudarun.cuda.launchers.layout import (
+    WARP_LANES,
+    Inputs,
+    MatrixShape,
+    PackedMatrix,
+    Rows,
+    padded,
+    slices,
+    struct_of,
+)
 from cudarun.cuda.launchers.routing import Routing
 from cudarun.cuda.launchers.tilings import Tiling, Wgmma, row_blocks
 from cudarun.cuda.launchers.tuning import choose_tiling
+from cudarun.model.formats import InputFormat
 
 
 class Epilogue(IntEnum):
@@ -24,6 +34,25 @@ class Epilogue(IntEnum):
 
 def count_tokens(rows: Rows, routing: Routing | None) -> int:
     return rows.capacity * (routing.top_k if routing else 1)
+
+
+def matmul_constants(
+    shape: MatrixShape, tiling: Tiling, epilogue: Epilogue, outputs: InputFormat
+) -> Constants:
+    """What matmul.cuh needs."""
+    return {
+        "Weights": struct_of(shape.format),
+        "Outputs": struct_of(outputs),
+        **tiling.constants,
+        "kGroupSize": tiling.group_size,
+        "kResidentBlocks": tiling.resident_blocks,
+        "kRows": shape.padded_rows,
+        "kSlices": slices(shape.columns),
+        "kExperts": shape.experts,
+        "kFanOut": 1,
+        "kEpilogue": epilogue,
+        "kOutputWidth": padded(shape.rows // 2 if epilogue.is_swiglu else shape.rows),
+    }
 
 
 def matmul(
@@ -57,19 +86,10 @@ def matmul(
     if isinstance(tiling, Wgmma):
         grid = min(grid[0] * groups, architecture.multiprocessors * tiling.resident_blocks), 1
     shared_bytes = tiling.shared_bytes(shape, rounds)
-    constants: Constants = {
-        "Weights": struct_of(shape.format),
-        "Outputs": struct_of(target.format),
-        **tiling.constants,
-        "kGroupSize": tiling.group_size,
-        "kResidentBlocks": tiling.resident_blocks,
-        "kSharedBytes": shared_bytes,
-        "kRows": shape.padded_rows,
-        "kSlices": slices(shape.columns),
-        "kExperts": shape.experts,
+    constants = {
+        **matmul_constants(shape, tiling, epilogue, target.format),
         "kFanOut": routing.top_k if routing and epilogue.is_swiglu else 1,
-        "kEpilogue": epilogue,
-        "kOutputWidth": padded(shape.rows // 2 if epilogue.is_swiglu else shape.rows),
+        "kSharedBytes": shared_bytes,
     }
     kernels.launch(
         tiling.kernel,

@@ -40,25 +40,29 @@ class _RouterTiling(NamedTuple):
 # By the most rows that each is for. The last one takes any number.
 _ROUTER_TILINGS = {
     8: _RouterTiling(warps=2, warp_experts=1, warp_rows=1, row_warps=1, depth=16),
-    64: _RouterTiling(warps=4, warp_experts=2, warp_rows=2, row_warps=1, depth=8),
-    512: _RouterTiling(warps=4, warp_experts=2, warp_rows=8, row_warps=1, depth=3),
-    float("inf"): _RouterTiling(warps=2, warp_experts=8, warp_rows=8, row_warps=1, depth=2),
+    32: _RouterTiling(warps=4, warp_experts=2, warp_rows=2, row_warps=1, depth=8),
+    64: _RouterTiling(warps=16, warp_experts=2, warp_rows=2, row_warps=4, depth=4),
+    128: _RouterTiling(warps=8, warp_experts=4, warp_rows=4, row_warps=2, depth=4),
+    512: _RouterTiling(warps=8, warp_experts=4, warp_rows=8, row_warps=2, depth=4),
+    float("inf"): _RouterTiling(warps=4, warp_experts=8, warp_rows=8, row_warps=4, depth=1),
 }
+
+
+def score_rows(residual: Residual, router: Buffer, routing: Routing, rows: Rows) -> None:
+    """`router` is float32 [experts, padded(hidden)], already multiplied by the norm's weights."""
+    operands = routing.scores, routing.counts, router, residual.buffer
+    score_experts(residual.kernels, *operands, rows, routing.experts, residual.hidden)
 
 
 def norm_and_route(
     residual: Residual, norm: Norm, router: Buffer, routing: Routing, rows: Rows, renormalize: bool
 ) -> None:
-    """`router` is float32 [experts, padded(hidden)], already multiplied by the norm's weights."""
-    kernels, experts = residual.kernels, routing.experts
-    score_experts(
-        kernels, routing.scores, routing.counts, router, residual.buffer, rows, experts, residual.hidden
-    )
-    kernels.launch(
+    score_rows(residual, router, routing, rows)
+    residual.kernels.launch(
         "route",
         {
             **residual.constants(norm),
-            "kExperts": experts,
+            "kExperts": routing.experts,
             "kTopK": routing.top_k,
             "kRenormalize": renormalize,
         },

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
+from cudarun.cuda.driver.device import Architecture
 from cudarun.cuda.driver.launch import Constants, ceil_div
-from cudarun.cuda.launchers.layout import WARP_LANES, WORD_BYTES, MatrixShape, slices
+from cudarun.cuda.launchers.layout import STATIC_SHARED_BYTES, WARP_LANES, WORD_BYTES, MatrixShape, slices
+from cudarun.model.formats import InputFormat
 from cudarun.model.formats.base import TILE_ROWS
 
 MMA_TOKENS = 8  # of one mma.sync
@@ -32,7 +34,7 @@ class InputPath(IntEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class SplitK:
-    """See split_k.cuh. A group of one token is the dp4a kernel."""
+    """See split_k.cuh. A group of one token is gemv_dp4a.cu, and a larger one gemm_split_k.cu."""
 
     group_size: int
     tiles: int
@@ -112,7 +114,6 @@ class Wgmma:
     warp_tiles: int
     stages: int
     resident_blocks: int = 1
-    takes_turns: bool = False
     steps_at_once: int = 1
     kernel = "gemm_wgmma"
 
@@ -134,7 +135,6 @@ class Wgmma:
             "kTeams": self.teams,
             "kWarpTiles": self.warp_tiles,
             "kStages": self.stages,
-            "kTakesTurns": self.takes_turns,
             "kStepsAtOnce": self.steps_at_once,
         }
 
@@ -150,6 +150,20 @@ class Wgmma:
 
 
 Tiling = SplitK | Tiled | Wgmma
+
+
+def holds_whole_blocks(tiling: Tiling, format: InputFormat) -> bool:
+    """Whether a thread block's SwiGLU outputs are whole blocks of this format, so that it can round them."""
+    return tiling.tiles_at_once * TILE_OUTPUTS % format.block_columns == 0
+
+
+def fits(tiling: Tiling, shape: MatrixShape, swiglu: bool, architecture: Architecture) -> bool:
+    return tiling.shared_bytes(shape, swiglu) <= architecture.shared_limit - STATIC_SHARED_BYTES
+
+
+def count_jobs(tiling: Tiling, shape: MatrixShape, tokens: int) -> int:
+    """Of a dense matrix: a job is one thread block's rows for one group of tokens."""
+    return row_blocks(tiling, shape) * ceil_div(tokens, tiling.group_size)
 
 
 def row_blocks(tiling: Tiling, shape: MatrixShape) -> int:

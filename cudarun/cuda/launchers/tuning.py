@@ -1,7 +1,8 @@
 """Chooses a matmul kernel and the shape of its thread blocks. Every choice gives the same bits.
 
 The thresholds and costs were measured on an H200, with the matrices of Qwen3-30B-A3B and Qwen3-8B.
-Another architecture gets the same candidates, less those that do not fit its shared memory.
+Another architecture gets the same candidates, less those that do not fit its shared memory. On Hopper,
+a format that has wgmma takes those of tuning_hopper.py for all but a few tokens.
 """
 
 from dataclasses import replace
@@ -17,10 +18,13 @@ from cudarun.cuda.launchers.tilings import (
     SplitK,
     Tiled,
     Tiling,
-    Wgmma,
+    count_jobs,
+    fits,
     row_blocks,
 )
+from cudarun.cuda.launchers.tuning_hopper import choose_wgmma
 from cudarun.model.formats import InputFormat
+from cudarun.model.formats.base import TILE_ROWS
 
 SWIGLU_TILES = 4  # with this many, a thread block can round Q8_0's blocks of 32 outputs itself
 # For experts whose first choices do not fit. The last one fits every GPU.
@@ -41,6 +45,7 @@ _UNIT_REGISTERS = 40  # a lane holds an 8-bit unit in this many, and a 16-bit on
 _RESIDENT_WARPS = {1: 24, 2: 16}  # by how many times that a lane holds; with more, 8
 _TALL_ROWS = 16384  # from here on, a matrix fills the GPU even with several tiles a block
 _NARROW_SLICES = 16  # up to here, one round of warps covers a tile
+_FEW_EXPERT_TOKENS = 4  # up to this average, an expert's tokens nearly always fit one mma
 _SMALL_OUTPUTS = 1 << 17  # up to this many results, the tiled kernel has too few blocks
 
 
@@ -50,9 +55,8 @@ def choose_tiling(shape: MatrixShape, tokens: int, swiglu: bool, architecture: A
     shared_limit = architecture.shared_limit - STATIC_SHARED_BYTES
     multiprocessors = architecture.multiprocessors
     ranked: list[Tiling]
-    if architecture.has_wgmma and shape.format.has_wgmma and tokens > 2 * shape.experts + 8:
-        size = 128 if tokens > 64 * shape.experts + 512 else 32
-        ranked = [Wgmma(group_size=size, teams=2, warp_tiles=2, stages=4)]
+    if architecture.has_wgmma and shape.format.has_wgmma and not _suits_split_k(shape, tokens):
+        ranked = [choose_wgmma(shape, tokens, swiglu, multiprocessors), *_SMALLER]
     elif shape.experts:
         ranked = [*_for_experts(shape, tokens, swiglu), *_SMALLER]
     else:
@@ -62,8 +66,12 @@ def choose_tiling(shape: MatrixShape, tokens: int, swiglu: bool, architecture: A
     return next(tiling for tiling in ranked if fits(tiling, shape, swiglu, architecture))
 
 
-def fits(tiling: Tiling, shape: MatrixShape, swiglu: bool, architecture: Architecture) -> bool:
-    return tiling.shared_bytes(shape, swiglu) <= architecture.shared_limit - STATIC_SHARED_BYTES
+def _suits_split_k(shape: MatrixShape, tokens: int) -> bool:
+    """Whether it beats wgmma, whose thread blocks take their steps one after another."""
+    if shape.experts:
+        return tokens <= max(_FEW_EXPERT_TOKENS * shape.experts, MMA_TOKENS)
+    is_small = slices(shape.columns) <= _NARROW_SLICES and shape.rows <= 2048
+    return tokens <= (32 if is_small else MMA_TOKENS)
 
 
 def may_leave_unrounded(format: InputFormat) -> bool:
@@ -77,15 +85,11 @@ def _shortened(tiling: Tiled, shape: MatrixShape, shared_limit: int) -> Tiled:
     return tiling
 
 
-def _blocks(tiling: Tiling, shape: MatrixShape, tokens: int) -> int:
-    return row_blocks(tiling, shape) * ceil_div(tokens, tiling.group_size)
-
-
 def _cost(tiling: Tiled, shape: MatrixShape, tokens: int, shared_limit: int, multiprocessors: int) -> float:
     """The time of the busiest multiprocessor."""
     at_once = max(min(tiling.resident_blocks, shared_limit // tiling.shared_bytes(shape, False)), 1)
     # Blocks start wherever the previous kernel ends first, so even a few fill some multiprocessor.
-    blocks = max(ceil_div(_blocks(tiling, shape, tokens), multiprocessors), at_once)
+    blocks = max(ceil_div(count_jobs(tiling, shape, tokens), multiprocessors), at_once)
     block_cost = tiling.warp_tiles * tiling.group_size // MMA_TOKENS + _LOAD_COST
     return blocks * block_cost + ceil_div(blocks, at_once) * _WAVE_COST
 
@@ -106,6 +110,20 @@ def _split_k(shape: MatrixShape, *, group_size: int, tiles: int, most_warps: int
     )
 
 
+@cache
+def choose_one_row_tiling(shape: MatrixShape, matrices: int, mixes: bool, multiprocessors: int) -> SplitK:
+    """For a row times this many matrices. A thread block takes one of them or, if it `mixes`, all.
+
+    Every block has the same work to do before it can multiply, so they should all run at once.
+    """
+    total, across = shape.padded_rows // TILE_ROWS, 1 if mixes else matrices
+    fewest = min(ceil_div(total * across, multiprocessors), total)
+    tiles = next(tiles for tiles in range(fewest, total + 1) if total % tiles == 0)
+    units = tiles * slices(shape.columns) * (matrices if mixes else 1)
+    warps = min(units, 12 if mixes else 16)
+    return SplitK(group_size=1, tiles=tiles, warps=warps, depth=min(ceil_div(units, warps), 2))
+
+
 def _for_few_tokens(shape: MatrixShape, tokens: int, swiglu: bool, multiprocessors: int) -> list[Tiling]:
     """The split-K tilings that beat the tiled kernel on a dense matrix, best first."""
     group_size = 1 if tokens == 1 else MMA_TOKENS
@@ -118,7 +136,7 @@ def _for_few_tokens(shape: MatrixShape, tokens: int, swiglu: bool, multiprocesso
         tiles = 1 if tokens == 1 or not narrow or shape.rows <= 2048 else 2 if shape.rows <= 4096 else 4
         return [_split_k(shape, group_size=group_size, tiles=tiles, most_warps=16)]
     sharing = replace(_split_k(shape, group_size=16, tiles=4, most_warps=16), input_path=InputPath.COPIED)
-    fills_gpu = multiprocessors // 2 < _blocks(sharing, shape, tokens) <= multiprocessors
+    fills_gpu = multiprocessors // 2 < count_jobs(sharing, shape, tokens) <= multiprocessors
     ranked: list[Tiling] = [sharing] if narrow and fills_gpu else []
     if shape.rows <= 4096 and tokens * shape.rows <= _SMALL_OUTPUTS:
         ranked.append(replace(_split_k(shape, group_size=32, tiles=1, most_warps=16), depth=1))
@@ -129,11 +147,14 @@ def _for_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> list[Tiling]:
     """By how many tokens an expert has on average."""
     if tokens <= MMA_TOKENS:
         return [_split_k(shape, group_size=1, tiles=SWIGLU_TILES, most_warps=8 if swiglu else 12)]
-    if tokens <= shape.experts and swiglu:
+    if may_leave_unrounded(shape.format.inputs):  # so SwiGLU's blocks may be small, and down's should be few
+        if swiglu and tokens <= shape.experts // 2:
+            return [_split_k(shape, group_size=MMA_TOKENS, tiles=2, most_warps=8)]
+    elif tokens <= shape.experts and swiglu:
         return [_split_k(shape, group_size=MMA_TOKENS, tiles=SWIGLU_TILES, most_warps=4, depth=4)]
-    if tokens <= shape.experts:
+    elif tokens <= shape.experts:
         return [_split_k(shape, group_size=MMA_TOKENS, tiles=4 if tokens <= 64 else 8, most_warps=8)]
-    if tokens <= 4 * shape.experts:
+    if tokens <= _FEW_EXPERT_TOKENS * shape.experts:
         plain = _split_k(shape, group_size=MMA_TOKENS, tiles=SWIGLU_TILES if swiglu else 8, most_warps=8)
         return [replace(plain, input_path=InputPath.COPIED), plain]
     # A narrow matrix has few steps to a pass, so a block makes several passes to keep its pipeline full.
