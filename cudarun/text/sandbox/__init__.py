@@ -4,6 +4,5 @@ A template is a program that comes with a checkpoint. Jinja's sandbox limits wha
 work: one expression can fill the memory, or compute for hours without releasing the interpreter. Only the
 operating system can bound all of that, and only for a whole process.
 
-That process imports this folder as a top-level package, so that it starts quickly and stays small. The
-modules here therefore import each other relatively, and nothing else of cudarun.
+So that this process starts quickly and stays small, the modules here import nothing else of cudarun.
 """

@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 from markupsafe import Markup
 
-from . import seals
+from cudarun.text.sandbox import seals
 
 # The filters that build a new string out of their arguments. The others pass strings on as they are.
 _COPYING_FILTERS = (

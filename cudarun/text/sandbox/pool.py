@@ -10,18 +10,16 @@ import sys
 import threading
 from pathlib import Path
 
-from .jobs import Job, Outcome
+from cudarun.text.sandbox.jobs import Job, Outcome
 
 MAX_PROCESSES = 4  # more than one, so that a slow job does not hold up the others
 
 
 class _Process:
     def __init__(self) -> None:
-        package = Path(__file__).parent
-        search_path = os.pathsep.join(map(str, [package.parent, *filter(None, sys.path)]))
         self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", package.name],
-            env=os.environ | {"PYTHONPATH": search_path},
+            [sys.executable, "-P", Path(__file__).with_name("start.py")],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path)))},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

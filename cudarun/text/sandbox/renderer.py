@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
-from .dialect import Program, Refusal
-from .jobs import Job, Outcome
-from .seals import show_seals
+from cudarun.text.sandbox.dialect import Program, Refusal
+from cudarun.text.sandbox.jobs import Job, Outcome
+from cudarun.text.sandbox.seals import show_seals
 
 _MAX_CAUSE_CHARACTERS = 2000
 
@@ -69,7 +69,3 @@ def main() -> None:
         except MemoryError:  # while describing another error
             outcome = Outcome("too large")
         print(json.dumps(outcome), flush=True)
-
-
-if __name__ == "__main__":
-    main()
