@@ -198,6 +198,13 @@ def test_an_unknown_keyword_is_refused_and_only_its_true_name_is_suggested(llm, 
     assert isinstance(caught.value, TypeError)
 
 
+def test_the_tokenizer_and_every_op_refuse_an_unknown_keyword(llm):
+    ops = [getattr(cudarun.ops, name) for name in cudarun.ops.__all__ if name.islower()]
+    for function in llm.tokenizer.encode, llm.tokenizer.decode, *ops:
+        with pytest.raises(RequestError, match="unknown keyword 'colour'; the keywords are"):
+            function(colour=1)
+
+
 def test_a_missing_model_is_a_checkpoint_error(tmp_path):
     with pytest.raises(CheckpointError, match="absent"):
         cudarun.load(tmp_path / "absent", device="cpu")

@@ -6,6 +6,7 @@ They take CuPy or NumPy arrays of floats, and return CuPy arrays if they were gi
 
 from cudarun.checks import check_choice as _check_choice
 from cudarun.cuda.driver.launch import read_sources as _read_sources
+from cudarun.keywords import checking_keywords as _checking_keywords
 from cudarun.ops.attention import decode_attention, prefill_attention, rope
 from cudarun.ops.layers import moe, rms_norm, route, softmax
 from cudarun.ops.matrices import Quantized, dequantize, matmul, quantize, round_activations, swiglu
@@ -28,6 +29,7 @@ __all__ = [
 ]
 
 
+@_checking_keywords()
 def kernel_source(name: str) -> str:
     """The text of a shipped kernel file, such as "route.cu", to read or to edit for `kernel_dir`."""
     sources = _read_sources(None)

@@ -14,6 +14,7 @@ from cudarun.cuda.launchers.heads import Heads
 from cudarun.cuda.launchers.layout import Inputs
 from cudarun.cuda.launchers.tables import TableWriter
 from cudarun.errors import RequestError
+from cudarun.keywords import checking_keywords
 from cudarun.model.formats import CACHE_FORMATS
 from cudarun.model.limits import HEAD_SIZE_MULTIPLE, MAX_HEADS_PER_KV_HEAD
 from cudarun.model.rope import Rope
@@ -74,6 +75,7 @@ def _check_heads(heads: int, kv_heads: int, size: int, kv_cache: str = "f16") ->
     return Heads(heads, kv_heads, size, check_choice("kv_cache", kv_cache, CACHE_FORMATS) == "int8")
 
 
+@checking_keywords()
 def rope(x: Array, positions: Array | None = None, *, theta: float = 1e4, pairing: str = "half") -> Array:
     """Turns x [tokens, heads, head_size] in float32, and returns the float16 that attention reads.
 
@@ -96,6 +98,7 @@ def rope(x: Array, positions: Array | None = None, *, theta: float = 1e4, pairin
         return call.xp.ascontiguousarray(turned).reshape(x.shape)
 
 
+@checking_keywords()
 def prefill_attention(
     q: Array, k: Array, v: Array, *, scale: float | None = None, kv_cache: str = "f16", format: str = "q8_0"
 ) -> Array:
@@ -114,6 +117,7 @@ def prefill_attention(
         return _attend(call, q, k[None], v[None], slots, positions, scale, kv_cache, format)
 
 
+@checking_keywords()
 def decode_attention(
     q: Array,
     k: Array,

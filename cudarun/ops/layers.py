@@ -8,6 +8,7 @@ from cudarun.cuda.launchers.layout import WARP_LANES, Inputs, padded
 from cudarun.cuda.launchers.matmul import Epilogue
 from cudarun.cuda.launchers.residual import Mixture, Norm, Residual
 from cudarun.cuda.launchers.routing import Routing, norm_and_route
+from cudarun.keywords import checking_keywords
 from cudarun.model.formats import WeightFormat
 from cudarun.model.limits import MAX_EXPERTS_PER_TOKEN
 from cudarun.ops.call import Array, Call, calling, check_format
@@ -45,6 +46,7 @@ class _Rows:
         return routing
 
 
+@checking_keywords()
 def rms_norm(x: Array, norm: Array | None = None, *, epsilon: float = 1e-6, format: str = "q8_0") -> Array:
     """x / sqrt(mean(x * x) + epsilon) * norm over the last axis, rounded as `round_activations` does."""
     with calling(x, norm) as call:
@@ -53,6 +55,7 @@ def rms_norm(x: Array, norm: Array | None = None, *, epsilon: float = 1e-6, form
         return call.get_inputs(rows.norm.output, rows.count.capacity, rows.residual.hidden)
 
 
+@checking_keywords()
 def softmax(x: Array) -> Array:
     """Over the last axis, in float32, with the GPU's approximate base-2 exponential."""
     with calling(x) as call:
@@ -69,6 +72,7 @@ def softmax(x: Array) -> Array:
         return call.result(call.get(values, np.float32, *x.shape))
 
 
+@checking_keywords()
 def route(
     x: Array,
     router: Array,
@@ -89,6 +93,7 @@ def route(
         return call.result(experts), call.result(call.get(routing.gates, np.float32, -1, routing.top_k))
 
 
+@checking_keywords()
 def moe(
     x: Array,
     router: Array,

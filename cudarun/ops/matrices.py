@@ -14,6 +14,7 @@ from cudarun.cuda.launchers.routing import score_experts
 from cudarun.cuda.launchers.tilings import Tiling
 from cudarun.cuda.launchers.tuning import choose_tiling
 from cudarun.errors import RequestError
+from cudarun.keywords import checking_keywords
 from cudarun.model.formats import WeightFormat
 from cudarun.ops.call import Array, Call, calling, check_format, to_host
 
@@ -59,6 +60,7 @@ def pack(call: Call, format: WeightFormat, *matrices: Array) -> PackedMatrix:
     return packed
 
 
+@checking_keywords()
 def quantize(matrix: Array, format: str = "q8_0") -> Quantized:
     """Packs a matrix [rows, columns]. Q8_0 has llama.cpp's bits; bf16 rounds to nearest, ties to even."""
     with calling(matrix) as call:
@@ -66,6 +68,7 @@ def quantize(matrix: Array, format: str = "q8_0") -> Quantized:
         return Quantized(packed, format, call.kernels, call.xp is not np)
 
 
+@checking_keywords()
 def dequantize(matrix: Quantized) -> Array:
     """The values of a quantised matrix, as float32, in the kind of array that it came from."""
     if not isinstance(matrix, Quantized):
@@ -77,6 +80,7 @@ def dequantize(matrix: Quantized) -> Array:
         return call.get_rows(values, columns)
 
 
+@checking_keywords()
 def round_activations(x: Array, format: str = "q8_0") -> Array:
     """x [..., columns] as a matmul sees it: rounded as the inputs of a matrix in this format."""
     with calling(x) as call:
@@ -84,6 +88,7 @@ def round_activations(x: Array, format: str = "q8_0") -> Array:
         return call.get_inputs(call.put_inputs(layout.inputs, x), *x.shape)
 
 
+@checking_keywords()
 def matmul(x: Array, matrix: Quantized | Array, kernel: str = "auto") -> Array:
     """x [..., columns] times the transpose of a matrix [rows, columns], summed in float32.
 
@@ -130,6 +135,7 @@ def _float32_matmul(call: Call, x: Array, matrix: Array) -> Array:
     return call.result(call.get(output, np.float32, tokens, rows))
 
 
+@checking_keywords()
 def swiglu(x: Array, gate: Array, up: Array, *, format: str = "q8_0") -> Array:
     """silu(x @ gate.T) * (x @ up.T), for x [..., columns] and matrices [width, columns].
 

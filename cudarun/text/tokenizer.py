@@ -8,6 +8,7 @@ import tokenizers
 
 from cudarun.checks import brief, check_integer, unwrap
 from cudarun.errors import CheckpointError, CudarunError, RequestError
+from cudarun.keywords import checking_keywords
 from cudarun.text.markers import Markers
 from cudarun.text.template import ChatTemplate
 
@@ -51,6 +52,7 @@ class Tokenizer:
         # SentencePiece puts a space before the text, which decoding takes off again.
         self._drops_first_space = self._join(["▁a", "▁a"]) == "a a" or backend.decoder is None
 
+    @checking_keywords()
     def encode(self, text: str) -> list[int]:
         """The ids that `generate` uses for this prompt. Markers such as <|im_end|> become their tokens."""
         if not isinstance(text, str):
@@ -59,6 +61,7 @@ class Tokenizer:
         ids = self._merge(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         return ids if ids[: len(self._bos_ids)] == self._bos_ids else self._bos_ids + ids
 
+    @checking_keywords()
     def decode(self, ids: Iterable[int]) -> str:
         """The text of the ids. Special tokens, and ids beyond the tokenizer, have none."""
         ids = unwrap(ids)
