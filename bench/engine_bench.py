@@ -3,8 +3,8 @@
     python bench/engine_bench.py -m weights/qwen3-30b-a3b --random-weights --tokenizer MODEL
     python bench/engine_bench.py --scaling
 
-A model without a tokenizer borrows another's, wrapped around its own vocabulary, so that text is
-really decoded.
+A model without a tokenizer borrows another's, filled up to its own vocabulary with made-up words, so that
+text is really decoded.
 """
 
 import argparse
@@ -13,6 +13,7 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
+import tokenizers
 from workload import Work, random_prompts, run
 
 import cudarun
@@ -20,7 +21,7 @@ from cudarun.checkpoint import open_checkpoint
 from cudarun.cli.flags import add_load_flags, load_keywords
 from cudarun.cuda.timing import time_launches
 from cudarun.llm import session_of
-from cudarun.text import load_tokenizer
+from cudarun.text import Tokenizer
 
 SAMPLED = {"temperature": 0.8, "top_p": 0.95, "ignore_eos": True}
 PROMPT, STEPS = 128, 128
@@ -33,9 +34,11 @@ def seconds(function, *arguments, **keywords):
 
 
 def borrow_tokenizer(llm, model):
-    tokenizer = load_tokenizer(open_checkpoint(model))
-    piece, size = tokenizer._piece, tokenizer.vocab_size
-    tokenizer._piece = lambda token: piece(token % size)
+    folder = open_checkpoint(model, random_weights=True).folder
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    missing = range(backend.get_vocab_size(), session_of(llm).config.vocab_size)
+    backend.add_tokens([f" word{token}" for token in missing])
+    tokenizer = Tokenizer(backend)
     session_of(llm).reader = replace(session_of(llm).reader, tokenizer=tokenizer)
 
 
@@ -119,7 +122,7 @@ def warm_up(llm):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add_load_flags(parser)
-    parser.add_argument("--tokenizer", metavar="MODEL", help="whose tokenizer to borrow")
+    parser.add_argument("--tokenizer", metavar="MODEL", help="whose tokenizer.json to borrow")
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--scaling", action="store_true", help="only the requests, then ten times as many")
     options = parser.parse_args()

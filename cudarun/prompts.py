@@ -19,7 +19,7 @@ Prompts = Prompt | Sequence[Prompt]
 Samplings = Sampling | Sequence[Sampling] | None
 
 MAX_B = 65_536
-MAX_SEQUENCES = 2**20  # in one call
+MAX_SEQUENCES_PER_CALL = 2**20
 MAX_CHARACTERS_PER_TOKEN = 64  # a text longer than this times the context is refused before tokenising
 
 # Tokenising takes over 100 bytes of memory a token, so a very long text is first counted in pieces.
@@ -67,9 +67,9 @@ class PromptReader:
     ) -> list[Request]:
         """One request for each prompt. `encode` first turns each into a prompt, as a chat template does."""
         count = check_integer("B", B, 1, MAX_B)
-        if len(prompts) * count > MAX_SEQUENCES:
+        if len(prompts) * count > MAX_SEQUENCES_PER_CALL:
             raise RequestError(
-                f"{len(prompts):,} prompts with B={count:,} exceed the limit of {MAX_SEQUENCES:,} "
+                f"{len(prompts):,} prompts with B={count:,} exceed the limit of {MAX_SEQUENCES_PER_CALL:,} "
                 "sequences in a call; split it"
             )
         samplings = _per_prompt(sampling, keywords, len(prompts))
