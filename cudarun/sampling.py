@@ -41,6 +41,7 @@ class Sampling:
     stop_token_ids: Collection[int] = ()  # kept as a frozenset
     ignore_eos: bool = False
     top_logprobs: int = 0
+    skip_special_tokens: bool = True  # False writes their names into the text
 
     def __post_init__(self) -> None:
         checked = {
@@ -58,6 +59,7 @@ class Sampling:
             "stop_token_ids": _check_stop_ids(self.stop_token_ids),
             "ignore_eos": check_flag("ignore_eos", self.ignore_eos),
             "top_logprobs": check_integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
+            "skip_special_tokens": check_flag("skip_special_tokens", self.skip_special_tokens),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)

@@ -53,6 +53,7 @@ _SAMPLING: Flags = {
     "stop_token_ids": ("end at any of these tokens", {**_INTEGER, "action": "extend", "nargs": "+"}),
     "ignore_eos": ("go on past the end-of-sequence token", _SWITCH),
     "top_logprobs": ("report this many of the best tokens at each step", _INTEGER),
+    "skip_special_tokens": ("leave special tokens out of the text", {"action": BooleanOptionalAction}),
 }
 
 
@@ -82,7 +83,12 @@ def neutral_values() -> dict[str, list[object]]:
         for name, parameter in parameters.items()
         if type(parameter.default) in (int, float, str)
     }
-    return values | {"top_k": [0, -1], "logit_bias": [None, {}], "revision": ["main"]}
+    return values | {
+        "top_k": [0, -1],
+        "logit_bias": [None, {}],
+        "revision": ["main"],
+        "skip_special_tokens": [True],
+    }
 
 
 def _add(parser: ArgumentParser, title: str, flags: Flags, function: Callable[..., object]) -> None:

@@ -111,7 +111,8 @@ class Sequence:
         """Takes a sampled token, which may finish the sequence."""
         request, text = self.request, self._text
         if text is None:
-            text = self._text = TextStream(request.tokenizer, request.prompt_ids, request.sampling.stop)
+            stop, skip_special_tokens = request.sampling.stop, request.sampling.skip_special_tokens
+            text = self._text = TextStream(request.tokenizer, request.prompt_ids, stop, skip_special_tokens)
         self.token_ids.append(token)
         self.logprobs.append(logprob)
         if token in request.stop_ids:

@@ -84,7 +84,9 @@ class _Choice:
         self._query, self._request, self._name = query, request, name
         self._first = True
         self._offset = 0  # of the next token, in the text of the reply
-        self._decoder = TextStream(request.tokenizer, request.prompt_ids, ())
+        self._decoder = TextStream(
+            request.tokenizer, request.prompt_ids, (), request.sampling.skip_special_tokens
+        )
 
     def write(self, delta: Delta, before: str, after: str) -> Iterator[str]:
         query, first, self._first = self._query, self._first, False
@@ -114,7 +116,8 @@ class _Choice:
 
     def _chat_logprobs(self, delta: Delta) -> dict[str, Iterable[Any]]:
         def entry(token: int, logprob: float) -> Json:
-            return {"token": self._name(token), "logprob": logprob, "bytes": list(self._bytes(token))}
+            piece = self._bytes(token, self._request.sampling.skip_special_tokens)
+            return {"token": self._name(token), "logprob": logprob, "bytes": list(piece)}
 
         content = (
             entry(token, logprob) | {"top_logprobs": [entry(*rival) for rival in top.items()]}
@@ -160,9 +163,10 @@ class _Choice:
             if not self._bytes(token) and echo.startswith(marker := self._name(token), offset):
                 offset += len(marker)
 
-    def _bytes(self, token: int) -> bytes:
+    def _bytes(self, token: int, skip_special_tokens: bool = True) -> bytes:
         tokenizer = self._request.tokenizer
-        return decode_token(tokenizer, token)[0] if tokenizer else b""
+        piece, special_name = decode_token(tokenizer, token) if tokenizer else (b"", None)
+        return piece if skip_special_tokens or special_name is None else special_name.encode()
 
 
 def _token_name(tokenizer: Tokenizer | None, token: int) -> str:

@@ -72,5 +72,58 @@ def test_a_stop_string_may_name_a_special_token(tokenizer):
     assert stream.stopped
 
 
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [
+        ("</s> world", ["Hello", "", "", "", ""]),
+        ("lo</s> w", ["Hel", "", "", "", ""]),
+        ("ld</s>", ["Hello", "", " wor", "", ""]),
+        ("</s> world</s>", ["Hello", "", "", "", ""]),
+        ("lo w", ["Hel", "", "", "", ""]),
+        ("lo</s> there", ["Hel", "", "lo world", "", ""]),
+        ("s", ["Hello", "", " world", "", ""]),
+        ("lo</", ["Hel", "", "lo world", "", ""]),
+    ],
+)
+def test_a_stop_string_may_mix_whole_special_tokens_and_text(tokenizer, stop, expected):
+    (hello, world), end = tokenizer.encode("Hello world")[-2:], tokenizer.encode("</s>")[-1]
+    stream = TextStream(tokenizer, [], [stop])
+    assert deltas(stream, [hello, end, world, end]) == expected
+    assert stream.stopped == ("".join(expected) != "Hello world")
+
+
+@settings(derandomize=True, deadline=None, max_examples=500)
+@given(
+    units=st.lists(st.sampled_from(["o", "<", "<s>", "</s>"]), max_size=8),
+    stop=st.lists(st.lists(st.sampled_from(["o", "<", "<s>", "</s>"]), min_size=1, max_size=3).map("".join)),
+)
+def test_stop_strings_match_the_text_or_any_run_of_whole_tokens(tokenizer, units, stop):
+    def text_of(units):
+        return "".join(unit for unit in units if len(unit) == 1)
+
+    for count in range(len(units) + 1):
+        text = text_of(units[:count])
+        found = [text.index(string) for string in stop if string in text]
+        found += [len(text_of(units[:i])) for i in range(count) if "".join(units[i:count]) in stop]
+        if found:
+            break
+    stream = TextStream(tokenizer, [], stop)
+    ids = [tokenizer.encode(unit)[-1] for unit in units]
+    assert "".join(deltas(stream, ids)) == text[: min(found, default=None)]
+    assert stream.stopped == bool(found)
+
+
+def test_a_broken_character_before_a_mixed_stop_string_ends_as_a_replacement(tokenizer):
+    ids = [*tokenizer.encode("a🦙")[:-1], tokenizer.encode("</s>")[-1], tokenizer.encode("o")[-1]]
+    assert "".join(deltas(TextStream(tokenizer, [], ["</s>o"]), ids)) == "a\ufffd"
+
+
+@pytest.mark.parametrize(("stop", "expected"), [([], "Hello</s> world"), (["</s> w"], "Hello")])
+def test_special_tokens_that_are_not_skipped_are_text(tokenizer, stop, expected):
+    (hello, world), end = tokenizer.encode("Hello world")[-2:], tokenizer.encode("</s>")[-1]
+    stream = TextStream(tokenizer, [], stop, skip_special_tokens=False)
+    assert "".join(deltas(stream, [hello, end, tokenizer.vocab_size, world])) == expected
+
+
 def test_without_a_tokenizer_there_is_no_text():
     assert deltas(TextStream(None, [1], ()), [2, 3]) == ["", "", ""]
