@@ -14,7 +14,7 @@ from cudarun.llm import session_of
 
 @pytest.fixture
 def llm(tiny):
-    with cudarun.load(tiny[0], device="cpu", kv_cache="int8") as llm:
+    with cudarun.load(tiny[0], device="cpu", weights="q8_0", kv_cache="int8") as llm:
         yield llm
 
 
