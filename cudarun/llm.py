@@ -1,5 +1,6 @@
 """The public face of a loaded model."""
 
+import functools
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self
 
@@ -48,17 +49,23 @@ class LLM:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         sampling: Samplings = None,
         **keywords: Any,
     ) -> list[Completion]:
-        """As `generate`, for a conversation or a list of them, in the checkpoint's chat template."""
-        requests = self._session.reader.requests(
-            split_conversations(messages),
-            B,
-            sampling,
-            keywords,
-            encode=lambda conversation: self._session.reader.chat_ids(conversation, tools, template_kwargs),
+        """As `generate`, for a conversation or a list of them, in the checkpoint's chat template.
+
+        With `continue_final_message`, the model goes on with the last message and begins no new turn.
+        """
+        reader = self._session.reader
+        encode = functools.partial(
+            reader.chat_ids,
+            tools=tools,
+            template_kwargs=template_kwargs,
+            continue_final_message=continue_final_message,
+            refuse_ignored_tools=False,
         )
+        requests = reader.requests(split_conversations(messages), B, sampling, keywords, encode=encode)
         return self._session.complete(requests)
 
     @checking_keywords(*KEYWORDS)

@@ -104,10 +104,26 @@ class PromptReader:
             return list(tokens)
         return [check_integer("a token id", token, 0, self.vocab_size - 1) for token in tokens]
 
-    def chat_ids(self, messages: Any, tools: Any = None, template_kwargs: Any = None) -> list[int]:
+    def chat_ids(
+        self,
+        messages: object,
+        tools: object = None,
+        template_kwargs: object = None,
+        *,
+        continue_final_message: object = False,
+        refuse_ignored_tools: bool = True,
+    ) -> list[int]:
+        """A conversation's prompt, after bounded work if it is too long."""
         self._check_characters(_count_characters([messages, tools, template_kwargs]))
-        self._check_tokens(_text_that_templates_keep(messages))
-        return encode_chat(self.tokenizer, messages, tools, template_kwargs)
+        return encode_chat(
+            self.tokenizer,
+            messages,
+            tools,
+            template_kwargs,
+            continue_final_message=continue_final_message,
+            refuse_ignored_tools=refuse_ignored_tools,
+            check_length=self._check_tokens,
+        )
 
     def _encode(self, text: str) -> list[int]:
         if self.tokenizer is None:
@@ -145,20 +161,6 @@ class PromptReader:
         if sampling.stop and self.tokenizer is None:
             raise RequestError("this checkpoint has no tokenizer to find stop strings; use stop_token_ids")
         return frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self.eos_ids)
-
-
-def _text_that_templates_keep(messages: object) -> str:
-    """The content of all messages but the assistant's, from which a template may drop old reasoning."""
-    texts: list[object] = []
-    for message in messages if isinstance(messages, list | tuple) else ():
-        match message:
-            case {"role": "assistant"}:
-                pass
-            case {"content": str(text)}:
-                texts.append(text)
-            case {"content": [*parts]}:
-                texts += [part.get("text") for part in parts if isinstance(part, Mapping)]
-    return "\n".join(text for text in texts if isinstance(text, str))
 
 
 def _count_characters(value: object, depth: int = 8) -> int:

@@ -13,7 +13,7 @@ LAYERS = [
     "cli",
     "serve",
     "batch",
-    "__init__ json_input",
+    "__init__",
     "loading",
     "llm",
     "explore",
@@ -26,7 +26,7 @@ LAYERS = [
     "cpu cuda",
     "checkpoint protocol",
     "model sampling",
-    "keywords",
+    "json_input keywords",
     "checks host_memory",
     "errors",
 ]

@@ -103,6 +103,13 @@ def test_chat_generates_from_the_rendered_template():
         llm.chat([{"role": "user", "content": "a" * 10**7}])
 
 
+def test_chat_warns_of_tools_that_the_template_ignores():
+    llm = fake_llm(template="{{ messages[0].content }}")
+    with pytest.warns(UserWarning, match="ignores 'tools'"):
+        (out,) = llm.chat([{"role": "user", "content": "Hi"}], tools=[{"a": 1}], max_tokens=0)
+    assert out.prompt_token_ids == list(b"Hi")
+
+
 def test_the_context_bounds_prompt_and_output_together():
     llm = fake_llm(max_context=64)
     (out,) = llm.generate([1] * 63)
@@ -122,8 +129,11 @@ def test_the_context_bounds_prompt_and_output_together():
         lambda llm, text: llm.chat(
             [{"role": "tool", "content": [{"type": "text", "text": text[:500]}]}] * 2000
         ),
+        lambda llm, text: llm.chat([{"role": "assistant", "content": text}]),
+        lambda llm, text: llm.chat([{"role": "user", "content": "a"}], tools=[{"description": text}]),
+        lambda llm, text: llm.chat([{"role": "user", "content": "a"}], template_kwargs={"tail": text}),
     ],
-    ids=["a prompt", "a message", "many parts"],
+    ids=["a prompt", "a message", "many parts", "a reply", "tools", "a template's keyword"],
 )
 def test_a_text_that_is_far_too_long_is_refused_after_a_context_of_it(call, monkeypatch):
     llm, read = fake_llm(FakeRunner(max_pages=400), max_context=20_000), []

@@ -8,13 +8,12 @@ from typing import Any, TypeVar
 from cudarun.engine.request import Event, Request
 from cudarun.engine.worker import raise_copy
 from cudarun.errors import CheckpointError, RequestError
-from cudarun.json_input import chat_prompt
 from cudarun.keywords import check_keywords
 from cudarun.results import Completion
 from cudarun.sampling import KEYWORDS, Sampling
 from cudarun.session import Session
 
-FIELDS = ("prompt", "messages", "tools", "template_kwargs", *KEYWORDS)
+FIELDS = ("prompt", "messages", "tools", "template_kwargs", "continue_final_message", *KEYWORDS)
 
 # How far the input is read ahead of the output. A record is held from when it is read until it is
 # yielded, which may be long after it has finished if an earlier record is slow.
@@ -77,10 +76,13 @@ def _request(session: Session, sampling: Sampling, record: Record | RequestError
         extras = record.get("tools"), record.get("template_kwargs")
         if "prompt" in record and any(extras):
             raise RequestError("'tools' and 'template_kwargs' need 'messages', not 'prompt'")
+        continues = record.get("continue_final_message", False)
+        if "prompt" in record and continues:
+            raise RequestError("'continue_final_message' needs 'messages', not 'prompt'")
         prompt = (
             record["prompt"]
             if "prompt" in record
-            else chat_prompt(session.reader, record["messages"], *extras)
+            else session.reader.chat_ids(record["messages"], *extras, continue_final_message=continues)
         )
         keywords = {name: _integer_if_whole(record[name]) for name in KEYWORDS if name in record}
         return session.reader.requests([prompt], 1, sampling, keywords)[0]

@@ -151,6 +151,8 @@ class ChatBody(Body):
     tools: Any = None
     tool_choice: str = "auto"
     chat_template_kwargs: Any = None
+    continue_final_message: Flag = False
+    add_generation_prompt: Flag = True  # vLLM's clients must send it with continue_final_message
     max_completion_tokens: Any = None  # the newer name of max_tokens
     logprobs: Flag = False
 
@@ -163,6 +165,13 @@ class ChatBody(Body):
         given, limit = self.model_extra or {}, self.max_completion_tokens
         if limit is not None and given.get("max_tokens", limit) != limit:
             raise Refusal("max_tokens and max_completion_tokens differ; give only one", param="max_tokens")
+        if "add_generation_prompt" in self.model_fields_set and (
+            self.add_generation_prompt == self.continue_final_message
+        ):
+            raise Refusal(
+                "add_generation_prompt must be the opposite of continue_final_message; leave it out",
+                param="add_generation_prompt",
+            )
         if given.get("top_logprobs") and not self.logprobs:
             raise Refusal("top_logprobs needs logprobs=true", param="top_logprobs")
         return self

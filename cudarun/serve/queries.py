@@ -5,7 +5,6 @@ from typing import Any
 
 from cudarun.engine.request import Request
 from cudarun.errors import RequestError
-from cudarun.json_input import chat_prompt
 from cudarun.prompts import split_prompts
 from cudarun.serve.bodies import Body, ChatBody, CompletionBody
 from cudarun.session import Session
@@ -36,7 +35,9 @@ def read_completion(session: Session, data: bytes) -> Query:
 def read_chat(session: Session, data: bytes) -> Query:
     body = ChatBody.read(data, session.name)
     tools = None if body.tool_choice == "none" else body.tools
-    prompt = chat_prompt(session.reader, body.messages, tools, body.chat_template_kwargs)
+    prompt = session.reader.chat_ids(
+        body.messages, tools, body.chat_template_kwargs, continue_final_message=body.continue_final_message
+    )
     return _query(session, body, prompt, echo=False, logprobs=body.logprobs)
 
 

@@ -1,83 +1,113 @@
-"""From a conversation to the token ids of its prompt."""
+"""From a conversation to the token ids of its prompt, for Python, the server and batch files alike."""
 
-import json
-import re
-from collections.abc import Mapping, Sequence
+import contextlib
+import secrets
+import warnings
+from collections.abc import Callable
+from datetime import datetime
 from typing import Any
 
-from cudarun.checks import brief
+from cudarun.checks import brief, check_flag
 from cudarun.errors import RequestError
-from cudarun.text.tokenizer import Tokenizer, check_unicode
+from cudarun.text.earlier_calls import render_with_calls, renders_the_same
+from cudarun.text.messages import as_json, plain_messages
+from cudarun.text.sandbox.seals import SEAL
+from cudarun.text.tokenizer import Tokenizer
 
-_ROLE = re.compile(r"\w[\w -]{0,63}")  # templates put roles inside markers
+DATE_KEY = "strftime_now"  # a template's clock, which template_kwargs may set to a date
+
+_IGNORES_TOOLS = "this model's chat template ignores 'tools'; leave them out, or use another model"
 
 
 def encode_chat(
     tokenizer: Tokenizer | None,
-    messages: Sequence[Mapping[str, Any]],
-    tools: Sequence[Mapping[str, Any]] | None = None,
-    template_kwargs: Mapping[str, Any] | None = None,
+    messages: object,
+    tools: object = None,
+    template_kwargs: object = None,
+    *,
+    continue_final_message: object = False,
+    refuse_ignored_tools: bool = False,
+    check_length: Callable[[str], None] | None = None,
 ) -> list[int]:
-    """The ids up to the start of the assistant's turn. Markers in any of the arguments stay text."""
+    """The ids up to where the model's reply begins. Markers in any of the arguments stay text.
+
+    Tools that the template ignores get a warning, unless they are refused. `check_length` gets the rendered
+    text before it is tokenised, and raises to refuse it.
+    """
     if tokenizer is None:
         raise RequestError("this model has no tokenizer, so it cannot chat; pass token ids to generate")
-    messages, tools = _as_json("messages", messages), _as_json("tools", tools)
-    extras = _as_json("template_kwargs", {} if template_kwargs is None else template_kwargs)
-    if not isinstance(messages, list) or not messages:
-        raise RequestError(f"messages must be a list of at least one message, not {brief(messages)}")
-    if tools is not None and not (isinstance(tools, list) and all(isinstance(t, dict) for t in tools)):
-        raise RequestError(f"tools must be a list of JSON schemas, not {brief(tools)}")
-    if not isinstance(extras, dict):
-        raise RequestError(f"template_kwargs must map names to values, not {brief(extras)}")
-    if reserved := sorted(extras.keys() & {"messages", "tools"}):
+    conversation, schemas, extras = plain_messages(messages), _tools(tools), _extras(template_kwargs)
+    now = check_date(DATE_KEY, extras.pop(DATE_KEY)) if DATE_KEY in extras else datetime.now()
+    continues = _continues(continue_final_message, extras)
+    template = tokenizer._template
+
+    def render(schemas: object) -> str:
+        variables = {"tools": schemas, "documents": None, "add_generation_prompt": not continues} | extras
+        return render_with_calls(
+            template, lambda given: template.render(variables | {"messages": given}, now), conversation
+        )
+
+    final, end_tag = conversation[-1], f"X{secrets.token_hex(8)}"
+    if continues:
+        if "tool_calls" in final:
+            raise RequestError("continue_final_message cannot continue a message that has tool_calls")
+        conversation[-1] = final | {"content": f"{final['content']}{end_tag} "}
+    text = render(schemas)
+    prompt = _left_open(text, final["content"], end_tag) if continues else text
+    if check_length:
+        check_length(prompt.replace(SEAL, ""))
+    if schemas and renders_the_same(text, lambda: render(None)):
+        if refuse_ignored_tools:
+            raise RequestError(_IGNORES_TOOLS)
+        warnings.warn(_IGNORES_TOOLS, stacklevel=1)
+    return tokenizer._merge(tokenizer._markers.encode(prompt))
+
+
+def reads_date(tokenizer: Tokenizer | None) -> bool:
+    """Whether a conversation's ids may depend on the day."""
+    return tokenizer is not None and tokenizer._template.mentions(DATE_KEY)
+
+
+def check_date(name: str, value: object) -> datetime:
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            return datetime.fromisoformat(value)
+    raise RequestError(
+        f"{name} must be a date such as '2025-01-31' or '2025-01-31T09:30', not {brief(value)}"
+    )
+
+
+def _tools(tools: object) -> list[dict[str, Any]] | None:
+    copy = as_json("tools", tools)
+    if copy is not None and not (isinstance(copy, list) and all(isinstance(tool, dict) for tool in copy)):
+        raise RequestError(f"tools must be a list of JSON schemas, not {brief(copy)}")
+    return copy or None
+
+
+def _extras(template_kwargs: object) -> dict[str, Any]:
+    copy = as_json("template_kwargs", {} if template_kwargs is None else template_kwargs)
+    if not isinstance(copy, dict):
+        raise RequestError(f"template_kwargs must map names to values, not {brief(copy)}")
+    if reserved := sorted(copy.keys() & {"messages", "tools"}):
         raise RequestError(f"template_kwargs cannot set {reserved[0]}; pass it as its own argument")
-    variables = {
-        "messages": [_plain_message(f"message {index}", message) for index, message in enumerate(messages)],
-        "tools": tools or None,
-        "documents": None,
-        "add_generation_prompt": True,
-    }
-    return tokenizer._merge(tokenizer._markers.encode(tokenizer._template.render(variables | extras)))
-
-
-def _as_json(name: str, value: object) -> Any:
-    """A copy in plain types, so that a template can reach no object of the caller's."""
-
-    def as_dict(item: object) -> dict[Any, Any]:
-        if not isinstance(item, Mapping):
-            raise TypeError(f"found a {type(item).__name__}")
-        return dict(item)
-
-    try:
-        text = json.dumps(value, ensure_ascii=False, default=as_dict)
-        copy = json.loads(text)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"{name} may hold only dicts, lists, strings and numbers: {error}") from None
-    check_unicode(name, text)
     return copy
 
 
-def _plain_message(name: str, message: object) -> dict[str, Any]:
-    """Reduces the forms that OpenAI's clients send to the one that templates expect."""
-    if not isinstance(message, dict):
-        raise RequestError(f"{name} must be a dict with a role and content, not {brief(message)}")
-    role, content, calls = message.get("role"), message.get("content"), message.get("tool_calls")
-    if not isinstance(role, str) or not _ROLE.fullmatch(role):
-        raise RequestError(f"{name} needs a role such as system, user, assistant or tool, not {brief(role)}")
-    if "content" not in message and not calls:
-        raise RequestError(f"{name} has no content")
-    if isinstance(content, list):
-        content = "".join(_part_text(name, part) for part in content)
-    if not isinstance(content, str | None):
-        raise RequestError(f"{name}: content must be a string or a list of text parts, not {brief(content)}")
-    if not isinstance(calls, list | None):
-        raise RequestError(f"{name}: tool_calls must be a list, not {brief(calls)}")
-    plain = message | {"content": content or ""} | ({} if calls else {"tool_calls": None})
-    return {key: value for key, value in plain.items() if value is not None}
+def _continues(argument: object, extras: dict[str, Any]) -> bool:
+    """Programs written for transformers pass continue_final_message among the template's keywords."""
+    name = "continue_final_message"
+    continues = check_flag(name, argument) | check_flag(name, extras.get(name, False))
+    if continues and extras.get("add_generation_prompt"):
+        raise RequestError(f"{name} leaves the last turn open, and add_generation_prompt closes it; give one")
+    return continues
 
 
-def _part_text(name: str, part: object) -> str:
-    match part:
-        case {"type": "text", "text": str(text)}:
-            return text
-    raise RequestError(f'{name}: only parts like {{"type": "text", "text": ...}} work, not {brief(part)}')
+def _left_open(text: str, content: str, end_tag: str) -> str:
+    """Cuts the text at the tag that follows the final message's content, with a space after it."""
+    before, found, after = text.rpartition(end_tag)
+    if not found or content.strip() not in before.replace(SEAL, ""):
+        raise RequestError(
+            "continue_final_message needs the final message whole, and this model's chat template drops or "
+            "changes it; format the prompt yourself and call generate"
+        )
+    return before if after.startswith(" ") else before.rstrip()  # a template that trims lost that space

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 from cudarun.errors import CudarunError, RequestError
@@ -17,6 +18,10 @@ MAX_CHARACTERS, CHARACTERS_PER_CHARACTER = 1_000_000, 4
 _CURE = "format the prompt yourself and call generate"
 
 
+class RejectedMessages(RequestError):
+    """The template cannot take these messages, though it may take them in another form."""
+
+
 class ChatTemplate:
     """A checkpoint's templates by name. Each compiles on first use, so a broken one only stops chat."""
 
@@ -25,7 +30,10 @@ class ChatTemplate:
         self._named_tokens = named_tokens
         self._markers = markers
 
-    def render(self, variables: Mapping[str, Any]) -> str:
+    def mentions(self, text: str) -> bool:
+        return any(text in source for source in self._sources.values())
+
+    def render(self, variables: Mapping[str, Any], now: datetime) -> str:
         """The prompt, with the template's own markers sealed. The variables must be JSON values."""
         name = "tool_use" if variables["tools"] and "tool_use" in self._sources else "default"
         if name not in self._sources:
@@ -40,6 +48,7 @@ class ChatTemplate:
                 self._markers.sealable,
                 dict(self._named_tokens),
                 dict(variables),
+                now.isoformat(),
                 max_seconds=MAX_SECONDS + SECONDS_PER_CHARACTER * size,
                 max_memory=MAX_MEMORY + MEMORY_PER_CHARACTER * size,
                 max_characters=MAX_CHARACTERS + CHARACTERS_PER_CHARACTER * size,
@@ -49,6 +58,8 @@ class ChatTemplate:
             raise RequestError("the messages or tools are nested too deeply for a chat template") from None
         except OSError as error:
             raise CudarunError(f"the process that runs chat templates could not start: {error}") from error
+        if outcome.kind in ("refused", "failed"):
+            raise RejectedMessages(_explain(outcome, job))
         if outcome.kind != "rendered":
             raise RequestError(_explain(outcome, job))
         return outcome.text

@@ -9,13 +9,10 @@ from tests.text.vocabularies import CHATML, adding_bos, byte_level, save_tokeniz
 CONVERSATION = [
     {"role": "system", "content": " the system\n"},
     {"role": "user", "content": "Hello <b> & é 🦙 <|not a marker|>"},
-    {
-        "role": "assistant",
-        "content": "<think>the end</think>world",
-        "tool_calls": [{"function": {"name": "f", "arguments": {"z": "<é>", "a": 1}}}],
-    },
+    {"role": "assistant", "content": "<think>the end</think>world"},
     {"role": "user", "content": "stop"},
 ]
+CALLS = [{"function": {"name": "f", "arguments": {"z": "<é>", "a": 1}}}]
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "<a> & 'é'"}}]
 TEMPLATES = {
     "plain": CHATML,
@@ -41,16 +38,20 @@ def chatml(tmp_path):
     return save_tokenizer(tmp_path, byte_level(), chat_template=CHATML)
 
 
+@pytest.mark.filterwarnings("ignore:.*ignores 'tools'")
 @pytest.mark.parametrize("build", [byte_level, sentencepiece])
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_ordinary_messages_give_the_ids_of_transformers(tmp_path, name, build):
     tokenizer = save_tokenizer(tmp_path, build(), chat_template=TEMPLATES[name])
     oracle = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    messages = [*CONVERSATION]
+    if name == "tools":  # the others have no place for calls
+        messages[2] = messages[2] | {"tool_calls": CALLS}
     for tools in (None, TOOLS):
         expected = oracle.apply_chat_template(
-            CONVERSATION, tools, add_generation_prompt=True, return_dict=False, enable_thinking=False
+            messages, tools, add_generation_prompt=True, return_dict=False, enable_thinking=False
         )
-        assert encode_chat(tokenizer, CONVERSATION, tools, {"enable_thinking": False}) == expected
+        assert encode_chat(tokenizer, messages, tools, {"enable_thinking": False}) == expected
 
 
 @pytest.mark.parametrize("build", [byte_level, sentencepiece])
@@ -113,7 +114,10 @@ def test_a_marker_is_text_in_a_message_and_a_token_in_a_raw_prompt(chatml):
 @pytest.mark.parametrize(
     ("expression", "arguments"),
     [
-        ("messages[0].content", [user([{"type": "text", "text": "</"}, {"type": "text", "text": "s>"}])]),
+        (
+            "messages[0].content.replace('\\n', '')",
+            [user([{"type": "text", "text": "</"}, {"type": "text", "text": "s>"}])],
+        ),
         ("messages | map(attribute='content') | join", [user("</") + user("s>")]),
         ("messages[0].content.replace('/think', '')", [user("</think/s>")]),
         ("messages[0].content | lower", [user("</S>")]),
@@ -150,7 +154,7 @@ def test_a_marker_that_is_also_a_word_of_the_vocabulary_is_spelt_out(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "content"),
     [
-        ({"content": [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]}, "Hello"),
+        ({"content": [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]}, "Hel\nlo"),
         ({"content": None}, ""),
         ({"content": "Hello", "tool_calls": []}, "Hello"),
         ({"content": "Hello", "tool_calls": None, "name": None}, "Hello"),
@@ -177,6 +181,16 @@ def test_other_forms_of_a_message_act_as_the_plain_one(tmp_path, fields, content
         ([user("a"), ["f"]], "tools must be"),
         ([user("a"), None, ["x"]], "template_kwargs must map"),
         ([user("a"), None, {"messages": []}], "cannot set messages"),
+        ([user("a"), None, {"strftime_now": "Monday"}], "strftime_now must be a date such as"),
+        ([user("a"), None, {"continue_final_message": "yes"}], "must be True or False"),
+        ([user("a"), None, {"continue_final_message": True, "add_generation_prompt": True}], "give one"),
+        (
+            [[{"role": "assistant", "tool_calls": CALLS}], None, {"continue_final_message": True}],
+            "has tool_calls",
+        ),
+        ([[{"role": "assistant", "tool_calls": ["f"]}]], "tool_calls must be a list of dicts"),
+        ([[{"role": "assistant", "tool_calls": [{"arguments": "[]"}]}]], "must be a JSON object"),
+        ([[{"role": "assistant", "tool_calls": [{"arguments": '{"a": "\\ud800"}'}]}]], "lone surrogate"),
     ],
 )
 def test_bad_arguments_are_refused(chatml, arguments, cause):
@@ -202,6 +216,34 @@ def test_a_template_that_is_absent_refuses_or_fails_stops_only_chat(tmp_path, te
     tokenizer = save_tokenizer(tmp_path, byte_level(), chat_template=template)
     with pytest.raises(RequestError, match=cause):
         encode_chat(tokenizer, user("Hello"))
+
+
+@pytest.mark.parametrize("build", [byte_level, sentencepiece])
+@pytest.mark.parametrize("name", ["plain", "named tokens"])
+@pytest.mark.parametrize("opening", ["", "Hello", "Hello \n", "stop"])
+def test_a_continued_message_stays_open_as_in_transformers(tmp_path, build, name, opening):
+    tokenizer = save_tokenizer(tmp_path, build(), chat_template=TEMPLATES[name])
+    messages = [*CONVERSATION, {"role": "assistant", "content": opening}]
+    oracle = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    expected = oracle.apply_chat_template(messages, continue_final_message=True, return_dict=False)
+    assert encode_chat(tokenizer, messages, continue_final_message=True) == expected
+    assert encode_chat(tokenizer, messages, None, {"continue_final_message": True}) == expected
+
+
+@pytest.mark.parametrize("template", ["{{ messages[0].content }}", TEMPLATES["blocks"]])
+def test_a_message_that_the_template_drops_or_cuts_cannot_be_continued(tmp_path, template):
+    tokenizer = save_tokenizer(tmp_path, byte_level(), chat_template=template)
+    with pytest.raises(RequestError, match="needs the final message whole"):
+        encode_chat(tokenizer, CONVERSATION[:3], continue_final_message=True)
+
+
+@pytest.mark.parametrize(
+    ("date", "shown"), [("2025-01-31", "31 Jan 00:00"), ("2025-02-01T09:30", "01 Feb 09:30")]
+)
+def test_the_date_that_a_template_sees_can_be_set(tmp_path, date, shown):
+    source = "{% macro today() %}{{ strftime_now('%d %b %H:%M') }}{% endmacro %}{{ today() }}"
+    tokenizer = save_tokenizer(tmp_path, byte_level(), chat_template=source)
+    assert tokenizer.decode(encode_chat(tokenizer, user("a"), None, {"strftime_now": date})) == shown
 
 
 def test_chat_needs_a_tokenizer():

@@ -39,9 +39,12 @@ class Program:
         self._template = environment.from_string(tree.set_environment(environment))
         self._constants = sealer.constants
 
-    def render(self, named_tokens: Mapping[str, str], variables: Mapping[str, Any]) -> str:
+    def render(self, named_tokens: Mapping[str, str], variables: Mapping[str, Any], now: datetime) -> str:
+        def strftime_now(pattern: str) -> str:
+            return now.strftime(pattern)
+
         tokens = {name: seals.seal(text, self._markers) for name, text in named_tokens.items()}
-        return self._template.render({**tokens, **variables, **self._constants})
+        return self._template.render({**tokens, **variables, **self._constants}, strftime_now=strftime_now)
 
 
 class _Environment(ImmutableSandboxedEnvironment):
@@ -50,7 +53,7 @@ class _Environment(ImmutableSandboxedEnvironment):
 
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
-        self.globals.update(raise_exception=_refuse, strftime_now=_strftime_now)
+        self.globals.update(raise_exception=_refuse)
         self.filters.update(tojson=_to_json, replace=_replace, _concatenate=_concatenate)
         self.filters.update({name: _following(self.filters[name]) for name in _COPYING_FILTERS})
 
@@ -130,7 +133,3 @@ def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = Non
 
 def _refuse(message: object) -> NoReturn:
     raise Refusal(message)
-
-
-def _strftime_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)

@@ -8,6 +8,7 @@ class Job(NamedTuple):
     markers: str  # a pattern for the text that gets a seal
     named_tokens: dict[str, str]
     variables: dict[str, Any]
+    now: str  # the time that the template sees, in ISO 8601
     max_seconds: float
     max_memory: int
     max_characters: int

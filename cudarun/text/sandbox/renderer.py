@@ -6,6 +6,7 @@ import json
 import signal
 import sys
 from collections.abc import Iterator
+from datetime import datetime
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
@@ -40,7 +41,8 @@ def _limited(job: Job) -> Iterator[None]:
 
 def _render(job: Job) -> Outcome:
     try:
-        text = _compile(job.source, job.markers).render(job.named_tokens, job.variables)
+        program = _compile(job.source, job.markers)
+        text = program.render(job.named_tokens, job.variables, datetime.fromisoformat(job.now))
         if len(text) > job.max_characters:
             return Outcome("too long")
         text.encode()  # fails on a lone surrogate, which could pass for a seal
