@@ -4,6 +4,7 @@ Rows are written in the order of the lines, so an unfinished output is a prefix 
 """
 
 import contextlib
+import datetime
 import io
 import itertools
 import json
@@ -17,13 +18,15 @@ from tqdm import tqdm
 from cudarun.batch.fingerprints import Job, fingerprint
 from cudarun.batch.formats import SAMPLE_LINES, check_first_lines, check_signature
 from cudarun.batch.lines import Line, count_lines, read_lines
+from cudarun.batch.pins import Pins
 from cudarun.batch.resuming import check_rows
 from cudarun.errors import CudarunError, RequestError
 
-RowMaker = Callable[[Iterator[Line]], Generator[str, None, None]]  # yields the JSON of each line's row
+# Takes the lines and the format of the weights, and yields the JSON of each line's row.
+RowMaker = Callable[[Iterator[Line], str], Generator[str, None, None]]
 
 
-def run_file(source: Path | None, target: Path | None, job: Job, make_rows: RowMaker) -> None:
+def run_file(source: Path | None, target: Path | None, job: Job, pins: Pins, make_rows: RowMaker) -> None:
     """Runs the lines that have no row yet. Raises a RequestError at the end if any line was bad.
 
     A `source` of None is standard input, and a `target` of None standard output.
@@ -40,12 +43,14 @@ def run_file(source: Path | None, target: Path | None, job: Job, make_rows: RowM
         tally, digest = _Tally(), job.digest
         if target and target.is_file():
             _lock(output, target)
-            digest, length, unended = check_rows(target, lines, job, tally.add)
+            digest, pins, length, unended = check_rows(target, lines, job, pins, tally.add)
             output.truncate(length)
             _write(output, target, b"\n" * unended)
-        lines = (line._replace(fingerprint=fingerprint(digest, line.text)) for line in lines)
+        date = pins.date or datetime.date.today().isoformat()
+        lines = (line._replace(fingerprint=fingerprint(digest, line.text), date=date) for line in lines)
         if first := next(lines, None):  # a finished output needs no model
-            rows = stack.enter_context(contextlib.closing(make_rows(itertools.chain([first], lines))))
+            rows = make_rows(itertools.chain([first], lines), pins.weights)
+            stack.callback(rows.close)
             pause = 0.25 if sys.stderr.isatty() else 30  # a log gets a line now and then
             for row in tqdm(
                 rows, total=total, initial=tally.rows, unit="line", mininterval=pause, delay=pause

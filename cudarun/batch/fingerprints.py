@@ -36,16 +36,21 @@ class Job:
         self._neutral = {name: values for name, values in neutral.items() if name not in _NOT_FINGERPRINTED}
         self.digest = _digest([self._model, self._flags])
 
-    def equivalent_digests(self) -> Iterator[str]:
-        """Its own, then those of the same job with any of its defaults spelt out or left out."""
-        yield self.digest
-        fixed = {name: v for name, v in self._flags.items() if v not in self._neutral.get(name, ())}
+    def equivalent_digests(self, weights: Sequence[str | None]) -> Iterator[str]:
+        """Those of the same job with any of its defaults spelt out or left out, the likeliest first.
+
+        `weights` has the values of that flag that count as the same, where None is leaving it out.
+        """
+        flags = {name: value for name, value in self._flags.items() if name != "weights"}
+        formats = [{"weights": name} if name else {} for name in weights]
+        yield from (_digest([self._model, flags | format]) for format in formats)
+        fixed = {name: value for name, value in flags.items() if value not in self._neutral.get(name, ())}
         spellings = [
             [{}, *({name: value} for value in values)]
             for name, values in self._neutral.items()
-            if name not in fixed
+            if name not in fixed and name != "weights"
         ]
-        for spelt in itertools.product(*spellings):
+        for spelt in itertools.product(formats, *spellings):
             yield _digest([self._model, functools.reduce(operator.or_, spelt, fixed)])
 
 

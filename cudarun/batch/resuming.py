@@ -3,12 +3,13 @@
 import contextlib
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cudarun.batch.fingerprints import Job, fingerprints_of
 from cudarun.batch.lines import Line
+from cudarun.batch.pins import Pins, resume_pins
 from cudarun.errors import RequestError
 from cudarun.json_input import read_object
 
@@ -17,12 +18,13 @@ _SPARE_FRAMES = 200
 
 class Resumption(NamedTuple):
     digest: str  # of the job, as the run that began the output spelt its flags
+    pins: Pins
     length: int  # of the whole rows, in bytes
     unended: bool  # the last of them lacks its newline
 
 
 def check_rows(
-    target: Path, lines: Iterator[Line], job: Job, on_row: Callable[[dict[str, Any]], None]
+    target: Path, lines: Iterator[Line], job: Job, pins: Pins, on_row: Callable[[dict[str, Any]], None]
 ) -> Resumption:
     """Checks the rows that the output already has, and consumes the input line of each."""
 
@@ -32,7 +34,7 @@ def check_rows(
             "It is untouched; choose another output, or delete it to start over"
         )
 
-    found = Resumption(job.digest, 0, False)
+    found = Resumption(job.digest, pins, 0, False)
     with target.open("rb") as file, _deeper_recursion():
         for count, data in enumerate(file, 1):
             data = data.rstrip(b"\0")  # a power cut can leave zeros
@@ -46,12 +48,18 @@ def check_rows(
             if not (line := next(lines, None)):
                 raise refuse("is past the end of the input")
             marks = fingerprints_of(line.text)
-            digests = job.equivalent_digests() if count == 1 else [found.digest]
+            digests: Iterable[str] = [found.digest]
+            if count == 1:
+                try:
+                    pins, weights = resume_pins(row, pins)
+                except RequestError as error:
+                    raise refuse(str(error)) from None
+                digests = job.equivalent_digests(weights)
             digest = next((digest for digest in digests if mark in marks(digest)), None)
             if number != line.number or digest is None:
                 raise refuse(f"was not made from the input's line {line.number:,} with this model and flags")
             on_row(row)
-            found = Resumption(digest, found.length + len(data), not data.endswith(b"\n"))
+            found = Resumption(digest, pins, found.length + len(data), not data.endswith(b"\n"))
     return found
 
 

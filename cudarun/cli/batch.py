@@ -4,10 +4,12 @@ import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Generator, Iterator
 from pathlib import Path
+from typing import Any
 
 from cudarun.batch.files import run_file
 from cudarun.batch.fingerprints import Job
 from cudarun.batch.lines import Line
+from cudarun.batch.pins import Pins
 from cudarun.batch.rows import make_rows
 from cudarun.checks import check_integer
 from cudarun.cli.flags import (
@@ -21,6 +23,7 @@ from cudarun.errors import RequestError
 from cudarun.llm import session_of
 from cudarun.loading import check_kernel_dir, load, model_name
 from cudarun.sampling import Sampling
+from cudarun.text.chat import check_date
 
 
 def _path(text: str) -> Path | None:
@@ -32,6 +35,9 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("output", type=_path, help="JSON Lines, resumed if unfinished; - is standard output")
     parser.add_argument("--workers", type=int, metavar="N", help="run on this many GPUs, with Ray")
     parser.add_argument("--ray-address", metavar="A", help="a running Ray cluster (default: a private one)")
+    parser.add_argument(
+        "--date", metavar="YYYY-MM-DD", help="for chat templates (default: the job's first day)"
+    )
     add_load_flags(parser)
     add_sampling_flags(parser)
 
@@ -42,11 +48,16 @@ def run(arguments: Namespace) -> int:
         check_integer("--workers", arguments.workers, 1, 4096)
     elif arguments.ray_address:
         raise RequestError("--ray-address needs --workers")
-    options, settings = load_keywords(arguments), sampling_keywords(arguments)
+    if arguments.date is not None:
+        check_date("--date", arguments.date)
+    # "auto" is spelt out, as a fingerprint without --weights stands for Q8_0, the first release's default.
+    options: dict[str, Any] = {"weights": "auto"} | load_keywords(arguments)
+    settings = sampling_keywords(arguments)
     sampling = Sampling(**settings)
     model = os.fspath(model_name(options.get("model")))
 
-    def rows_of(lines: Iterator[Line]) -> Generator[str, None, None]:
+    def rows_of(lines: Iterator[Line], weights: str) -> Generator[str, None, None]:
+        options["weights"] = weights
         if arguments.workers:
             from cudarun.batch.ray_rows import rows_from_workers
 
@@ -58,5 +69,6 @@ def run(arguments: Namespace) -> int:
             with load(**options) as llm:
                 yield from make_rows(session_of(llm), sampling, lines)
 
-    run_file(arguments.input, arguments.output, Job(model, options | settings, neutral_values()), rows_of)
+    job = Job(model, options | settings, neutral_values())
+    run_file(arguments.input, arguments.output, job, Pins(options["weights"], arguments.date), rows_of)
     return 0

@@ -71,6 +71,7 @@ def test_rows_hold_what_generate_gives_in_the_order_of_the_lines(run, target):
         *llm.generate([1, 2, 3], temperature=1, seed=rows[2]["seed"], max_tokens=4),
     ]
     assert [(row["line"], row["id"]) for row in rows] == [(1, "a"), (2, 2**70), (3, None)]
+    assert rows[0].pop("job") == {"weights": session_of(llm).options.weights}
     for row, out in zip(rows, outs, strict=True):
         assert list(row) == ["line", "id", "text", "token_ids", "finish_reason", "seed", "fingerprint"]
         assert (row["text"], row["token_ids"], row["finish_reason"]) == (out.text, out.token_ids, "length")

@@ -1,0 +1,49 @@
+"""What a job's rows depend on that its flags may leave open: the format of the weights, and the date.
+
+The output's first row records both under "job", so that a resumed run goes on as the first one began.
+That key is a stored format. Release 0.1.0 did not write it, and its default format was Q8_0.
+"""
+
+from typing import Any, NamedTuple
+
+from cudarun.errors import RequestError
+from cudarun.model.formats import WEIGHT_FORMATS
+from cudarun.session import Session
+from cudarun.text.chat import reads_date
+
+_KEY = "job"
+_FIRST_RELEASE_WEIGHTS = "q8_0"
+
+
+class Pins(NamedTuple):
+    weights: str  # may be "auto" in a job that has no rows yet
+    date: str | None  # None is today
+
+
+def record_pins(session: Session, date: str) -> dict[str, Any]:
+    """The first row's extra key. It has the date only if that can matter, so that other outputs repeat."""
+    dated = {"date": date} if reads_date(session.tokenizer) else {}
+    return {_KEY: {"weights": session.options.weights, **dated}}
+
+
+def resume_pins(first_row: dict[str, Any], given: Pins) -> tuple[Pins, list[str | None]]:
+    """The pins to go on with, and each way in which the first run may have given --weights, if at all.
+
+    Raises a RequestError, whose message says what the row has that does not agree with the flags.
+    """
+    match first_row.get(_KEY):
+        case None if given.weights in ("auto", _FIRST_RELEASE_WEIGHTS):
+            return given._replace(weights=_FIRST_RELEASE_WEIGHTS), [None, _FIRST_RELEASE_WEIGHTS]
+        case None:
+            return given, [given.weights]
+        case {"weights": str(weights), "date": str(date)} if weights in WEIGHT_FORMATS:
+            recorded = Pins(weights, date)
+        case {"weights": str(weights)} if weights in WEIGHT_FORMATS:
+            recorded = Pins(weights, given.date)
+        case _:
+            raise RequestError(f"has a {_KEY!r} that this release cannot read")
+    if given.weights not in ("auto", recorded.weights):
+        raise RequestError(f"was made with --weights {recorded.weights}")
+    if given.date not in (None, recorded.date):
+        raise RequestError(f"was made with --date {recorded.date}")
+    return recorded, ["auto", recorded.weights]
