@@ -6,12 +6,13 @@ import json
 import signal
 import sys
 from collections.abc import Iterator
+from datetime import datetime
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
-from .dialect import Program, Refusal
-from .jobs import Job, Outcome
-from .seals import show_seals
+from cudarun.text.sandbox.dialect import Program, Refusal
+from cudarun.text.sandbox.jobs import Job, Outcome
+from cudarun.text.sandbox.seals import show_seals
 
 _MAX_CAUSE_CHARACTERS = 2000
 
@@ -40,7 +41,8 @@ def _limited(job: Job) -> Iterator[None]:
 
 def _render(job: Job) -> Outcome:
     try:
-        text = _compile(job.source, job.markers).render(job.named_tokens, job.variables)
+        program = _compile(job.source, job.markers)
+        text = program.render(job.named_tokens, job.variables, datetime.fromisoformat(job.now))
         if len(text) > job.max_characters:
             return Outcome("too long")
         text.encode()  # fails on a lone surrogate, which could pass for a seal
@@ -69,7 +71,3 @@ def main() -> None:
         except MemoryError:  # while describing another error
             outcome = Outcome("too large")
         print(json.dumps(outcome), flush=True)
-
-
-if __name__ == "__main__":
-    main()
