@@ -208,33 +208,35 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, kResidentBlocks)
 
   Item item = items[blockIdx.x];
   ChunkTiles chunk(cache, item);
+  KeyWords keys;
+  load_keys(keys, chunk[warp_index()]->keys, item.last() - warp_index() * kPageTokens);
+  copy_values(values, chunk, item.last());
   for (int partial = blockIdx.x; partial < count; partial += gridDim.x) {
-    const int tiles = item.tiles();
-    const bool has_tile = warp_index() < tiles;
-    const CacheTile* tile = chunk[warp_index()];
-    CacheTile* newest = chunk[tiles - 1];
-    const int last = item.last() - warp_index() * kPageTokens;  // in the warp's tile
-    KeyWords keys;
-    load_keys(keys, tile->keys, last);
-    copy_values(values, chunk, item.last());
+    const bool has_tile = warp_index() < item.tiles();
+    const KeyTile& tile = chunk[warp_index()]->keys;
+    CacheTile* newest = chunk[item.tiles() - 1];
     const Rotation rotation(parameters, angles, item.position);
-    const Item next = items[min(partial + static_cast<int>(gridDim.x), count - 1)];
+    const bool has_next = partial + gridDim.x < count;
+    const Item next = items[has_next ? partial + gridDim.x : partial];
     wait_for_previous_kernel();
 
     prepare_heads<kChunkTiles, kPaddedHead + kRowPadding>(
-        shared.queries[0], &shared.new_entry,
-        item.last() < kChunkTiles * kPageTokens ? newest : nullptr, qkv + item.row * kQkvWidth,
-        parameters, rotation, blockIdx.y, item.position, warp_index(), epsilon);
-    const ChunkTiles next_chunk(cache, next);
+        shared.queries[0], &shared.new_entry, item.last() < kHalves * 32 ? newest : nullptr,
+        qkv + item.row * kQkvWidth, parameters, rotation, blockIdx.y, item.position, warp_index(),
+        epsilon);
+    chunk = ChunkTiles(cache, next);
     __syncthreads();
 
     float4 scores[kScoreWords] = {};
     float2 maximum = {kNoMaximum, kNoMaximum};
     if (has_tile) {
-      score_tile(scores, shared, keys, tile->keys, last);
+      score_tile(scores, shared, keys, tile, item.last() - warp_index() * kPageTokens);
       maximum = tile_maximum(scores, to_exponent);
     }
     if (quad_lane() == 0) shared.maxima[warp_index()][quad_index()] = maximum;
+    // The next item's keys and values start to load as soon as there is room for them.
+    if (has_next)
+      load_keys(keys, chunk[warp_index()]->keys, next.last() - warp_index() * kPageTokens);
     __syncthreads();
 
     ChunkSoftmax softmax;
@@ -245,7 +247,7 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, kResidentBlocks)
     float2 lane_sum = {0.f, 0.f};
     if (has_tile) {
       maximum = warp_index() < kSpanTiles ? first_maximum : softmax.maximum;
-      const TileWeights weights = weigh_positions(scores, tile->keys, maximum, to_exponent);
+      const TileWeights weights = weigh_positions(scores, tile, maximum, to_exponent);
       share_weights(shared, weights);
       lane_sum = weights.lane_sum;
     }
@@ -255,8 +257,8 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, kResidentBlocks)
 
     weigh_values(shared, values, softmax, second_factor, item.last());
     __syncthreads();
+    if (has_next) copy_values(values, chunk, next.last());
     write_results({partial_outputs, partial_softmaxes, inputs}, shared.results, item.row, partial);
     item = next;
-    chunk = next_chunk;
   }
 }

@@ -4,7 +4,7 @@
 // few long rows over the GPU.
 #include "attention.cuh"
 
-constexpr int kLongBatch = kThreadColumns == 1 ? 32 : 8;
+constexpr int kLongBatch = kThreadColumns == 1 ? 64 : 8;
 
 struct __align__(kThreadColumns == 1 ? 4 : 16) Columns {
   float value[kThreadColumns];
@@ -51,6 +51,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   };
   int partial = 0;
   fold_partials<kLongBatch>(softmax, own, partial, partials, load_partial);
+  if (kLongBatch > 16) fold_partials<16>(softmax, own, partial, partials, load_partial);
   fold_partials<4>(softmax, own, partial, partials, load_partial);
   fold_partials<1>(softmax, own, partial, partials, load_partial);
   const float inverse = partials > 0 ? fast_reciprocal(softmax.sum) : 0.f;

@@ -48,7 +48,7 @@ __device__ __forceinline__ void let_next_kernel_start() {
 // (.nc), because the compiler would then move it past wait_for_previous_kernel.
 __device__ __forceinline__ int4 load_streaming(const int4* address) {
   int4 word;
-  asm volatile("ld.global.L1::no_allocate.v4.s32 {%0,%1,%2,%3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.s32 {%0,%1,%2,%3}, [%4];"
                : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
                : "l"(address));
   return word;

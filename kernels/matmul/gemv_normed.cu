@@ -1,10 +1,10 @@
-// For a step of one row: normalises the residual stream, and multiplies it by a dense matrix or by
-// the row's experts. See gemv.cuh. Every thread block works out the norm, and the routing, for
+// For a step of one row: normalises the residual stream, and multiplies it by the row's
+// experts. See gemv.cuh. Every thread block works out the norm, and the routing, for
 // itself, which is quicker than waiting for add_norm.cu or route.cu to do so. The bits are theirs.
 //   residual, norm_weights  [kWidth] f32
 //   scores                  [kExperts] from router.cu
 //   choices, gates          [kTopK], which the first thread block writes
-// A thread block owns kTiles tiles, and with experts blockIdx.y is the rank of its expert.
+// A thread block owns kTiles tiles, and blockIdx.y is the rank of its expert.
 #include "gemv.cuh"
 #include "norm.cuh"
 #include "routing.cuh"
@@ -56,21 +56,17 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
   __shared__ __align__(8) int output_rows[8];
   if (threadIdx.x < 8) output_rows[threadIdx.x] = blockIdx.y;
   const Octets norm(norm_weights);
-  if (kWaitsForRouting) wait_for_previous_kernel();
+  wait_for_previous_kernel();
   let_next_kernel_start();
-  Group group = {0, 0, 1};
   RowRouting routing;
-  if (kExperts > 0) {
-    routing.choose(scores);
-    group.expert = routing.expert_of(blockIdx.y);
-  }
+  routing.choose(scores);
+  const Group group = {routing.expert_of(blockIdx.y), 0, 1};
   const int4* first_unit = tile_weights(operands, group, blockIdx.x * kTiles);
   auto units =
       start_units<Shared::kUnits>([=](int unit) { return first_unit + unit * kUnitWords; });
-  wait_for_previous_kernel();
 
   const float inverse_rms = normalize_to_shared(Octets(residual), norm, epsilon);
-  if (kExperts > 0 && blockIdx.x == 0 && blockIdx.y == 0 && warp_index() == 0) {
+  if (blockIdx.x == 0 && blockIdx.y == 0 && warp_index() == 0) {
     const float gate = routing.gate(inverse_rms);
     if (lane_index() < kTopK) {
       choices[lane_index()] = routing.expert;

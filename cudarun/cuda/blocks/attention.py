@@ -1,13 +1,10 @@
 """Attention on a GPU."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from cudarun.cuda.blocks.base import Builder, Cost, Workload, matmul_cost
 from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.driver.launch import ceil_div
-from cudarun.cuda.launchers import one_row
 from cudarun.cuda.launchers.attention import AttentionLauncher, Partials, resident_decode_blocks
 from cudarun.cuda.launchers.attention_plan import (
     AttentionCapacity,
@@ -36,10 +33,7 @@ class Attention:
         self._residual_scale = builder.config.residual_scale
         self._qkv = builder.matrix("qkv", "q", "k", "v")
         self._out = builder.matrix("out", "out")
-        self.norm = replace(
-            builder.norm("attention_norm", self._qkv),
-            reader_takes_one_row=one_row.can_project(builder.kernels, self._qkv),
-        )
+        self.norm = builder.norm("attention_norm", self._qkv)
         self._projected = builder.rows("qkv", heads.qkv_columns)
         self._attended = builder.inputs("attended", self._out)
         rounds_alone = heads.rounds_alone(self._attended.format)
@@ -63,10 +57,7 @@ class Attention:
 
     def __call__(self, tables: Tables) -> None:
         kernels, rows, residual = self._kernels, tables.rows, self._residual.buffer
-        if self.norm.is_left_to_reader(rows):
-            one_row.project(self._residual, self.norm, self._qkv, self._projected)
-        else:
-            matmul(kernels, self._projected, self._qkv, self.norm.output, rows)
+        matmul(kernels, self._projected, self._qkv, self.norm.output, rows)
         self._attend(self._attended, self._projected, tables.work[self._planner], self._planner.partials)
         matmul(
             kernels,

@@ -11,7 +11,6 @@ from cudarun.cuda.launchers.layout import STATIC_SHARED_BYTES, WARP_LANES, Input
 _ROPE_WARPS = 4
 _SPAN_TILES = CHUNK_PAGES // 2
 _MOST_STAGES = 6  # the keys and values of three spans
-_MERGE_THREADS = 256
 _FEW_ROWS = 8  # up to here, the merge spreads each row over the GPU
 _LARGE_TILE_BYTES = 20_000  # a decode warp holds a tile's keys in registers
 _DECODE_STATIC_BYTES = 20 << 10  # of shared memory, at most
@@ -125,16 +124,16 @@ class AttentionLauncher:
         )
 
     def _merge(self, output: Inputs, work: AttentionWork, partials: Partials) -> None:
-        thread_columns = 1 if work.rows.capacity <= _FEW_ROWS else 8
+        threads, thread_columns = (128, 1) if work.rows.capacity <= _FEW_ROWS else (256, 8)
         self.kernels.launch(
             "attention_merge",
             {
                 **self.heads.constants,
                 "Inputs": struct_of(output.format),
-                "kThreads": _MERGE_THREADS,
+                "kThreads": threads,
                 "kThreadColumns": thread_columns,
             },
-            (ceil_div(self.heads.columns, _MERGE_THREADS * thread_columns), work.rows.capacity),
-            _MERGE_THREADS,
+            (ceil_div(self.heads.columns, threads * thread_columns), work.rows.capacity),
+            threads,
             *(output.buffer, partials.outputs, partials.softmaxes, work.spans, work.rows.count),
         )

@@ -9,7 +9,7 @@ from cudarun.cuda.launchers.matmul import Epilogue, count_tokens, matmul
 from cudarun.cuda.launchers.packing import round_inputs
 from cudarun.cuda.launchers.routing import Routing
 from cudarun.cuda.launchers.tilings import InputPath, SplitK, Tiling, fits, holds_whole_blocks
-from cudarun.cuda.launchers.tuning import choose_tiling, may_leave_unrounded
+from cudarun.cuda.launchers.tuning import MOST_ROUNDED_TOKENS, choose_tiling, may_leave_unrounded
 from cudarun.model.formats import InputFormat
 from cudarun.model.limits import MAX_EXPERTS_PER_TOKEN
 
@@ -24,9 +24,8 @@ class Hidden:
 
     @classmethod
     def allocate(cls, allocate: Allocate, format: InputFormat, rows: int, width: int) -> "Hidden":
-        float_rows = (
-            rows if may_leave_unrounded(format) else min(rows, MAX_EXPERTS_PER_TOKEN)
-        )  # for one_row.py
+        # A step of one row may leave any format unrounded.
+        float_rows = rows if may_leave_unrounded(format) else min(rows, MAX_EXPERTS_PER_TOKEN)
         floats = allocate(float_rows * padded(width) * 4)
         return cls(Inputs.allocate(allocate, format, rows, width), floats, width)
 
@@ -77,9 +76,9 @@ class FeedForward:
         kernels, routing, hidden, shape = self.kernels, self.routing, self.hidden.rounded, self.down.shape
         architecture, tokens = kernels.device.architecture, count_tokens(rows, routing)
         tiling = choose_tiling(shape, tokens, False, architecture)
-        # Every thread block of the down matmul would round its tokens again, so they have to be few.
         rounding = replace(tiling, input_path=InputPath.ROUNDED) if isinstance(tiling, SplitK) else None
-        can_round = rounding and (routing or tokens == 1) and fits(rounding, shape, False, architecture)
+        are_few = tokens <= (MOST_ROUNDED_TOKENS if routing else 1)
+        can_round = are_few and rounding and fits(rounding, shape, False, architecture)
         if not swiglu(kernels, self.hidden, self.gate_up, inputs, rows, routing, must_round=not can_round):
             assert rounding
             tiling, hidden = rounding, replace(hidden, buffer=self.hidden.floats)

@@ -13,10 +13,6 @@ class Norm:
 
     weights: Buffer  # float32 [padded(hidden)]
     output: Inputs
-    reader_takes_one_row: bool = False  # in a step of one row, the matmul that follows applies it
-
-    def is_left_to_reader(self, rows: Rows) -> bool:
-        return self.reader_takes_one_row and rows.capacity == 1
 
 
 @dataclass(frozen=True)
@@ -72,8 +68,6 @@ class Residual:
         self, norm: Norm, rows: Rows, *, adding: Mixture | None = None, source_rows: Buffer | None = None
     ) -> None:
         """Either adds a mixture to the stream first, or may gather the rows that `source_rows` lists."""
-        if norm.is_left_to_reader(rows) and not adding:
-            return
         outputs, gates, scale = (adding.outputs, adding.gates, adding.scale) if adding else (None, None, 0)
         self.kernels.launch(
             "add_norm",

@@ -27,6 +27,8 @@ from cudarun.model.formats import InputFormat
 from cudarun.model.formats.base import TILE_ROWS
 
 SWIGLU_TILES = 4  # with this many, a thread block can round Q8_0's blocks of 32 outputs itself
+# Every thread block of a down matmul may round its tokens again, which pays only up to this many.
+MOST_ROUNDED_TOKENS = 32
 # For experts whose first choices do not fit. The last one fits every GPU.
 _SMALLER = (Tiled(warp_tiles=2, group_size=32), Tiled(warp_tiles=1, group_size=32))
 _DENSE_TILINGS = (
@@ -111,17 +113,22 @@ def _split_k(shape: MatrixShape, *, group_size: int, tiles: int, most_warps: int
 
 
 @cache
-def choose_one_row_tiling(shape: MatrixShape, matrices: int, mixes: bool, multiprocessors: int) -> SplitK:
-    """For a row times this many matrices. A thread block takes one of them or, if it `mixes`, all.
+def choose_one_row_tiling(shape: MatrixShape, top_k: int, mixes: bool, multiprocessors: int) -> SplitK:
+    """For a row's experts. A thread block takes one of them or, if it `mixes`, all.
 
     Every block has the same work to do before it can multiply, so they should all run at once.
     """
-    total, across = shape.padded_rows // TILE_ROWS, 1 if mixes else matrices
-    fewest = min(ceil_div(total * across, multiprocessors), total)
+    total, across = shape.padded_rows // TILE_ROWS, 1 if mixes else top_k
+    # Experts load only once the routing is known. Smaller blocks then let the next kernel start sooner.
+    resident_blocks = 2 if across > 1 else 1
+    fewest = min(ceil_div(total * across, multiprocessors * resident_blocks), total)
     tiles = next(tiles for tiles in range(fewest, total + 1) if total % tiles == 0)
-    units = tiles * slices(shape.columns) * (matrices if mixes else 1)
-    warps = min(units, 12 if mixes else 16)
-    return SplitK(group_size=1, tiles=tiles, warps=warps, depth=min(ceil_div(units, warps), 2))
+    units = tiles * slices(shape.columns) * (top_k if mixes else 1)
+    warps = (
+        units if mixes and units <= _RESIDENT_WARPS[1] else min(units, _RESIDENT_WARPS[2] // resident_blocks)
+    )
+    depth = min(ceil_div(units, warps), 2)
+    return SplitK(group_size=1, tiles=tiles, warps=warps, depth=depth, resident_blocks=resident_blocks)
 
 
 def _for_few_tokens(shape: MatrixShape, tokens: int, swiglu: bool, multiprocessors: int) -> list[Tiling]:
@@ -147,12 +154,16 @@ def _for_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> list[Tiling]:
     """By how many tokens an expert has on average."""
     if tokens <= MMA_TOKENS:
         return [_split_k(shape, group_size=1, tiles=SWIGLU_TILES, most_warps=8 if swiglu else 12)]
-    if may_leave_unrounded(shape.format.inputs):  # so SwiGLU's blocks may be small, and down's should be few
-        if swiglu and tokens <= shape.experts // 2:
-            return [_split_k(shape, group_size=MMA_TOKENS, tiles=2, most_warps=8)]
-    elif tokens <= shape.experts and swiglu:
+    if may_leave_unrounded(shape.format.inputs) and tokens <= _FEW_EXPERT_TOKENS * shape.experts:
+        # SwiGLU's blocks need not round, so all can be small, and many share a multiprocessor.
+        small = _split_k(shape, group_size=MMA_TOKENS, tiles=2 if swiglu else 4, most_warps=8)
+        crowded = replace(small, depth=1, resident_blocks=4, input_path=InputPath.COPIED)
+        if tokens > shape.experts // 2 or (tokens > MOST_ROUNDED_TOKENS and not swiglu):
+            return [crowded, small]
+        return [small if swiglu else _split_k(shape, group_size=MMA_TOKENS, tiles=8, most_warps=8)]
+    if tokens <= shape.experts and swiglu:
         return [_split_k(shape, group_size=MMA_TOKENS, tiles=SWIGLU_TILES, most_warps=4, depth=4)]
-    elif tokens <= shape.experts:
+    if tokens <= shape.experts:
         return [_split_k(shape, group_size=MMA_TOKENS, tiles=4 if tokens <= 64 else 8, most_warps=8)]
     if tokens <= _FEW_EXPERT_TOKENS * shape.experts:
         plain = _split_k(shape, group_size=MMA_TOKENS, tiles=SWIGLU_TILES if swiglu else 8, most_warps=8)
