@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Number
 from typing import Any
 
@@ -9,10 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudarun.checks import brief, check_integer, unwrap
+from cudarun.engine.masks import Rules
 from cudarun.engine.request import Request
 from cudarun.errors import RequestError
 from cudarun.sampling import Sampling, with_keywords
 from cudarun.text import Tokenizer, encode_chat
+from cudarun.text.grammar import GrammarCompiler
+from cudarun.text.thinking import find_thinking
 
 Prompt = str | Sequence[int] | NDArray[np.integer[Any]]
 Prompts = Prompt | Sequence[Prompt]
@@ -73,20 +77,23 @@ class PromptReader:
                 "sequences in a call; split it"
             )
         samplings = _per_prompt(sampling, keywords, len(prompts))
-        stop_ids: dict[int, frozenset[int]] = {}  # by id(settings), so shared settings are checked once
+        # By id(settings), so that shared settings are checked once.
+        checked: dict[int, tuple[frozenset[int], Rules | None]] = {}
         requests = []
         for index, (prompt, settings) in enumerate(zip(prompts, samplings, strict=True)):
             try:
-                if id(settings) not in stop_ids:
-                    stop_ids[id(settings)] = self._check_settings(settings)
+                if id(settings) not in checked:
+                    stops = self._check_settings(settings)
+                    checked[id(settings)] = stops, self._rules(settings, stops)
                 ids = self._token_ids(encode(prompt) if encode else prompt, settings.max_tokens > 0)
             except RequestError as error:
                 raise RequestError(f"prompt {index}: {error}") from None
             max_tokens = min(settings.max_tokens, self.context - len(ids))
-            stops = stop_ids[id(settings)]
-            requests.append(
-                Request(ids, settings, count, max_tokens, stops, self.tokenizer, index, stream, scored)
-            )
+            stops, rules = checked[id(settings)]
+            request = Request(ids, settings, count, max_tokens, stops, self.tokenizer, index, stream, scored)
+            if rules:
+                request.constrain(rules, find_thinking(self.tokenizer, ids) if self.tokenizer else None)
+            requests.append(request)
         return requests
 
     def _token_ids(self, prompt: object, generates: bool) -> list[int]:
@@ -161,6 +168,34 @@ class PromptReader:
         if sampling.stop and self.tokenizer is None:
             raise RequestError("this checkpoint has no tokenizer to find stop strings; use stop_token_ids")
         return frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self.eos_ids)
+
+    def _rules(self, sampling: Sampling, stop_ids: frozenset[int]) -> Rules | None:
+        """What restricts the tokens, if anything does. A grammar is compiled here, on the caller's thread."""
+        if sampling.min_tokens > sampling.max_tokens:
+            raise RequestError(
+                f"min_tokens={sampling.min_tokens:,} exceeds max_tokens={sampling.max_tokens:,}; "
+                "raise max_tokens"
+            )
+        grammar = self._grammars.compile(sampling)
+        if not grammar and not (sampling.min_tokens and stop_ids):
+            return None
+        drawable = frozenset(token for token in stop_ids if token < self._sampled_vocab)
+        if grammar and not drawable:
+            cause = "ignore_eos leaves none" if sampling.ignore_eos else "this checkpoint names none"
+            raise RequestError(
+                f"{grammar.keyword} needs a token that ends the answer, and {cause}; give stop_token_ids"
+            )
+        if len(drawable) == self._sampled_vocab:
+            raise RequestError("every token is a stop token, so none is left to draw; list fewer")
+        return Rules(self._sampled_vocab, drawable, sampling.min_tokens, grammar)
+
+    @property
+    def _sampled_vocab(self) -> int:
+        return min(self.vocab_size, self.tokenizer.vocab_size) if self.tokenizer else self.vocab_size
+
+    @cached_property
+    def _grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self.tokenizer, self._sampled_vocab, self.eos_ids)
 
 
 def _count_characters(value: object, depth: int = 8) -> int:

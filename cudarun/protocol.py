@@ -1,6 +1,6 @@
 """All that the engine knows of a runner."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -17,12 +17,18 @@ MAX_STEPS_IN_FLIGHT = 2
 GREEDY_BELOW = 1e-5  # a lower temperature takes the best token
 LAST_SAMPLE = -1  # as a row's token: the token that its slot sampled last
 SAMPLE = -1  # as an output's target: draw a token
+MASK_WORD_BITS = 32
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 # Takes a layer's index, the residual stream after it [rows, hidden], and for a sparse layer the experts
 # and their gates [rows, top_k], best first.
 Observer = Callable[[int, Floats, Ints | None, Floats | None], None]
+
+
+def mask_words(sampled_vocab: int) -> int:
+    """The length of a mask, in which bit t % 32 of word t // 32 allows token t. It has a bit to spare."""
+    return sampled_vocab // MASK_WORD_BITS + 1
 
 
 class NoRoomError(DeviceError):
@@ -76,6 +82,7 @@ class Step:
     output_slots: Ints  # whose settings apply (top_logprobs too), and who keeps the sample
     output_targets: Ints  # a token id to score, or SAMPLE
     keep_logits: bool = False
+    masked_outputs: Sequence[int] = ()  # those that draw under a mask, which `Runner.sample` brings
 
 
 @dataclass
@@ -104,7 +111,17 @@ class Runner(Protocol):
         """
 
     def submit(self, step: Step) -> None:
-        """Starts a step without waiting for it. At most MAX_STEPS_IN_FLIGHT are uncollected."""
+        """Starts a step without waiting for it. At most MAX_STEPS_IN_FLIGHT are uncollected.
+
+        A step with masked outputs stops at its logits, and `sample` must come before the next `submit`.
+        Earlier steps may be collected in between, since the masks depend on their tokens.
+        """
+
+    def sample(self, masks: Ints) -> None:
+        """Starts the rest of the last step, with a row of `masks` for each of its masked outputs.
+
+        Each mask allows at least one token that can be drawn. Masks do not change logprobs.
+        """
 
     def collect(self) -> StepResult:
         """Waits for the oldest uncollected step."""

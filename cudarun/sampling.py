@@ -1,6 +1,7 @@
 """How a sequence picks its tokens, and when it ends."""
 
 import hashlib
+import json
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -14,6 +15,10 @@ MAX_TOP_LOGPROBS = 64
 MAX_STOP_STRINGS = 256
 MAX_STOP_CHARACTERS = 1024
 MAX_LISTED_TOKENS = 2**20  # in logit_bias, and in stop_token_ids
+MAX_GRAMMAR_CHARACTERS = 2**18  # of a schema's JSON, a regex, all the choices, or a grammar
+MAX_SCHEMA_NESTING = 64  # of arrays and objects
+MAX_CHOICES = 10_000
+GRAMMAR_KEYWORDS = ("json_schema", "regex", "choices", "grammar")
 
 _INT32_MAX = 2**31 - 1
 _SEED_BITS = 53  # a seed that cudarun picks survives any JSON parser
@@ -24,7 +29,7 @@ _LEAST_TOP_P = 1e-9  # already keeps the best token alone, and does not round to
 class Sampling:
     """The sampling keywords of `generate`, `chat` and `stream`, checked on construction.
 
-    They apply in this order: bias, penalties, temperature, top-k, top-p, min-p.
+    They apply in this order: the grammar and min_tokens, bias, penalties, temperature, top-k, top-p, min-p.
     """
 
     max_tokens: int = 128
@@ -42,6 +47,12 @@ class Sampling:
     ignore_eos: bool = False
     top_logprobs: int = 0
     skip_special_tokens: bool = True  # False writes their names into the text
+    min_tokens: int = 0  # no EOS or stop token is drawn before this many
+    # At most one of these four says what the answer must look like.
+    json_schema: Mapping[str, Any] | type | None = field(default=None, hash=False)  # kept as a dict
+    regex: str | None = None
+    choices: Sequence[str] | None = None  # kept as a tuple
+    grammar: str | None = None  # in Lark's syntax
 
     def __post_init__(self) -> None:
         checked = {
@@ -60,7 +71,15 @@ class Sampling:
             "ignore_eos": check_flag("ignore_eos", self.ignore_eos),
             "top_logprobs": check_integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
             "skip_special_tokens": check_flag("skip_special_tokens", self.skip_special_tokens),
+            "min_tokens": check_integer("min_tokens", self.min_tokens, 0, _INT32_MAX),
+            "json_schema": _check_schema(self.json_schema),
+            "regex": None if self.regex is None else _check_source("regex", self.regex),
+            "choices": _check_choices(self.choices),
+            "grammar": None if self.grammar is None else _check_source("grammar", self.grammar),
         }
+        given = [name for name in GRAMMAR_KEYWORDS if checked[name] is not None]
+        if len(given) > 1:
+            raise RequestError(f"{' and '.join(given)} cannot be combined; give only one")
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
@@ -123,3 +142,66 @@ def _check_bias(bias: object) -> dict[int, float] | None:
         token = check_integer("each key of logit_bias", int(key) if from_json else key, 0, _INT32_MAX)
         checked[token] = check_number(f"logit_bias[{token}]", bias[key], -1e9, 1e9)
     return checked or None
+
+
+def _check_source(name: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise RequestError(f"{name} must be a string, not {brief(text)}")
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise RequestError(
+            f"{name} has {len(text):,} characters; the limit is {MAX_GRAMMAR_CHARACTERS:,}, so shorten it"
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RequestError(f"{name} holds a lone surrogate, which is not a character; remove it") from None
+    return text
+
+
+def _check_choices(choices: object) -> tuple[str, ...] | None:
+    if choices is None:
+        return None
+    strings = tuple(_check_list("choices", choices, "a list of strings", MAX_CHOICES))
+    if not strings or not all(isinstance(string, str) for string in strings):
+        raise RequestError(f"choices must be a list of one or more strings, not {brief(choices)}")
+    _check_source("choices", "".join(strings))
+    return strings
+
+
+def _check_schema(schema: Any) -> dict[str, Any] | None:
+    """A copy in plain JSON values. A pydantic class is known by its method, so pydantic is not imported."""
+    if schema is None:
+        return None
+    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        try:
+            schema = schema.model_json_schema()
+        except Exception as error:
+            raise RequestError(f"json_schema: {schema.__name__} has no JSON Schema ({error})") from error
+    if not isinstance(schema, Mapping):
+        raise RequestError(f"json_schema must be a dict or a pydantic class, not {brief(schema)}")
+    _check_schema_size(schema)
+    try:
+        text = json.dumps(dict(schema), ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"json_schema must hold only JSON values: {error}") from None
+    copy: dict[str, Any] = json.loads(_check_source("json_schema", text))
+    return copy
+
+
+def _check_schema_size(schema: Mapping[str, Any]) -> None:
+    """Takes bounded work, even if the schema holds itself, or one part of it many times over."""
+    pending: list[tuple[Any, int]] = [(schema, 1)]
+    values = 0
+    while pending:
+        container, depth = pending.pop()
+        values += len(container)
+        if depth > MAX_SCHEMA_NESTING:
+            raise RequestError(
+                f"json_schema nests beyond the limit of {MAX_SCHEMA_NESTING} levels; move parts into $defs"
+            )
+        if values > MAX_GRAMMAR_CHARACTERS:
+            raise RequestError(
+                f"json_schema is over the limit of {MAX_GRAMMAR_CHARACTERS:,} characters; shorten it"
+            )
+        members = container.values() if isinstance(container, Mapping) else container
+        pending += [(member, depth + 1) for member in members if isinstance(member, Mapping | list | tuple)]

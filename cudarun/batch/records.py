@@ -12,6 +12,7 @@ from cudarun.keywords import check_keywords
 from cudarun.results import Completion
 from cudarun.sampling import KEYWORDS, Sampling
 from cudarun.session import Session
+from cudarun.text.grammar import GrammarError
 
 FIELDS = ("prompt", "messages", "tools", "template_kwargs", "continue_final_message", *KEYWORDS)
 
@@ -57,7 +58,7 @@ def run_records(
             held.popleft()
             if isinstance(request, Request):
                 tokens -= len(request.prompt)
-                if request.error and not isinstance(request.error, CheckpointError):
+                if request.error and not isinstance(request.error, CheckpointError | GrammarError):
                     raise_copy(request.error)
                 yield tag, _unnumbered(request.error) if request.error else request.completions[0]
             else:

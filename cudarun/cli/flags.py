@@ -54,6 +54,11 @@ _SAMPLING: Flags = {
     "ignore_eos": ("go on past the end-of-sequence token", _SWITCH),
     "top_logprobs": ("report this many of the best tokens at each step", _INTEGER),
     "skip_special_tokens": ("leave special tokens out of the text", {"action": BooleanOptionalAction}),
+    "min_tokens": ("draw no end-of-sequence or stop token before this many", _INTEGER),
+    "json_schema": ("answer with JSON that this schema accepts", JSON_VALUE),
+    "regex": ("answer with text that this matches in full", {"metavar": "PATTERN"}),
+    "choices": ("answer with one of these", {"action": "extend", "nargs": "+", "metavar": "TEXT"}),
+    "grammar": ("answer in this grammar, in Lark's syntax", {"metavar": "LARK"}),
 }
 
 

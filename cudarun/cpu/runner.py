@@ -18,6 +18,7 @@ from cudarun.protocol import (
     PAGE_TOKENS,
     SAMPLE,
     Floats,
+    Ints,
     Observer,
     RunnerOptions,
     SlotStart,
@@ -62,6 +63,7 @@ class CpuRunner:
         self._page_tables: defaultdict[int, dict[int, int]] = defaultdict(dict)
         self._slots: dict[int, _Slot] = {}
         self._results: deque[StepResult] = deque()
+        self._unsampled: tuple[Step, Floats] | None = None  # a step that waits for masks, and its residual
 
     def grow(self, pages: int) -> int:
         with suppress(MemoryError):
@@ -81,13 +83,24 @@ class CpuRunner:
             tokens[row] = self._slots[step.row_slots[row]].generated[-1]
         with np.errstate(all="ignore"):  # non-finite logits are reported in the result
             residual = self._model.forward(tokens, Pass(step.row_positions, self._spans(step)), self.observer)
-            self._results.append(self._outputs(step, residual))
+        if step.masked_outputs:
+            self._unsampled = step, residual
+        else:
+            self._results.append(self._outputs(step, residual, {}))
+
+    def sample(self, masks: Ints) -> None:
+        assert self._unsampled is not None
+        (step, residual), self._unsampled = self._unsampled, None
+        self._results.append(
+            self._outputs(step, residual, dict(zip(step.masked_outputs, masks, strict=True)))
+        )
 
     def collect(self) -> StepResult:
         return self._results.popleft()
 
     def reset(self) -> None:
         self._results.clear()
+        self._unsampled = None
 
     def close(self) -> None:
         self.reset()
@@ -104,7 +117,8 @@ class CpuRunner:
             spans.append(Span(slice(first, end), int(step.row_positions[first]), pages))
         return spans
 
-    def _outputs(self, step: Step, residual: Floats) -> StepResult:
+    @np.errstate(all="ignore")
+    def _outputs(self, step: Step, residual: Floats, masks: dict[int, Ints]) -> StepResult:
         rows, row_of_output = np.unique(step.output_rows, return_inverse=True)
         all_logits = self._model.logits(residual[rows])
         result = StepResult(
@@ -119,7 +133,13 @@ class CpuRunner:
                 if finite:
                     allowed, position = logits[: self._sampled_vocab], int(step.row_positions[rows[row]])
                     result.tokens[output] = sample(
-                        allowed, start.sampling, start.seed, position, start.prompt, slot.generated
+                        allowed,
+                        start.sampling,
+                        start.seed,
+                        position,
+                        start.prompt,
+                        slot.generated,
+                        masks.get(output),
                     )
                 slot.generated.append(int(result.tokens[output]))
             if finite:

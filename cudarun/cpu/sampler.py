@@ -18,9 +18,13 @@ def sample(
     position: int,
     prompt: Ints | Sequence[int] = (),
     generated: Ints | Sequence[int] = (),
+    mask: Ints | None = None,
 ) -> int:
     """Draws the token that follows the row at `position`. Pass only the logits of ids that may be drawn."""
     scores = penalize(logits, sampling, prompt, generated)
+    if mask is not None:
+        allowed = np.unpackbits(mask.view(np.uint8), count=len(scores), bitorder="little")
+        scores[allowed == 0] = -np.inf
     if sampling.temperature < GREEDY_BELOW:
         return int(scores.argmax())
     scores /= np.float32(sampling.temperature)

@@ -43,7 +43,8 @@ class Graphs:
         size = StepSize(
             min(_bucket(len(slots)), self._largest.rows), min(_bucket(outputs), self._largest.outputs)
         )
-        capacity = Capacity(*size, tuple(planner.capacity(plan, size) for planner, plan in plans.items()))
+        planned = tuple(planner.capacity(plan, size) for planner, plan in plans.items())
+        capacity = Capacity(*size, planned, masked=bool(step.masked_outputs))
         has_room = capacity in self.captured or len(self.captured) < _MOST_GRAPHS
         return capacity if only_decodes or has_room else None
 

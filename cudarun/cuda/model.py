@@ -80,7 +80,8 @@ class Model:
                 outputs,
                 scale=config.logit_scale,
             )
-            sampler(tables.requests, outputs)
+            if not tables.masked:
+                sampler(tables.requests, outputs)
 
     def costs(self, workload: Workload) -> dict[str, Cost]:
         """By stage, over all layers. The head's operations are not counted, as few rows may reach it."""

@@ -10,13 +10,14 @@ from cudarun.cuda.budget import Budget
 from cudarun.cuda.driver.device import Device
 from cudarun.cuda.driver.launch import Kernels
 from cudarun.cuda.graphs import Graphs
+from cudarun.cuda.launchers.sampler import Requests
 from cudarun.cuda.model import Model
 from cudarun.cuda.tables import Capacity, Planner, StepSize, Tables, upload_tables
 from cudarun.cuda.weights import TrackLayers
 from cudarun.errors import CheckpointError, DeviceError
 from cudarun.model.config import Weights
 from cudarun.model.limits import MAX_GPU_HIDDEN
-from cudarun.protocol import PAGE_TOKENS, NoRoomError, Observer, RunnerOptions, Step, StepResult
+from cudarun.protocol import PAGE_TOKENS, Ints, NoRoomError, Observer, RunnerOptions, Step, StepResult
 
 # The largest step that memory allows is used, since experts fill their tiles better with more rows.
 _STEP_ROWS = (16384, 8192, 4096)
@@ -64,6 +65,7 @@ class CudaRunner:
         self.model = model
         self.graphs = Graphs(largest, layer_bytes=budget.weights / len(config.layers))
         self._in_flight: deque[Callable[[], StepResult]] = deque()
+        self._unsampled: tuple[Requests, bool] | None = None  # of a step that waits for its masks
 
     def grow(self, pages: int) -> int:
         self.device.activate()
@@ -87,19 +89,35 @@ class CudaRunner:
             model.pages.assign(step.page_table)
 
         positions = step.row_positions[step.output_rows]
-        requests = model.sampler.requests(step.output_slots, positions, step.output_targets)
+        requests = model.sampler.requests(
+            step.output_slots, positions, step.output_targets, step.masked_outputs
+        )
         for_graph = None if self.observer else self.graphs.capacity(step, plans)
         capacity = for_graph or Capacity(
             rows=len(step.row_slots),
             outputs=len(requests),
             planned=tuple(planner.capacity(plan, None) for planner, plan in plans.items()),
+            masked=bool(step.masked_outputs),
         )
         self.last_tables = upload_tables(self.device, model.table_buffer, step, requests, plans, capacity)
         if for_graph:
             self.graphs.run(model, self.last_tables, for_graph)
         else:
             model.forward(self.last_tables, self.observer)
-        self._in_flight.append(model.sampler.download(requests, step.keep_logits))
+        if capacity.masked:
+            self._unsampled = requests, step.keep_logits
+        else:
+            self._in_flight.append(model.sampler.download(requests, step.keep_logits))
+
+    def sample(self, masks: Ints) -> None:
+        self.device.activate()
+        sampler, tables = self.model.sampler, self.last_tables
+        assert tables is not None
+        assert self._unsampled is not None
+        (requests, keep_logits), self._unsampled = self._unsampled, None
+        sampler.upload_masks(masks)
+        sampler(tables.requests, tables.outputs, masked=True)
+        self._in_flight.append(sampler.download(requests, keep_logits))
 
     def _make_room(self, plans: Mapping[Planner, Any]) -> None:
         for planner, plan in plans.items():
@@ -116,6 +134,7 @@ class CudaRunner:
         self.device.activate()
         self.device.synchronize()
         self._in_flight.clear()
+        self._unsampled = None
 
     def close(self) -> None:
         """Buffers and graphs are freed with their last reference."""

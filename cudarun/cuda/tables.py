@@ -46,6 +46,7 @@ class Capacity(NamedTuple):
     rows: int
     outputs: int
     planned: tuple[Hashable, ...]  # by planner
+    masked: bool  # the launches end before the sampler, which has to wait for its masks
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Tables:
     output_rows: Buffer
     requests: Buffer
     work: Mapping[Planner, Any]
+    masked: bool
 
 
 def most_table_bytes(most: StepSize, planners: Sequence[Planner]) -> int:
@@ -82,6 +84,7 @@ def upload_tables(
         output_rows=writer.put(step.output_rows, capacity.outputs),
         requests=writer.put(requests, capacity.outputs),
         work={planner: planner.write(writer, plan, own) for (planner, plan), own in planned},
+        masked=capacity.masked,
     )
     writer.upload(device)
     return tables

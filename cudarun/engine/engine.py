@@ -7,12 +7,14 @@ from math import isfinite
 import numpy as np
 
 from cudarun.engine.counters import Counters
+from cudarun.engine.masks import build_masks
 from cudarun.engine.pages import PagePool
 from cudarun.engine.plan import Scored, StepPlan
 from cudarun.engine.request import Event, Request, Sequence
 from cudarun.engine.scheduler import Scheduler
 from cudarun.errors import CheckpointError, CudarunError, DeviceError
 from cudarun.protocol import MAX_STEPS_IN_FLIGHT, NoRoomError, Runner, StepResult
+from cudarun.text.grammar import GrammarError
 
 
 class Engine:
@@ -29,6 +31,7 @@ class Engine:
         self._counters = Counters()
         self.scheduler = self._new_scheduler(capacity=0)
         self._requests: set[Request] = set()
+        self._constrained: set[Request] = set()  # while it is empty, no step looks for masks
         self._in_flight: deque[StepPlan] = deque()
         self._events: list[Event] = []
 
@@ -49,6 +52,8 @@ class Engine:
 
     def add(self, request: Request) -> None:
         self._requests.add(request)
+        if request.rules:
+            self._constrained.add(request)
         self._counters.requests += 1
         self._counters.prompt_tokens += len(request.prompt)
         try:
@@ -83,9 +88,14 @@ class Engine:
         """
         try:
             while len(self._in_flight) < MAX_STEPS_IN_FLIGHT and (plan := self.scheduler.schedule(decode)):
+                if self._constrained:
+                    plan.mask_constrained()
                 self.runner.submit(plan.step())
                 self._in_flight.append(plan)
                 self._counters.steps += 1
+                if plan.masked:
+                    self._sample_with_masks(plan)
+                    return True
             if self._in_flight:
                 self._receive(self._in_flight.popleft(), self.runner.collect())
                 return True
@@ -102,6 +112,18 @@ class Engine:
         self.failure = reason
         self._fail_all(reason)
         self.runner.close()
+
+    def _sample_with_masks(self, plan: StepPlan) -> None:
+        """Collects the tokens before a step, and builds its masks, while its forward pass runs."""
+        sequences = list(plan.masked.values())
+        rules = sequences[0].request.rules
+        assert rules is not None
+        while self._in_flight[0] is not plan:
+            self._receive(self._in_flight.popleft(), self.runner.collect())
+        self.runner.sample(build_masks([sequence.constraint for sequence in sequences], rules.vocab_size))
+        for sequence in sequences:
+            if sequence.constraint and (error := sequence.constraint.error):
+                self._fail(sequence.request, GrammarError(f"prompt {sequence.request.index}: {error}"))
 
     def _receive(self, plan: StepPlan, result: StepResult) -> None:
         for run in plan.scored:
@@ -156,17 +178,21 @@ class Engine:
             self._end(sequence)
             if not request.unfinished:
                 self._events.append((request, None))
-                self._requests.remove(request)
+                self._forget(request)
 
     def _end(self, sequence: Sequence) -> None:
-        sequence.ended = True
+        sequence.ended, sequence.constraint = True, None
         self.scheduler.remove(sequence)
         del sequence.request.unfinished[sequence.index]
 
     def _drop(self, request: Request) -> None:
         for sequence in list(request.unfinished.values()):
             self._end(sequence)
+        self._forget(request)
+
+    def _forget(self, request: Request) -> None:
         self._requests.remove(request)
+        self._constrained.discard(request)
 
     def _fail(self, request: Request, error: BaseException) -> None:
         self._drop(request)

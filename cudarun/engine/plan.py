@@ -32,6 +32,7 @@ class StepPlan:
         self.prefill_work = 0.0  # the sum of row_work
         self.owners: list[Sequence | None] = []  # of each output; None where it scores a prompt
         self.scored: list[Scored] = []
+        self.masked: dict[int, Sequence] = {}  # by output
         self._starts: list[SlotStart] = []
         self._page_copies = page_copies
         self._page_table: list[tuple[int, int, int]] = []
@@ -94,6 +95,12 @@ class StepPlan:
         self.owners.append(sequence)
         sequence.samples_left -= 1
 
+    def mask_constrained(self) -> None:
+        """Marks the outputs that must wait for a mask, once the plan is complete."""
+        for output, owner in enumerate(self.owners):
+            if owner and owner.constraint and owner.constraint.applies:
+                self.masked[output] = owner
+
     def step(self) -> Step:
         slots, positions, tokens = (np.concatenate(runs) for runs in zip(*self._row_runs, strict=True))
         return Step(
@@ -107,4 +114,5 @@ class StepPlan:
             output_slots=np.array(self._output_slots, np.int32),
             output_targets=np.array(self._output_targets, np.int32),
             keep_logits=any(run.sequence.request.logits is not None for run in self.scored),
+            masked_outputs=list(self.masked),
         )

@@ -9,10 +9,12 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
+from cudarun.engine.masks import Constraint, Rules
 from cudarun.protocol import Ints
 from cudarun.results import Completion, Delta, FinishReason, Score, SharedIds
 from cudarun.sampling import Sampling, sequence_seed
 from cudarun.text import TextStream, Tokenizer
+from cudarun.text.thinking import Thinking
 
 # A streamed request's delta, or None: the request has ended, with its results or with `error`.
 Event = tuple["Request", Delta | None]
@@ -42,9 +44,16 @@ class Request:
         self.targets: Ints = self.prompt[1:] if self.scored else self.prompt[:0]  # by position
         self.targets_submitted = 0
         self.prefilled = 0
+        self.rules: Rules | None = None
         self.salt = os.urandom(16)  # sets its pages apart when the prefix cache is off
         self.unfinished = {index: Sequence(self, index) for index in range(self.count)}
         self.finished: dict[int, Completion] = {}  # by the sequence's index, as `unfinished` is
+
+    def constrain(self, rules: Rules, thinking: Thinking | None) -> None:
+        """Restricts the tokens that its sequences draw. Only before it is submitted."""
+        self.rules = rules
+        for sequence in self.unfinished.values():
+            sequence.constraint = Constraint(rules, thinking, sequence.token_ids)
 
     def keep_logits(self, logits: NDArray[np.float32]) -> None:
         """Has the engine fill in [prompt tokens, vocabulary]. Only for a request that generates nothing."""
@@ -83,6 +92,7 @@ class Sequence:
         self.logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] | None = [] if request.sampling.top_logprobs else None
         self.finish_reason: FinishReason | None = None
+        self.constraint: Constraint | None = None
         self._pieces: list[str] = []
         self._text: TextStream | None = None
 

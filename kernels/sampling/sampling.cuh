@@ -2,6 +2,8 @@
 //   logits  [outputs, kLogitWidth] f32; kVocab of them count, and kSampledVocab can be drawn
 // A token is drawn as the best of score / temperature + Gumbel noise. The noise is a hash of the
 // seed, the position and the token, so a draw depends on nothing else.
+// A mask gives the tokens that it bars a score of minus infinity, and leaves the logits as they
+// are. Steps without masks run kernels that are compiled with kMasked off.
 #pragma once
 #include "common.cuh"
 
@@ -16,6 +18,7 @@ struct __align__(8) Adjustment {
 struct __align__(16) Request {
   Bits64 seed;
   Adjustment* adjustments;  // [kLogitWidth], or null without a bias or penalty
+  const unsigned* mask;     // bit t % 32 of word t / 32 allows token t; null allows all
   int slot;
   int position;
   int target;  // a token to score, or negative to draw one
@@ -49,8 +52,12 @@ struct Summary {
   Rank drawn;
 };
 
-// A logit after bias and penalties.
+// A logit after the mask, the bias and the penalties.
 __device__ __forceinline__ float score_of(const Request& request, float logit, int token) {
+  if (kMasked && request.mask) {
+    const unsigned word = as_global(request.mask)[token / 32];
+    if (!(word >> token % 32 & 1)) return minus_infinity();
+  }
   if (!request.adjustments) return logit;
   const Adjustment adjustment = as_global(request.adjustments)[token];
   float score = logit + adjustment.bias;

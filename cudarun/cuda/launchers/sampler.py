@@ -1,6 +1,6 @@
 """Each slot's sampling state on the device, and the launcher of the sampling kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 from cudarun.cuda.driver.device import Allocate, Buffer
 from cudarun.cuda.driver.launch import Kernels, ceil_div
 from cudarun.cuda.launchers.layout import WARP_LANES, Rows, padded
-from cudarun.protocol import GREEDY_BELOW, MAX_TOP_LOGPROBS, Ints, SlotStart, StepResult
+from cudarun.protocol import GREEDY_BELOW, MAX_TOP_LOGPROBS, Ints, SlotStart, StepResult, mask_words
 
 # The structs of sampling.cuh and sample.cu.
 _FLOAT_SETTINGS = ("top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _REQUEST = np.dtype(
-    [("seed", "u8"), ("adjustments", "u8")]
+    [("seed", "u8"), ("adjustments", "u8"), ("mask", "u8")]
     + [(name, "i4") for name in ("slot", "position", "target", "top_logprobs", "top_k")]
     + [(name, "f4") for name in ("temperature", *_FLOAT_SETTINGS)]
-    + [("padding", "i4")]
+    + [("padding", "V12")]
 )
 _ADJUSTMENT = np.dtype([("bias", "f4"), ("seen", "i4")])
 _RESULT = np.dtype([("token", "i4"), ("logprob", "f4")])
@@ -47,6 +47,8 @@ class Sampler:
         self._summaries = allocate(outputs * ceil_div(vocab, _SEGMENT_TOKENS) * _SUMMARY_BYTES)
         self._results = allocate(outputs * _RESULT.itemsize)
         self._top_results = allocate(outputs * MAX_TOP_LOGPROBS * _RESULT.itemsize)
+        self._mask_bytes = mask_words(sampled_vocab) * 4
+        self._masks = allocate(slots * self._mask_bytes)
         self._settings = np.zeros(slots, _REQUEST)
         self._adjustments: dict[int, Buffer] = {}  # by slot, from the first time that it needs them
         self.most_adjustment_bytes = slots * padded(vocab) * _ADJUSTMENT.itemsize
@@ -54,11 +56,11 @@ class Sampler:
     def start(self, start: SlotStart) -> None:
         sampling = start.sampling
         self._settings[start.slot] = (
-            *(start.seed, self._adjust(start), start.slot, 0, 0, sampling.top_logprobs),
+            *(start.seed, self._adjust(start), 0, start.slot, 0, 0, sampling.top_logprobs),
             min(sampling.top_k, self._vocab),
             sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0,
             *(getattr(sampling, name) for name in _FLOAT_SETTINGS),
-            0,
+            b"",
         )
 
     def _adjust(self, start: SlotStart) -> int:
@@ -77,15 +79,23 @@ class Sampler:
         device.upload(self._adjustments[start.slot], adjustments)
         return self._adjustments[start.slot].address
 
-    def requests(self, slots: Ints, positions: Ints, targets: Ints) -> Requests:
+    def requests(self, slots: Ints, positions: Ints, targets: Ints, masked: Sequence[int] = ()) -> Requests:
+        """The outputs in `masked` get the rows of `upload_masks`, in order."""
         requests = self._settings[slots]
         requests["position"], requests["target"] = positions, targets
+        if masked:
+            requests["mask"][masked] = self._masks.address + self._mask_bytes * np.arange(len(masked))
         return requests
 
-    def __call__(self, requests: Buffer, outputs: Rows) -> None:
+    def upload_masks(self, masks: Ints) -> None:
+        assert masks[0].nbytes == self._mask_bytes
+        self._kernels.device.upload(self._masks, masks)
+
+    def __call__(self, requests: Buffer, outputs: Rows, masked: bool = False) -> None:
+        constants = self._constants | {"kMasked": int(masked)}
         self._kernels.launch(
             "scan_logits",
-            self._constants,
+            constants,
             (ceil_div(self._vocab, _SEGMENT_TOKENS), outputs.capacity),
             _SEGMENT_TOKENS // 8,
             *(self._summaries, self.logits, requests, outputs.count),
@@ -93,7 +103,7 @@ class Sampler:
         )
         self._kernels.launch(
             "sample",
-            self._constants,
+            constants,
             (outputs.capacity, 1),
             _SAMPLE_WARPS * WARP_LANES,
             *(self._results, self._top_results, self.last_samples, self.logits, self._summaries),

@@ -1,0 +1,135 @@
+"""Compiles a schema, a regex, a list of choices or a Lark grammar for one vocabulary, with llguidance."""
+
+import functools
+import json
+import os
+import re
+import threading
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
+
+from cudarun.errors import RequestError
+from cudarun.sampling import Sampling
+from cudarun.text.schema import schema_for_llguidance
+from cudarun.text.tokenizer import Tokenizer, decode_token
+
+_CACHED_GRAMMARS = 32
+_MOST_THREADS = 8
+_ERROR_CHARACTERS = 400
+_LIMITS = LLParserLimits(verbose_errors=False)
+# Where a grammar leaves only one text, llguidance would also dictate how that is split into tokens, by
+# calling back into Python. With this option a mask holds every token whose bytes fit.
+_OPTIONS = '%llguidance {"no_forcing": true}'
+_QUOTED_SOURCE = re.compile(r"\s*(\d+ \||\^+$|<non-verbose)")
+_NAMED_IN_LARK = re.compile(r"<[^<>\s]+>")
+
+
+class GrammarError(RequestError):
+    """A grammar could not be compiled, or could not go on in the middle of a sequence."""
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """A compiled grammar. Each sequence advances a copy of `start`."""
+
+    keyword: str  # the field of Sampling that it came from
+    start: LLMatcher
+    vocabulary: "Vocabulary"
+
+
+class Vocabulary:
+    """A tokenizer as llguidance sees it, and the threads that compute its masks.
+
+    After the `size` tokens that can be drawn comes one more, which is llguidance's end of sequence. It
+    stands in for the real ones, because the tokens that end a sequence differ from request to request.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: frozenset[int]) -> None:
+        tokens, special_ids = [], [size]
+        for token in range(size):
+            piece, name = decode_token(tokenizer, token)
+            tokens.append(name.encode() if name else piece)
+            # Markers such as <think> and <tool_call> are often not flagged as special.
+            is_marker = token in tokenizer._added and _NAMED_IN_LARK.fullmatch(piece.decode(errors="replace"))
+            if tokens[-1] and (name or is_marker or token in eos_ids):
+                special_ids.append(token)
+        self.newline_ids = frozenset(i for i, piece in enumerate(tokens) if piece in (b"\n", b"\n\n"))
+        source = SimpleNamespace(
+            tokens=[*tokens, b"<end of the grammar>"],
+            special_token_ids=special_ids,
+            eos_token_id=size,
+            bos_token_id=None,
+        )
+        self.tokenizer = LLTokenizer(_Untokenizing(source))
+        self.executor = LLExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
+
+
+class _Untokenizing(TokenizerWrapper):
+    """llguidance requires a function that tokenises, which `no_forcing` leaves unused."""
+
+    def __call__(self, s: str) -> list[int]:
+        return []
+
+
+class GrammarCompiler:
+    """Any thread may compile. The vocabulary is prepared for the first grammar."""
+
+    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, eos_ids: frozenset[int]) -> None:
+        lock = threading.Lock()
+        prepare = functools.cache(Vocabulary)
+
+        @functools.lru_cache(_CACHED_GRAMMARS)
+        def compile_lark(keyword: str, lark: str) -> Grammar:
+            if tokenizer is None:
+                raise RequestError(f"this checkpoint has no tokenizer, which {keyword} needs; leave it out")
+            with lock:
+                vocabulary = prepare(tokenizer, vocab_size, eos_ids)
+            return _compile(keyword, lark, vocabulary)
+
+        self._compile_lark = compile_lark
+
+    def compile(self, sampling: Sampling) -> Grammar | None:
+        """The grammar that the settings ask for, if any."""
+        if isinstance(sampling.json_schema, dict):
+            schema = schema_for_llguidance(sampling.json_schema)
+            return self._compile_lark("json_schema", f"start: %json {schema}")
+        if sampling.regex is not None:
+            return self._compile_lark("regex", f"start: /{regex_to_lark(sampling.regex, 'dw') or '()'}/")
+        if sampling.choices is not None:
+            literals = map(_literal, sampling.choices)
+            return self._compile_lark("choices", f"start: CHOICE\nCHOICE: {' | '.join(literals)}")
+        if sampling.grammar is not None:
+            return self._compile_lark("grammar", sampling.grammar)
+        return None
+
+
+def _literal(text: str) -> str:
+    """Lark's strings are JSON's, except that they cannot hold the character DEL as it is."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _compile(keyword: str, lark: str, vocabulary: Vocabulary) -> Grammar:
+    source = LLMatcher.grammar_from_lark(f"{lark}\n{_OPTIONS}\n")
+    matcher = LLMatcher(vocabulary.tokenizer, source, log_level=0, limits=_LIMITS)
+    matcher.compute_bitmask()  # finds a grammar that allows no first token
+    if matcher.is_error():
+        raise GrammarError(
+            f"{keyword} cannot be used: {explain(matcher.get_error())}; correct or simplify it"
+        )
+    if warnings := matcher.get_grammar_warnings():
+        raise GrammarError(f"{keyword} would not be followed in full: {explain(warnings[0])}; remove that")
+    return Grammar(keyword, matcher, vocabulary)
+
+
+def explain(error: str) -> str:
+    """An error of llguidance on one short line, without the source that it quotes."""
+    if error.startswith("NoExtension"):
+        return "no text can satisfy it"
+    lines = (line.strip() for line in error.splitlines() if not _QUOTED_SOURCE.match(line))
+    text = " ".join(filter(None, lines))
+    if "coerce_one_of" in text:
+        return "oneOf is supported only where its branches clearly exclude each other, unlike anyOf"
+    half = _ERROR_CHARACTERS // 2
+    return text if len(text) <= _ERROR_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
