@@ -12,20 +12,25 @@ from cudarun.errors import UnknownKeywordError
 # What other runtimes call the same setting.
 _SYNONYMS = {
     "B": ("n", "num_return_sequences"),
+    "choices": ("choice", "guided_choice"),
     "gpu_memory_fraction": ("gpu_memory_utilization",),
+    "grammar": ("guided_grammar",),
+    "json_schema": ("schema", "guided_json", "response_format"),
     "kv_cache": ("kv_cache_dtype",),
     "max_batch": ("max_num_seqs", "max_batch_size"),
     "max_context": ("max_model_len", "n_ctx", "num_ctx", "context_length"),
     "max_tokens": ("max_new_tokens", "max_completion_tokens", "n_predict", "num_predict"),
+    "min_tokens": ("min_new_tokens",),
     "model": ("model_path", "pretrained_model_name_or_path"),
     "prefix_cache": ("enable_prefix_caching",),
+    "regex": ("guided_regex",),
     "repetition_penalty": ("repeat_penalty",),
     "sampling": ("sampling_params",),
     "stop": ("stop_sequences", "stop_strings"),
     "temperature": ("temp",),
     "template_kwargs": ("chat_template_kwargs",),
 }
-# A slip of one letter in a long name is this similar. min_tokens and max_tokens, at 0.8, are not.
+# A slip of one letter in a long name is this similar. num_tokens and max_tokens, at 0.8, are not.
 _TYPO_SIMILARITY = 0.88
 
 _Parameters = ParamSpec("_Parameters")

@@ -181,7 +181,7 @@ def test_kernel_dir_on_the_cpu_gets_a_warning(tiny, tmp_path):
         ("Sampling", "max_new_tokens", "did you mean 'max_tokens'"),
         ("Sampling", "n", "the keywords are max_tokens,"),
         ("llm.generate", "n", "did you mean 'B'"),
-        ("llm.generate", "min_tokens", "the keywords are"),
+        ("llm.generate", "num_tokens", "the keywords are"),
         ("llm.stream", "top_n", "the keywords are"),
         ("llm.chat", "chat_template_kwargs", "did you mean 'template_kwargs'"),
         ("llm.score", "top_logprob", "did you mean 'top_logprobs'"),

@@ -12,6 +12,7 @@ from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, Token
 
 from cudarun.errors import RequestError
 from cudarun.sampling import Sampling
+from cudarun.text.grammar_trial import exceeded_limit
 from cudarun.text.schema import schema_for_llguidance
 from cudarun.text.tokenizer import Tokenizer, decode_token
 
@@ -23,6 +24,7 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 # calling back into Python. With this option a mask holds every token whose bytes fit.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 _QUOTED_SOURCE = re.compile(r"\s*(\d+ \||\^+$|<non-verbose)")
+_RULE_TEMPERATURE = re.compile(r"^[ \t]*[\w?!-]+ *\[[^\[\]\n]*\btemperature *=", re.MULTILINE)
 _NAMED_IN_LARK = re.compile(r"<[^<>\s]+>")
 
 
@@ -47,18 +49,20 @@ class Vocabulary:
     """
 
     def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: frozenset[int]) -> None:
-        tokens, special_ids = [], [size]
+        self.size = size
+        self.special_names: dict[int, str] = {}  # no text of a grammar matches these tokens
+        tokens = []
         for token in range(size):
             piece, name = decode_token(tokenizer, token)
             tokens.append(name.encode() if name else piece)
             # Markers such as <think> and <tool_call> are often not flagged as special.
             is_marker = token in tokenizer._added and _NAMED_IN_LARK.fullmatch(piece.decode(errors="replace"))
             if tokens[-1] and (name or is_marker or token in eos_ids):
-                special_ids.append(token)
+                self.special_names[token] = tokens[-1].decode(errors="replace")
         self.newline_ids = frozenset(i for i, piece in enumerate(tokens) if piece in (b"\n", b"\n\n"))
         source = SimpleNamespace(
             tokens=[*tokens, b"<end of the grammar>"],
-            special_token_ids=special_ids,
+            special_token_ids=[*self.special_names, size],
             eos_token_id=size,
             bos_token_id=None,
         )
@@ -101,6 +105,8 @@ class GrammarCompiler:
             literals = map(_literal, sampling.choices)
             return self._compile_lark("choices", f"start: CHOICE\nCHOICE: {' | '.join(literals)}")
         if sampling.grammar is not None:
+            if _RULE_TEMPERATURE.search(sampling.grammar):
+                raise GrammarError("grammar: a rule's own temperature is not supported; remove it")
             return self._compile_lark("grammar", sampling.grammar)
         return None
 
@@ -112,6 +118,9 @@ def _literal(text: str) -> str:
 
 def _compile(keyword: str, lark: str, vocabulary: Vocabulary) -> Grammar:
     source = LLMatcher.grammar_from_lark(f"{lark}\n{_OPTIONS}\n")
+    # Choices are plain strings, whose cost grows only with their length.
+    if keyword != "choices" and (fault := exceeded_limit(source, vocabulary.size, vocabulary.special_names)):
+        raise GrammarError(f"{keyword} {fault}; simplify it")
     matcher = LLMatcher(vocabulary.tokenizer, source, log_level=0, limits=_LIMITS)
     matcher.compute_bitmask()  # finds a grammar that allows no first token
     if matcher.is_error():
