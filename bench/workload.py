@@ -7,6 +7,7 @@ import numpy as np
 
 from cudarun.cuda.timing import ExpertCounter
 from cudarun.llm import LLM, session_of
+from cudarun.text.thinking import find_thinking
 
 # So hot that every sequence draws a random token at each step, as the peer feeds one.
 RANDOM_TOKENS = {"temperature": 100.0}
@@ -19,6 +20,7 @@ class Work:
     batch: int
     shared_prompt: bool = False
     identical: bool = False  # every sequence has the same tokens
+    schema: dict | None = None  # for every sequence; no answer may be complete within the steps
 
     @property
     def prompt_tokens(self):
@@ -40,9 +42,13 @@ def random_prompts(llm: LLM, lengths, seed=0):
 def run(llm: LLM, work: Work, count_experts=False) -> Timing:
     """Prefills every sequence, then decodes them together. Counting experts slows two of the steps."""
     prompts = random_prompts(llm, [work.prompt] * (1 if work.shared_prompt else work.batch))
+    if work.schema and (thinking := find_thinking(llm.tokenizer, [])):
+        prompts = [[*prompt[:-1], thinking.close_id] for prompt in prompts]  # the answer begins at once
     if work.identical:
         prompts = prompts[:1] * len(prompts)
     settings = {"max_tokens": work.steps + 1, "ignore_eos": True} | ({} if work.identical else RANDOM_TOKENS)
+    if work.schema:
+        settings |= {"json_schema": work.schema, "ignore_eos": False}
     samplings = [settings | ({} if work.identical else {"seed": seed}) for seed in range(len(prompts))]
     requests = [
         session_of(llm).reader.requests([prompt], work.batch // len(prompts), None, keywords)[0]
@@ -71,4 +77,5 @@ def run(llm: LLM, work: Work, count_experts=False) -> Timing:
     for request in requests:
         if request.error:
             raise request.error
+        assert all(completion.finish_reason == "length" for completion in request.completions)
     return Timing(*seconds, counter.mean)

@@ -176,7 +176,7 @@ class PromptReader:
                 f"min_tokens={sampling.min_tokens:,} exceeds max_tokens={sampling.max_tokens:,}; "
                 "raise max_tokens"
             )
-        grammar = self._grammars.compile(sampling)
+        grammar = self.grammars.compile(sampling)
         if not grammar and not (sampling.min_tokens and stop_ids):
             return None
         drawable = frozenset(token for token in stop_ids if token < self._sampled_vocab)
@@ -194,7 +194,7 @@ class PromptReader:
         return min(self.vocab_size, self.tokenizer.vocab_size) if self.tokenizer else self.vocab_size
 
     @cached_property
-    def _grammars(self) -> GrammarCompiler:
+    def grammars(self) -> GrammarCompiler:
         return GrammarCompiler(self.tokenizer, self._sampled_vocab, self.eos_ids)
 
 

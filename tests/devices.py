@@ -12,7 +12,7 @@ from cudarun.cuda.driver.device import Architecture, Buffer
 from cudarun.cuda.launchers.heads import CHUNK_TOKENS
 from cudarun.cuda.runner import CudaRunner
 from cudarun.llm import LLM, session_of
-from cudarun.protocol import SAMPLE, RunnerOptions, SlotStart, Step
+from cudarun.protocol import SAMPLE, RunnerOptions, SlotStart, Step, mask_words
 from cudarun.session import Session
 from cudarun.text import load_tokenizer
 
@@ -70,7 +70,10 @@ class RecordingDevice:
 
 
 def record_steps(recorder, model, sizes, **options):
-    """Loads a model on a RecordingDevice, and submits a decode and a prefill step of each size."""
+    """Loads a model on a RecordingDevice, and submits a decode and a prefill step of each size.
+
+    The last is then repeated with a mask.
+    """
     with load_on(recorder, model, **options) as llm:
         runner = session_of(llm).runner
         runner.grow(1)
@@ -82,6 +85,8 @@ def record_steps(recorder, model, sizes, **options):
             for slots, positions in [prefill, decode][: 1 + (size <= session_of(llm).options.max_batch)]:
                 sampled = outputs, slots[outputs], np.full_like(outputs, SAMPLE)
                 runner.submit(Step([start], [], [(0, 0, 0)], slots, positions, zeros, *sampled))
+        runner.submit(Step([start], [], [(0, 0, 0)], slots, positions, zeros, *sampled, masked_outputs=[0]))
+        runner.sample(np.zeros((1, mask_words(session_of(llm).options.sampled_vocab)), np.int32))
 
 
 def compile_ahead(device, model, **options):

@@ -10,6 +10,7 @@ import pytest
 from cudarun.llm import session_of
 from tests.devices import load_on
 from tests.docs import ROOT
+from tests.text.vocabularies import byte_level
 from tests.tiny import save_tiny
 
 # Its first run has the better prefill, and its second the better decode.
@@ -106,3 +107,30 @@ def test_the_gaps_of_streams_are_measured_while_a_prompt_is_read(device, tmp_pat
         seconds, gap = module.read_beside_streams(llm, [7] * 400, streams=2)
     assert min(seconds, gap) > 0
     assert sum((step.row_tokens == 7).sum() == 62 for step in steps) == 400 // 62  # beside both streams
+
+
+def test_the_grammar_benchmark_fills_up_its_tokenizer_and_compares_the_rates(
+    device, tmp_path, monkeypatch, capsys
+):
+    save_tiny(tmp_path, "qwen3_moe", vocab_size=512)
+    byte_level().save(str(tmp_path / "small.json"))
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    monkeypatch.setattr("cudarun.load", lambda model, **_: load_on(device, model, random_weights=True))
+    flags = [
+        "--tokenizer",
+        tmp_path / "small.json",
+        "--shape",
+        tmp_path,
+        "-B",
+        3,
+        "--prompt",
+        2,
+        "--steps",
+        4,
+    ]
+    monkeypatch.setattr("sys.argv", ["bench", *map(str, flags)])
+    importlib.import_module("grammar_bench").main()
+    title, _, row = capsys.readouterr().out.splitlines()
+    assert "512 tokens" in title
+    assert row.split()[0] == "3"
+    assert float(row.split()[-1].removesuffix("%")) > 0

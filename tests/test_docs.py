@@ -17,7 +17,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:running on the CPU")
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("page", ["README.md", "docs/interface.md", "docs/exploring.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/interface.md", "docs/exploring.md", "docs/structured-output.md"]
+)
 def test_python_examples_run(page, device, monkeypatch, capsys):
     monkeypatch.setenv("MPLBACKEND", "Agg")
     monkeypatch.setenv("NO_COLOR", "1")

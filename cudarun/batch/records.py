@@ -31,6 +31,7 @@ def run_records(
     session: Session, sampling: Sampling, records: Iterable[tuple[Tag, Record | RequestError]]
 ) -> Iterator[tuple[Tag, Outcome]]:
     """Yields each record's tag and outcome. A bad record gives an error; a device fault is raised."""
+    session.reader.grammars.compile(sampling)  # a bad one is the job's fault, and not each record's
     inbox: SimpleQueue[list[Event]] = SimpleQueue()
     held: deque[tuple[Tag, Request | RequestError]] = deque()
     running: set[Request] = set()

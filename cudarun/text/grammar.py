@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import re
 import threading
 from dataclasses import dataclass
@@ -17,7 +16,6 @@ from cudarun.text.schema import schema_for_llguidance
 from cudarun.text.tokenizer import Tokenizer, decode_token
 
 _CACHED_GRAMMARS = 32
-_MOST_THREADS = 8
 _ERROR_CHARACTERS = 400
 _LIMITS = LLParserLimits(verbose_errors=False)
 # Where a grammar leaves only one text, llguidance would also dictate how that is split into tokens, by
@@ -67,7 +65,7 @@ class Vocabulary:
             bos_token_id=None,
         )
         self.tokenizer = LLTokenizer(_Untokenizing(source))
-        self.executor = LLExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
+        self.executor = LLExecutor()
 
 
 class _Untokenizing(TokenizerWrapper):
@@ -81,18 +79,10 @@ class GrammarCompiler:
     """Any thread may compile. The vocabulary is prepared for the first grammar."""
 
     def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, eos_ids: frozenset[int]) -> None:
-        lock = threading.Lock()
-        prepare = functools.cache(Vocabulary)
-
-        @functools.lru_cache(_CACHED_GRAMMARS)
-        def compile_lark(keyword: str, lark: str) -> Grammar:
-            if tokenizer is None:
-                raise RequestError(f"this checkpoint has no tokenizer, which {keyword} needs; leave it out")
-            with lock:
-                vocabulary = prepare(tokenizer, vocab_size, eos_ids)
-            return _compile(keyword, lark, vocabulary)
-
-        self._compile_lark = compile_lark
+        self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, eos_ids
+        self._vocabulary: Vocabulary | None = None
+        self._lock = threading.Lock()
+        self._compile_once = functools.lru_cache(_CACHED_GRAMMARS)(_compile)
 
     def compile(self, sampling: Sampling) -> Grammar | None:
         """The grammar that the settings ask for, if any."""
@@ -110,25 +100,35 @@ class GrammarCompiler:
             return self._compile_lark("grammar", sampling.grammar)
         return None
 
+    def _compile_lark(self, keyword: str, lark: str) -> Grammar:
+        if self._tokenizer is None:
+            raise RequestError(f"this checkpoint has no tokenizer, which {keyword} needs; leave it out")
+        with self._lock:
+            if self._vocabulary is None:
+                self._vocabulary = Vocabulary(self._tokenizer, self._vocab_size, self._eos_ids)
+        outcome = self._compile_once(keyword, lark, self._vocabulary)
+        if isinstance(outcome, str):
+            raise GrammarError(f"{keyword} {outcome}")
+        return outcome
+
 
 def _literal(text: str) -> str:
     """Lark's strings are JSON's, except that they cannot hold the character DEL as it is."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def _compile(keyword: str, lark: str, vocabulary: Vocabulary) -> Grammar:
+def _compile(keyword: str, lark: str, vocabulary: Vocabulary) -> Grammar | str:
+    """The grammar, or what is wrong with it. A fault is returned, so that it is cached too."""
     source = LLMatcher.grammar_from_lark(f"{lark}\n{_OPTIONS}\n")
     # Choices are plain strings, whose cost grows only with their length.
     if keyword != "choices" and (fault := exceeded_limit(source, vocabulary.size, vocabulary.special_names)):
-        raise GrammarError(f"{keyword} {fault}; simplify it")
+        return f"{fault}; simplify it"
     matcher = LLMatcher(vocabulary.tokenizer, source, log_level=0, limits=_LIMITS)
     matcher.compute_bitmask()  # finds a grammar that allows no first token
     if matcher.is_error():
-        raise GrammarError(
-            f"{keyword} cannot be used: {explain(matcher.get_error())}; correct or simplify it"
-        )
+        return f"cannot be used: {explain(matcher.get_error())}; correct or simplify it"
     if warnings := matcher.get_grammar_warnings():
-        raise GrammarError(f"{keyword} would not be followed in full: {explain(warnings[0])}; remove that")
+        return f"would not be followed in full: {explain(warnings[0])}; remove that"
     return Grammar(keyword, matcher, vocabulary)
 
 

@@ -77,6 +77,22 @@ def test_rows_hold_what_generate_gives_in_the_order_of_the_lines(run, target):
         assert (row["text"], row["token_ids"], row["finish_reason"]) == (out.text, out.token_ids, "length")
 
 
+def test_lines_have_their_own_grammars_and_one_that_fails_gets_an_error_row(run, source, target):
+    grammars = [{"choices": ["no"]}, {"regex": "("}, {"grammar": 'start: "a" /[a&&b]/'}, {"regex": "[0-9]"}]
+    write_lines(source, [{"prompt": "a"} | grammar for grammar in grammars])
+    run()
+    chosen, invalid, midway, digit = read_rows(target)
+    assert (chosen["text"], digit["text"].isdigit()) == ("no", True)
+    assert "unclosed group" in invalid["error"]
+    assert "grammar failed after 1 tokens" in midway["error"]
+
+
+def test_a_bad_grammar_in_the_flags_stops_the_job_before_any_line(run, runners, capsys):
+    assert run("--json-schema", '{"type": "text"}') == 2
+    assert "json_schema cannot be used" in capsys.readouterr().err
+    assert not runners[0].steps
+
+
 def test_equal_lines_get_their_own_seeds_unless_one_is_given(run, source, target):
     write_lines(source, [{"prompt": "a"}, {"prompt": "a"}, {"prompt": "a", "seed": 0}])
     run()

@@ -16,6 +16,7 @@ from cudarun.protocol import (
     SAMPLE,
     RunnerOptions,
     StepResult,
+    mask_words,
 )
 from cudarun.sampling import Sampling
 from cudarun.session import Session
@@ -85,6 +86,7 @@ class FakeRunner:
         self.steps, self.in_flight_at_submit = [], []
         self.pages, self.closed = [], False
         self._tables, self._slots, self._results = {}, {}, deque()
+        self._unsampled, self.calls = None, []
 
     @property
     def rows(self):
@@ -112,18 +114,35 @@ class FakeRunner:
         for slot, index, page in step.page_table:
             assert 0 <= page < len(self.pages)
             self._tables[slot][index] = page
-        self._results.append(self._outputs(step, self._forward(step)))
+        self.calls.append("submit")
+        if step.masked_outputs:
+            self._unsampled = step, self._forward(step)
+        else:
+            self._results.append(self._outputs(step, self._forward(step), {}))
+
+    def sample(self, masks):
+        self.calls.append("sample")
+        (step, row_cells), self._unsampled = self._unsampled, None
+        assert masks.shape == (len(step.masked_outputs), mask_words(EOS + 1))
+        bits = np.unpackbits(masks.view(np.uint8), axis=1, count=EOS + 1, bitorder="little")
+        allowed = {output: np.flatnonzero(row) for output, row in zip(step.masked_outputs, bits, strict=True)}
+        assert all(len(tokens) for tokens in allowed.values())
+        self._results.append(self._outputs(step, row_cells, allowed))
 
     def collect(self):
+        self.calls.append("collect")
         return self._results.popleft()
 
     def reset(self):
         self._results.clear()
+        self._unsampled = None
 
     def close(self):
         self.closed = True
 
     def _check(self, step):
+        assert self._unsampled is None
+        assert all(step.output_targets[output] == SAMPLE for output in step.masked_outputs)
         assert len(self._results) < MAX_STEPS_IN_FLIGHT
         rows = step.row_slots, step.row_positions, step.row_tokens
         outputs = step.output_rows, step.output_slots, step.output_targets
@@ -168,7 +187,7 @@ class FakeRunner:
         assert all(readers[page] == {slot} for page, slot in writers.items()), "a shared page was written"
         return found
 
-    def _outputs(self, step, row_cells):
+    def _outputs(self, step, row_cells, allowed):
         count = len(step.output_rows)
         result = StepResult(np.zeros(count, np.int32), np.full(count, np.nan, np.float32))
         result.logits = np.zeros((count, VOCAB), np.float32) if step.keep_logits else None
@@ -179,7 +198,10 @@ class FakeRunner:
             if token == SAMPLE:
                 scripted = self.reply[len(slot.generated) :]
                 drawn = _draw(cell or 0, sampling, slot.start.seed, slot.prompt, slot.generated)
-                slot.last = token = scripted[0] if scripted else drawn
+                token = scripted[0] if scripted else drawn
+                if output in allowed and token not in allowed[output]:
+                    token = int(allowed[output][drawn % len(allowed[output])])
+                slot.last = token
                 slot.generated.append(token)
             result.tokens[output] = token
             if cell is not None:

@@ -7,7 +7,7 @@ from cudarun import Sampling
 from cudarun.cpu.sampler import sample
 from cudarun.cuda.launchers.layout import padded
 from cudarun.cuda.launchers.sampler import Sampler
-from cudarun.protocol import MAX_TOP_LOGPROBS, SAMPLE, SlotStart
+from cudarun.protocol import MAX_TOP_LOGPROBS, SAMPLE, SlotStart, mask_words
 from tests.kernels.buffers import POISON, assert_close, count_rows, get, is_poison, normal, put_rows
 
 SMALL, PADDED, ODD, LARGE = (259, 259), (4100, 4001), (49155, 49152), (151936, 151669)  # all ids, drawn ids
@@ -46,26 +46,32 @@ class Batch:
         for slot, sampling, seed in zip(self.slots.tolist(), self.settings, self.seeds, strict=True):
             self.sampler.start(SlotStart(slot, sampling, seed, PROMPT, GENERATED))
 
-    def run(self, logits, position=0, targets=SAMPLE):
+    def run(self, logits, position=0, targets=SAMPLE, masks=None):
+        """`masks` are by output."""
         kernels, sampler = self.kernels, self.sampler
         for buffer in (sampler.logits, sampler.last_samples, sampler._results, sampler._top_results):
             kernels.device.upload(buffer, np.full(buffer.nbytes, POISON, np.uint8))
         padding = [(0, 0), (0, padded(self.vocab) - self.vocab)]
         kernels.device.upload(sampler.logits, np.pad(logits, padding, constant_values=np.nan))
-        requests = sampler.requests(self.slots, position + self.slots, targets)
-        sampler(put_rows(kernels, requests, self.count + 2), count_rows(kernels, self.count, self.count + 2))
+        requests = sampler.requests(self.slots, position + self.slots, targets, list(masks or {}))
+        if masks:
+            sampler.upload_masks(np.stack(list(masks.values())))
+        outputs = count_rows(kernels, self.count, self.count + 2)
+        sampler(put_rows(kernels, requests, self.count + 2), outputs, masked=bool(masks))
         result = sampler.download(requests, False)()
         kept = np.where(np.equal(targets, SAMPLE), result.tokens, -1)
         assert get(kernels, sampler.last_samples, np.int32).tolist() == [-1, *kept[::-1]]
         assert is_poison(get(kernels, sampler._results, np.uint8, self.count + 2, -1)[self.count :])
         return result
 
-    def check(self, logits, position=0):
-        result = self.run(logits, position)
+    def check(self, logits, position=0, masks=None):
+        result = self.run(logits, position, masks=masks)
         logprobs = logits - np.logaddexp.reduce(logits.astype(np.float64), 1, keepdims=True)
         for i, (sampling, token) in enumerate(zip(self.settings, result.tokens.tolist(), strict=True)):
             history = self.seeds[i], position + int(self.slots[i]), PROMPT, self.generated[i]
-            assert token == sample(logits[i, : self.sampled], sampling, *history), sampling
+            assert token == sample(logits[i, : self.sampled], sampling, *history, (masks or {}).get(i)), (
+                sampling
+            )
             self.generated[i].append(token)
             top = result.top_logprobs.get(i, {})
             assert list(top) == np.argsort(-logits[i], kind="stable")[: sampling.top_logprobs].tolist()
@@ -84,6 +90,23 @@ def test_each_row_follows_its_own_settings(kernels, sizes, count):
     logits[0, sizes[1] - 1] = 20
     batch.check(logits)
     batch.check(logits - 1000, position=40_000)
+
+
+@pytest.mark.parametrize(("sizes", "count"), [(SMALL, 12), (PADDED, 12), (LARGE, 3)], ids=str)
+@pytest.mark.parametrize("allowed_count", [1, 5, 200])
+def test_a_mask_bars_tokens_and_changes_no_logprob_and_no_neighbour(kernels, sizes, count, allowed_count):
+    rng, logits = np.random.default_rng(allowed_count), random_logits(count, sizes[0])
+    allowed = np.zeros((count, 32 * mask_words(sizes[1])), bool)
+    allowed[:, sizes[1] - 1 :] = True  # the last token, and the spare bits after it
+    for row in allowed:
+        row[rng.integers(0, sizes[1], allowed_count - 1)] = True
+    masks = dict(enumerate(np.packbits(allowed, axis=1, bitorder="little").view(np.int32)))
+    del masks[1]
+    masked = Batch(kernels, sizes, SETTINGS[:count]).check(logits, masks=masks)
+    plain = Batch(kernels, sizes, SETTINGS[:count]).run(logits)
+    assert all(allowed[output, masked.tokens[output]] for output in masks)
+    assert masked.top_logprobs == plain.top_logprobs
+    assert (masked.tokens[1], masked.logprobs[1]) == (plain.tokens[1], plain.logprobs[1])
 
 
 @pytest.mark.parametrize("spread", [0, 0.4], ids=["all equal", "a few levels"])
