@@ -78,6 +78,21 @@ def test_every_answer_that_stops_validates_against_its_random_schema(llm):
         jsonschema.validate(json.loads(out.text), schema)
 
 
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        {"exclusiveMinimum": 0, "maximum": 0.5},
+        {"minimum": -3.5, "exclusiveMaximum": -3},
+        {"allOf": [{"exclusiveMinimum": 3.0, "minimum": 1}, {"exclusiveMaximum": 3.25}]},
+    ],
+    ids=str,
+)
+def test_a_narrow_range_leaves_out_its_exclusive_bound(llm, bounds):
+    schema, (eos,) = {"type": "number"} | bounds, llm.tokenizer.eos_token_ids
+    for out in llm.generate(ANSWER, 8, json_schema=schema, logit_bias={eos: 100}, **RANDOM):
+        jsonschema.validate(json.loads(out.text), schema)
+
+
 class Cat(pydantic.BaseModel, extra="forbid"):
     kind: Literal["cat"]
     lives: int = pydantic.Field(ge=1, le=9, description="How many are left")

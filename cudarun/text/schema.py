@@ -10,10 +10,11 @@ from cudarun.errors import RequestError
 
 _HOLD_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
 _HOLD_SCHEMAS_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _ASSERTIONS = {
     *("$ref", "type", "enum", "const", "required", "minProperties", "maxProperties", "minItems", "maxItems"),
     *("minLength", "maxLength", "pattern", "format"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *(*_BOUNDS, "multipleOf"),
 }
 # These say nothing about which values are valid. Nor does a keyword that begins with "x-".
 _ANNOTATIONS = {
@@ -22,14 +23,37 @@ _ANNOTATIONS = {
 }
 _KEYWORDS = _HOLD_SCHEMAS | _HOLD_SCHEMAS_BY_NAME | _ASSERTIONS | _ANNOTATIONS
 
+_SIDES = (("exclusiveMinimum", "minimum", max), ("exclusiveMaximum", "maximum", min))
+_MARGIN = 1e-4  # the share of a narrow range that is given up beside its exclusive bound
+
 # With free whitespace, a model that wants to write something else can pad its answer until max_tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 def schema_for_llguidance(schema: Mapping[str, Any]) -> str:
     """The JSON that follows `%json` in a Lark grammar."""
-    _check_keywords(schema, "#")
-    return json.dumps({**schema, "x-guidance": _LAYOUT})
+    root = json.loads(json.dumps(schema))
+    parts = list(_walk(root, "#"))
+    for path, part in parts:
+        _check_keywords(part, path)
+    _tighten_exclusive_bounds([part for _, part in parts])
+    return json.dumps(root | {"x-guidance": _LAYOUT})
+
+
+def _walk(schema: object, path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The schema and all those inside it, each with its JSON Pointer."""
+    if not isinstance(schema, dict):
+        return
+    yield path, schema
+    for keyword, value in schema.items():
+        if keyword in _HOLD_SCHEMAS_BY_NAME and isinstance(value, dict):
+            for name, inner in value.items():
+                yield from _walk(inner, f"{path}/{keyword}/{name[:64]}")
+        elif keyword in _HOLD_SCHEMAS and isinstance(value, list):
+            for index, inner in enumerate(value):
+                yield from _walk(inner, f"{path}/{keyword}/{index}")
+        elif keyword in _HOLD_SCHEMAS:
+            yield from _walk(value, f"{path}/{keyword}")
 
 
 def _check_keywords(schema: Mapping[str, Any], path: str) -> None:
@@ -43,15 +67,24 @@ def _check_keywords(schema: Mapping[str, Any], path: str) -> None:
                 f"json_schema: the $ref {brief(value)} is outside the schema, and nothing is fetched; "
                 "copy it into $defs, and refer to '#/$defs/NAME'"
             )
-        for place, inner in _subschemas(keyword, value):
-            if isinstance(inner, Mapping):
-                _check_keywords(inner, f"{path}/{place}")
 
 
-def _subschemas(keyword: str, value: object) -> Iterator[tuple[str, object]]:
-    if keyword in _HOLD_SCHEMAS_BY_NAME and isinstance(value, Mapping):
-        yield from ((f"{keyword}/{name}", inner) for name, inner in value.items())
-    elif keyword in _HOLD_SCHEMAS and isinstance(value, list):
-        yield from ((f"{keyword}/{index}", inner) for index, inner in enumerate(value))
-    elif keyword in _HOLD_SCHEMAS:
-        yield keyword, value
+def _tighten_exclusive_bounds(parts: list[dict[str, Any]]) -> None:
+    """Works around llguidance 1.9, which allows 3 as a number above 3 and up to 3.5.
+
+    That happens when an exclusive bound is whole and the other bound has the same whole part. It then gets
+    an inclusive bound just inside it. The other bound may be in any part, since allOf and $ref join them.
+    """
+    bounds = (part.get(keyword) for part in parts for keyword in _BOUNDS)
+    # By whole part, the bound whose fraction is the smallest.
+    fractional = [bound for bound in bounds if isinstance(bound, float) and not bound.is_integer()]
+    nearest: dict[tuple[float, bool], float] = {
+        (int(bound), bound > 0): bound for bound in sorted(fractional, key=abs, reverse=True)
+    }
+    for part in parts:
+        for exclusive, inclusive, tighter in _SIDES:
+            whole = part.get(exclusive)
+            if isinstance(whole, int | float) and (other := nearest.get((whole, inclusive == "minimum"))):
+                inside = whole + (other - whole) * _MARGIN
+                if isinstance(given := part.get(inclusive, inside), int | float):
+                    part[inclusive] = tighter(given, inside)
