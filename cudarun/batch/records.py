@@ -12,6 +12,7 @@ from cudarun.keywords import check_keywords
 from cudarun.results import Completion
 from cudarun.sampling import KEYWORDS, Sampling
 from cudarun.session import Session
+from cudarun.text.grammar import GrammarError
 
 FIELDS = ("prompt", "messages", "tools", "template_kwargs", "continue_final_message", *KEYWORDS)
 
@@ -30,6 +31,7 @@ def run_records(
     session: Session, sampling: Sampling, records: Iterable[tuple[Tag, Record | RequestError]]
 ) -> Iterator[tuple[Tag, Outcome]]:
     """Yields each record's tag and outcome. A bad record gives an error; a device fault is raised."""
+    session.reader.grammars.compile(sampling)  # a bad one is the job's fault, and not each record's
     inbox: SimpleQueue[list[Event]] = SimpleQueue()
     held: deque[tuple[Tag, Request | RequestError]] = deque()
     running: set[Request] = set()
@@ -57,7 +59,7 @@ def run_records(
             held.popleft()
             if isinstance(request, Request):
                 tokens -= len(request.prompt)
-                if request.error and not isinstance(request.error, CheckpointError):
+                if request.error and not isinstance(request.error, CheckpointError | GrammarError):
                     raise_copy(request.error)
                 yield tag, _unnumbered(request.error) if request.error else request.completions[0]
             else:
