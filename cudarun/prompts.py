@@ -121,6 +121,10 @@ class PromptReader:
         refuse_ignored_tools: bool = True,
     ) -> list[int]:
         """A conversation's prompt, after bounded work if it is too long."""
+        if isinstance(messages, list) and len(messages) > self.context:
+            raise RequestError(
+                f"it has {len(messages):,} messages; this model was loaded with max_context={self.context}"
+            )
         self._check_characters(_count_characters([messages, tools, template_kwargs]))
         return encode_chat(
             self.tokenizer,

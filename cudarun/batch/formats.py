@@ -35,7 +35,7 @@ def check_first_lines(name: str, texts: Sequence[str]) -> None:
     has_objects = any(map(_is_object, texts))
     if first.startswith("[") and (first.endswith(("[", "{", ",")) or not has_objects):
         raise _refusal(name, "a JSON array", "put each item on a line of its own, as jq -c '.[]' does")
-    if has_objects or any(text.startswith("{") for text in texts):
+    if has_objects or first.startswith("{"):
         return
     if re.search("[,;\t]", first):
         raise _refusal(name, "CSV or other text", _WITH_PANDAS.format("read_csv"))

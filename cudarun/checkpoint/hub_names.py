@@ -62,6 +62,8 @@ def choose_gguf(repo: str, quantization: str, files: Iterable[str]) -> str:
     models = gguf_models(files)
     if not models:
         raise CheckpointError(f"{repo} has no GGUF files; for its safetensors, leave out ':{quantization}'")
+    if quantization in models:
+        return quantization
     at_end, anywhere = r"\.gguf$", "[-./]"
     for after in (at_end, anywhere):
         pattern = re.compile(rf"(?:^|[-._/]){re.escape(quantization)}{after}", re.IGNORECASE)

@@ -58,6 +58,8 @@ class ChatTemplate:
             raise RequestError("the messages or tools are nested too deeply for a chat template") from None
         except OSError as error:
             raise CudarunError(f"the process that runs chat templates could not start: {error}") from error
+        if outcome.kind == "died":  # which is no fault of the messages
+            raise CudarunError(f"the process that runs chat templates ended with {outcome.text}")
         if outcome.kind in ("refused", "failed"):
             raise RejectedMessages(_explain(outcome, job))
         if outcome.kind != "rendered":

@@ -313,6 +313,7 @@ def test_a_killed_run_resumes_with_every_row_once(model, source, target):
         (json.dumps(RECORDS[0], indent=2).encode(), "JSON spread over several lines"),
         (b'id,prompt\r\n1,"Hi, you"\r\n', "CSV"),
         (b"prompt\nHi\n", "plain text or CSV"),
+        (b'id,prompt\n1,"write code:\n{\n}"\n', "CSV"),
         (b"PAR1\x15\x04\n{}\nPAR1", "a Parquet file"),
         (gzip.compress(b'{"prompt": "a"}', mtime=0), "compressed with gzip"),
     ],

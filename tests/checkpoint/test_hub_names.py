@@ -56,6 +56,7 @@ def test_a_link_must_agree_with_the_revision():
     [
         ("F16", "m.f16.gguf"),
         ("Q6_K", "m-Q6_K.gguf"),
+        ("m-Q6_K.gguf", "m-Q6_K.gguf"),
         ("iq4_xs", "m-IQ4_XS-imat.gguf"),
         ("Q8_0", "Q8_0/m-Q8_0-00001-of-00002.gguf"),
     ],

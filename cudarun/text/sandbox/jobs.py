@@ -15,5 +15,5 @@ class Job(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    kind: Literal["rendered", "refused", "broken", "failed", "too slow", "too large", "too long"]
+    kind: Literal["rendered", "refused", "broken", "failed", "too slow", "too large", "too long", "died"]
     text: str = ""  # the prompt, or the cause of a failure

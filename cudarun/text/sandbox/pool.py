@@ -18,7 +18,7 @@ MAX_PROCESSES = 4  # more than one, so that a slow job does not hold up the othe
 class _Process:
     def __init__(self) -> None:
         self._child = subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("start.py")],
+            [sys.executable or "", "-P", Path(__file__).with_name("start.py")],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path)))},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -43,7 +43,7 @@ class _Process:
         status = self._child.wait()
         if sys.platform != "win32" and status == -signal.SIGPROF:
             return Outcome("too slow")
-        return Outcome("failed", f"the Python process that ran it ended with status {status}")
+        return Outcome("died", f"status {status}")
 
     def close(self) -> None:
         with contextlib.suppress(BrokenPipeError), self._child:

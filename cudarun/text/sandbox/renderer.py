@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import json
+import mmap
 import signal
 import sys
 from collections.abc import Iterator
 from datetime import datetime
+from pathlib import Path
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
@@ -19,6 +21,12 @@ _MAX_CAUSE_CHARACTERS = 2000
 _compile = functools.lru_cache(maxsize=16)(Program)
 
 
+@functools.cache
+def _bytes_at_start() -> int:
+    """The address space before the first job, which the site's start-up hooks may have made large."""
+    return int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
+
+
 @contextlib.contextmanager
 def _limited(job: Job) -> Iterator[None]:
     """Past the memory limit, allocations fail. Past the time limit, SIGPROF ends the process."""
@@ -29,7 +37,7 @@ def _limited(job: Job) -> Iterator[None]:
 
     before = resource.getrlimit(resource.RLIMIT_AS)
     with contextlib.suppress(ValueError, OSError):  # a lower limit is in force, or the system has none
-        resource.setrlimit(resource.RLIMIT_AS, (job.max_memory, before[1]))
+        resource.setrlimit(resource.RLIMIT_AS, (_bytes_at_start() + job.max_memory, before[1]))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_PROF, job.max_seconds)
     try:
