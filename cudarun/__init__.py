@@ -6,6 +6,7 @@ from cudarun.llm import LLM
 from cudarun.loading import generate, load
 from cudarun.results import Completion, Delta, Score
 from cudarun.sampling import Sampling
+from cudarun.text.reply_parser import ToolCall
 
 __all__ = [
     "LLM",
@@ -17,6 +18,7 @@ __all__ = [
     "RequestError",
     "Sampling",
     "Score",
+    "ToolCall",
     "generate",
     "load",
     "ops",

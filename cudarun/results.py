@@ -1,10 +1,11 @@
 """What a model returns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, cast
 
 from cudarun.display.tokens import shaded_html, shaded_text
+from cudarun.text.reply_parser import ToolCall
 
 FinishReason = Literal["stop", "length"]
 
@@ -39,9 +40,17 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None  # one {token id: logprob} per token, the best first
     finish_reason: FinishReason
     seed: int  # with B=1, reproduces this sequence
+    # The parts of a reply to `chat`. Any other text is all content.
+    content: str = field(default="", repr=False)
+    reasoning: str | None = field(default=None, repr=False)
+    tool_calls: list[ToolCall] = field(default_factory=list, repr=False)
 
     # Each token's bytes, for display. It has no annotation, so that it is not a field.
     _decoded_tokens = cast(Sequence[bytes], ())
+
+    def __post_init__(self) -> None:
+        if not (self.content or self.reasoning is not None or self.tool_calls):
+            self.content = self.text
 
     def show(self) -> None:
         """Prints the tokens, the less likely ones on a darker shade."""

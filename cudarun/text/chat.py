@@ -10,7 +10,7 @@ from typing import Any
 from cudarun.checks import brief, check_flag
 from cudarun.errors import RequestError
 from cudarun.text.earlier_calls import render_with_calls, renders_the_same
-from cudarun.text.messages import as_json, plain_messages
+from cudarun.text.messages import as_json, plain_messages, plain_tools
 from cudarun.text.sandbox.seals import SEAL
 from cudarun.text.tokenizer import Tokenizer
 
@@ -36,7 +36,7 @@ def encode_chat(
     """
     if tokenizer is None:
         raise RequestError("this model has no tokenizer, so it cannot chat; pass token ids to generate")
-    conversation, schemas, extras = plain_messages(messages), _tools(tools), _extras(template_kwargs)
+    conversation, schemas, extras = plain_messages(messages), plain_tools(tools), _extras(template_kwargs)
     now = check_date(DATE_KEY, extras.pop(DATE_KEY)) if DATE_KEY in extras else datetime.now()
     continues = _continues(continue_final_message, extras)
     template = tokenizer._template
@@ -75,13 +75,6 @@ def check_date(name: str, value: object) -> datetime:
     raise RequestError(
         f"{name} must be a date such as '2025-01-31' or '2025-01-31T09:30', not {brief(value)}"
     )
-
-
-def _tools(tools: object) -> list[dict[str, Any]] | None:
-    copy = as_json("tools", tools)
-    if copy is not None and not (isinstance(copy, list) and all(isinstance(tool, dict) for tool in copy)):
-        raise RequestError(f"tools must be a list of JSON schemas, not {brief(copy)}")
-    return copy or None
 
 
 def _extras(template_kwargs: object) -> dict[str, Any]:

@@ -24,6 +24,13 @@ def plain_messages(messages: object) -> list[Message]:
     return [_plain_message(f"message {index}", message) for index, message in enumerate(copy)]
 
 
+def plain_tools(tools: object) -> list[dict[str, Any]] | None:
+    copy = as_json("tools", tools)
+    if copy is not None and not (isinstance(copy, list) and all(isinstance(tool, dict) for tool in copy)):
+        raise RequestError(f"tools must be a list of JSON schemas, not {brief(copy)}")
+    return copy or None
+
+
 def as_json(name: str, value: object) -> Any:
     """A copy in plain types, so that a template can reach no object of the caller's."""
 

@@ -103,6 +103,12 @@ def decode_token(tokenizer: Tokenizer, token_id: int) -> tuple[bytes, str | None
     return tokenizer._piece(token_id), tokenizer._markers.texts.get(token_id)
 
 
+def added_token_id(tokenizer: Tokenizer, name: str) -> int | None:
+    """The id of a marker such as <tool_call>, special or not, if it was added to the vocabulary whole."""
+    token_id: int | None = tokenizer._backend.token_to_id(name)
+    return token_id if token_id in tokenizer._added else None
+
+
 def check_unicode(name: str, text: str) -> None:
     """Refuses half of a surrogate pair, which Python and JSON allow in a string and UTF-8 does not."""
     try:

@@ -1,0 +1,92 @@
+"""The tools that a request offers, and which calls it allows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cudarun.checks import brief, check_flag
+from cudarun.errors import RequestError
+from cudarun.text.calls.syntaxes import CallSyntax, syntax_of
+from cudarun.text.messages import function_of, plain_tools
+from cudarun.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    parameters: Any  # a JSON schema, or None
+    strict: bool
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """What a reply may call, and in which syntax."""
+
+    syntax: CallSyntax
+    tools: Mapping[str, Tool]  # by name
+    required: bool
+    parallel: bool
+
+    @property
+    def needs_grammar(self) -> bool:
+        return self.required or not self.parallel or any(tool.strict for tool in self.tools.values())
+
+
+def read_tool_use(
+    tokenizer: Tokenizer | None, tools: object, tool_choice: object, parallel_tool_calls: object
+) -> ToolUse | None:
+    """None if the reply's calls are not to be read: there are no tools, or the model's syntax is unknown."""
+    parallel = check_flag("parallel_tool_calls", parallel_tool_calls)
+    if tool_choice == "none" or tokenizer is None:
+        return None
+    offered = _by_name(plain_tools(tools) or [])
+    required = tool_choice != "auto"
+    if required and tool_choice != "required":
+        name = _chosen_name(tool_choice)
+        if name not in offered:
+            raise RequestError(
+                f"tool_choice is {brief(name)}, which is not 'auto', 'none', 'required' or the name of one "
+                f"of the tools, {brief(list(offered))}"
+            )
+        offered, parallel = {name: offered[name]}, False
+    if not offered:
+        if required:
+            raise RequestError("tool_choice='required' needs tools, each with a name; give at least one")
+        return None
+    if syntax := syntax_of(tokenizer):
+        return ToolUse(syntax, offered, required, parallel)
+    demands = {
+        "tool_choice": required,
+        "parallel_tool_calls": not parallel,
+        "a tool's 'strict'": any(tool.strict for tool in offered.values()),
+    }
+    for name, demanded in demands.items():
+        if demanded:
+            raise RequestError(
+                f"{name} cannot be enforced, because this model's chat template writes tool calls in no "
+                "syntax that cudarun knows; leave it out, and read the calls from the text"
+            )
+    return None
+
+
+def _by_name(schemas: list[dict[str, Any]]) -> dict[str, Tool]:
+    """Entries without a name go to the template like the others, but no call can name them."""
+    tools: dict[str, Tool] = {}
+    for function in map(function_of, schemas):
+        name, strict = function.get("name"), function.get("strict")
+        if isinstance(name, str) and name:
+            strict = strict is not None and check_flag(f"'strict' of the tool {brief(name)}", strict)
+            tool = Tool(name, function.get("parameters"), strict)
+            if tools.setdefault(name, tool) != tool:
+                raise RequestError(f"two different tools are named {brief(name)}; rename one")
+    return tools
+
+
+def _chosen_name(tool_choice: object) -> str:
+    match tool_choice:
+        case str(name) | {"type": "function", "function": {"name": str(name)}}:
+            return name
+    raise RequestError(
+        "tool_choice must be 'auto', 'none', 'required', a tool's name, or "
+        f"{{'type': 'function', 'function': {{'name': ...}}}}, not {brief(tool_choice)}"
+    )

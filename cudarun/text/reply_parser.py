@@ -1,0 +1,257 @@
+"""Splits a reply into reasoning, content and tool calls, as its tokens arrive.
+
+Reasoning and content pass through at once. A call is held until it is whole, so that one that turns out to
+be cut off or malformed can still be given as content. The work is linear in the length of the reply.
+"""
+
+import hashlib
+import re
+import string
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from cudarun.text.calls.bodies import Function, ends_inside_value, read_body
+from cudarun.text.calls.tools import ToolUse
+from cudarun.text.marked_text import MarkedText, Signs
+from cudarun.text.stream import TextStream
+from cudarun.text.tokenizer import Tokenizer
+
+# Mistral's templates take only ids of nine letters and digits.
+_ID_LETTERS, _ID_LENGTH = string.ascii_letters + string.digits, 9
+_TOKENS_PER_SLICE = 128
+
+
+@dataclass
+class ToolCall:
+    """A model's request to run one of the tools."""
+
+    id: str  # the same prompt and reply give the same id
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass
+class Parts:
+    """A reply, or what it has gained. Its reasoning comes before the rest."""
+
+    reasoning: str = ""
+    content: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Parts"]) -> "Parts":
+        return cls(
+            "".join(piece.reasoning for piece in pieces),
+            "".join(piece.content for piece in pieces),
+            [call for piece in pieces for call in piece.calls],
+        )
+
+
+@dataclass(frozen=True)
+class Thought:
+    """The markers around a model's reasoning."""
+
+    opener: str
+    closer: str
+    is_open: bool  # the prompt ends within it
+
+
+class _Search:
+    """Finds the first of some markers in text that arrives in pieces."""
+
+    def __init__(self, markers: Iterable[str]) -> None:
+        self.markers = tuple(markers)
+        self._pattern = re.compile("|".join(map(re.escape, self.markers)) or "(?!)")
+        beginnings = [re.escape(marker[:end]) for marker in self.markers for end in range(1, len(marker))]
+        self._beginning = re.compile(rf"(?:{'|'.join(beginnings) or '(?!)'})\Z")
+        self._longest = max(map(len, self.markers), default=0)
+
+    def split(self, text: str, last: bool) -> tuple[str, str, str]:
+        """The text before the marker, the marker and the rest. With no marker, the rest may begin one."""
+        if found := self._pattern.search(text):
+            return text[: found.start()], found[0], text[found.end() :]
+        partial = None if last else self._beginning.search(text, max(0, len(text) - self._longest))
+        return (text[: partial.start()], "", partial[0]) if partial else (text, "", "")
+
+
+class ReplyFormat:
+    """What to look for in the replies to one prompt."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        skip_special_tokens: bool,
+        thought: Thought | None,
+        use: ToolUse | None,
+    ) -> None:
+        self.thought, self.use = thought, use
+        self.new_decoder = lambda: TextStream(tokenizer, prompt_ids, (), skip_special_tokens)
+        self.prompt_digest = hashlib.blake2b(array("q", prompt_ids) if use else b"").digest()
+        thought_markers = (thought.opener, thought.closer) if thought else ()
+        self.signs = signs = Signs(tokenizer, thought_markers + (use.syntax.markers if use else ()))
+        openers = [signs[name] for name in (use.syntax.opener, *use.syntax.other_openers)] if use else []
+        self.thought_end = _Search([signs[thought.closer]] if thought else [])
+        self.call_start = _Search(openers)
+        self.call_end = _Search([signs[use.syntax.closer]] if use and use.syntax.closer else openers)
+
+    def parse(self, token_ids: list[int], text: str, cut_off: bool) -> Iterator[Parts]:
+        """A finished reply, in pieces that are each quick to make."""
+        parser = ReplyParser(self)
+        yield parser.push([], text)
+        for start in range(0, len(token_ids), _TOKENS_PER_SLICE):
+            yield parser.push(token_ids[start : start + _TOKENS_PER_SLICE], "")
+        yield parser.push([], "", last=True, cut_off=cut_off)
+
+
+class _Trimmed:
+    """Passes text on, but holds whitespace back until it is clear that no marker follows it."""
+
+    def __init__(self) -> None:
+        self.skips_space = False  # up to the next other character
+        self._space: list[str] = []
+
+    def add(self, text: str) -> str:
+        if self.skips_space:
+            text = text.lstrip()
+            self.skips_space = not text
+        kept = text.rstrip()
+        released = self.take_space() + kept if kept else ""
+        self._space.append(text[len(kept) :])
+        return released
+
+    def take_space(self) -> str:
+        space, self._space = "".join(self._space), []
+        return space
+
+    def follow_marker(self, is_empty: bool) -> None:
+        """Whitespace around a marker is kept only as far as it separates two stretches of text."""
+        if is_empty:
+            self._space = []
+        self.skips_space = is_empty or any(self._space)
+
+
+class ReplyParser:
+    """Reads one sequence. Each state is a method, which takes text and returns what it has not used."""
+
+    def __init__(self, form: ReplyFormat) -> None:
+        self.call_count = 0
+        self._form = form
+        self._marked = MarkedText(form.signs, form.new_decoder())
+        self._state: Callable[[str], str] = self._at_start
+        self._unused = ""
+        self._last = False
+        self._parts = Parts()
+        self._reasoning, self._content = _Trimmed(), _Trimmed()
+        self._reasoning.skips_space = True
+        self._has_content = False
+        self._ends_with_call = False
+        self._may_think = form.thought is not None
+        self._id_hash = hashlib.blake2b(form.prompt_digest)
+        self._open_call("")
+        if form.thought and form.thought.is_open:
+            self._state = self._in_thought
+
+    def push(self, token_ids: Iterable[int], text: str, last: bool = False, cut_off: bool = False) -> Parts:
+        """Takes new tokens and their text. `cut_off` says that the reply has run out of tokens."""
+        self._parts, self._last = Parts(), last
+        unused = self._unused + self._marked.push(token_ids, text, last)
+        while unused:
+            state, length = self._state, len(unused)
+            unused = state(unused)
+            if (self._state, len(unused)) == (state, length):
+                break
+        self._unused = unused
+        if last:
+            if self._state == self._in_call:
+                self._close_call("", cut_off)
+            if not self._ends_with_call:
+                self._parts.content += self._content.take_space()
+        return self._parts
+
+    def _at_start(self, text: str) -> str:
+        """Only the first thing in a reply can open a thought, and only the first after it a bare call."""
+        form, rest = self._form, text.lstrip()
+        self._add_content(text[: len(text) - len(rest)])
+        if form.thought and self._may_think:
+            opener = form.signs[form.thought.opener]
+            if rest.startswith(opener):
+                self._state = self._in_thought
+                return rest.removeprefix(opener)
+            if opener.startswith(rest) and not self._last:
+                return rest
+        if form.use and form.use.syntax.bare and rest.startswith("{"):
+            self._state = self._in_call
+        elif rest:
+            self._state = self._in_content
+        return rest
+
+    def _in_thought(self, text: str) -> str:
+        before, closer, rest = self._form.thought_end.split(text, self._last)
+        self._parts.reasoning += self._reasoning.add(self._form.signs.spell_out(before))
+        if closer:
+            self._content.follow_marker(is_empty=True)
+            self._state, self._may_think = self._at_start, False
+        return rest
+
+    def _in_content(self, text: str) -> str:
+        before, opener, rest = self._form.call_start.split(text, self._last)
+        self._add_content(before)
+        if opener:
+            self._open_call(opener)
+            self._state = self._in_call
+        return rest
+
+    def _in_call(self, text: str) -> str:
+        use = self._form.use
+        assert use
+        before, marker, rest = self._form.call_end.split(text, self._last)
+        self._stretch.append(before)
+        if marker:
+            stretch, self._stretch = "".join(self._stretch), []
+            self._body.append(stretch)
+            self._inside_value = ends_inside_value(use.syntax, stretch, self._inside_value)
+            if self._inside_value:
+                self._body.append(marker)
+            elif use.syntax.closer:
+                self._close_call(marker)
+                self._state = self._in_content
+            else:
+                self._close_call("")
+                self._open_call(marker)
+        return rest
+
+    def _open_call(self, opener: str) -> None:
+        self._opener = opener
+        self._body: list[str] = []
+        self._stretch: list[str] = []  # the rest of the body, since the last marker in it
+        self._inside_value = False  # at the end of `_body`
+
+    def _close_call(self, closer: str, cut_off: bool = False) -> None:
+        """A model that stops by itself may leave the closer out, as may a stop string."""
+        use = self._form.use
+        assert use
+        body = self._form.signs.spell_out("".join(self._body + self._stretch))
+        functions, rest = read_body(use, body)
+        text_may_follow = bool(self._opener) and not use.syntax.closer
+        if not functions or (cut_off and use.syntax.closer) or (rest.strip() and not text_may_follow):
+            self._add_content(self._opener + body + closer)
+            return
+        self._id_hash.update(body.encode())
+        self._parts.calls += map(self._with_id, functions)
+        self._content.follow_marker(is_empty=not self._has_content)
+        self._ends_with_call = True
+        self._add_content(rest)
+
+    def _with_id(self, function: Function) -> ToolCall:
+        self.call_count += 1
+        self._id_hash.update(b"\0")
+        letters = (_ID_LETTERS[byte % len(_ID_LETTERS)] for byte in self._id_hash.digest()[:_ID_LENGTH])
+        return ToolCall("".join(letters), function.name, function.arguments)
+
+    def _add_content(self, marked: str) -> None:
+        if text := self._content.add(self._form.signs.spell_out(marked)):
+            self._parts.content += text
+            self._has_content, self._ends_with_call = True, False
