@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from cudarun.errors import RequestError
-from cudarun.json_input import read_object
+from cudarun.json_input import check_nesting, read_object
 
 MAX_LINE_CHARACTERS = 8 << 20
-MAX_NESTING = 128  # of arrays and objects in a line
 UNDECODABLE = re.compile("[\udc80-\udcff]+")  # bytes that are not text, as "surrogateescape" keeps them
 
 
@@ -30,15 +29,9 @@ def read_lines(file: io.BufferedReader) -> Iterator[Line]:
 
 
 def parse_line(text: str) -> dict[str, Any]:
-    """A line's object. Python's own limit on nesting depends on its stack, so this has a lower one."""
     record = read_object("the line", text)
-    level: list[Any] = [record]
-    for _ in range(MAX_NESTING):
-        members = (value.values() if isinstance(value, dict) else value for value in level)
-        level = [item for items in members for item in items if isinstance(item, (dict, list))]
-        if not level:
-            return record
-    raise RequestError(f"the line nests arrays and objects beyond the limit of {MAX_NESTING} levels")
+    check_nesting("the line", record)
+    return record
 
 
 def count_lines(file: io.BufferedReader) -> int:
