@@ -44,6 +44,7 @@ class Request:
         self.targets: Ints = self.prompt[1:] if self.scored else self.prompt[:0]  # by position
         self.targets_submitted = 0
         self.prefilled = 0
+        self.cached_tokens: int | None = None  # of the prompt, found in the cache when it was first admitted
         self.rules: Rules | None = None
         self.salt = os.urandom(16)  # sets its pages apart when the prefix cache is off
         self.unfinished = {index: Sequence(self, index) for index in range(self.count)}

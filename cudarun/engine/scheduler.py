@@ -149,6 +149,8 @@ class Scheduler:
             return None
         self._start(plan, sequence, cached + new, len(cached) * PAGE_TOKENS)
         self._counters.cached_tokens += sequence.position
+        if request.cached_tokens is None:
+            request.cached_tokens = sequence.position
         return sequence
 
     def _fork(self, plan: StepPlan, leader: Sequence) -> None:

@@ -102,7 +102,7 @@ class GrammarCompiler:
         if sampling.regex is not None:
             return self._compile_lark("regex", f"start: /{regex_to_lark(sampling.regex, 'dw') or '()'}/")
         if sampling.choices is not None:
-            literals = map(_literal, sampling.choices)
+            literals = map(lark_string, sampling.choices)
             return self._compile_lark("choices", f"start: CHOICE\nCHOICE: {' | '.join(literals)}")
         if sampling.grammar is not None:
             if _RULE_TEMPERATURE.search(sampling.grammar):
@@ -111,7 +111,7 @@ class GrammarCompiler:
         return None
 
 
-def _literal(text: str) -> str:
+def lark_string(text: str) -> str:
     """Lark's strings are JSON's, except that they cannot hold the character DEL as it is."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 

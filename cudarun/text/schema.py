@@ -32,6 +32,11 @@ def schema_for_llguidance(schema: Mapping[str, Any]) -> str:
     return json.dumps({**schema, "x-guidance": _LAYOUT})
 
 
+def asserting_keywords(schema: Mapping[str, Any]) -> set[str]:
+    """Those of its own keywords that are not annotations."""
+    return {keyword for keyword in schema.keys() - _ANNOTATIONS if not keyword.startswith("x-")}
+
+
 def _check_keywords(schema: Mapping[str, Any], path: str) -> None:
     for keyword, value in schema.items():
         if keyword == "x-guidance" or not (keyword in _KEYWORDS or keyword.startswith("x-")):
