@@ -18,6 +18,8 @@ from cudarun.prompts import Prompt, Prompts, Samplings, split_conversations, spl
 from cudarun.results import Completion, Delta, Score
 from cudarun.sampling import KEYWORDS
 from cudarun.session import Session
+from cudarun.text.calls.tools import ToolUse, check_room_for_calls, read_tool_use
+from cudarun.text.reply_parser import Parts, ReplyFormat
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -48,6 +50,8 @@ class LLM:
         B: int = 1,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
         template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         sampling: Samplings = None,
@@ -55,9 +59,14 @@ class LLM:
     ) -> list[Completion]:
         """As `generate`, for a conversation or a list of them, in the checkpoint's chat template.
 
+        `tool_choice` is "auto", "none", "required" or a tool's name. Each reply is also split into its
+        `content`, `reasoning` and `tool_calls`.
+
         With `continue_final_message`, the model goes on with the last message and begins no new turn.
         """
         reader = self._session.reader
+        tools = None if tool_choice == "none" else tools
+        use = read_tool_use(self.tokenizer, tools, tool_choice, parallel_tool_calls)
         encode = functools.partial(
             reader.chat_ids,
             tools=tools,
@@ -65,8 +74,14 @@ class LLM:
             continue_final_message=continue_final_message,
             refuse_ignored_tools=False,
         )
-        requests = reader.requests(split_conversations(messages), B, sampling, keywords, encode=encode)
-        return self._session.complete(requests)
+        conversations = split_conversations(messages)
+        requests = reader.requests(conversations, B, sampling, keywords, encode=encode, tool_use=use)
+        for request in requests if tools else ():
+            check_room_for_calls(request.sampling, use)
+        completions = self._session.complete(requests)
+        for request in requests:
+            _split_replies(request, use)
+        return completions
 
     @checking_keywords(*KEYWORDS)
     def stream(
@@ -127,6 +142,14 @@ class LLM:
         if len(prompts) != 1:
             raise RequestError(f"{method} takes one prompt, not {len(prompts):,}; call it once for each")
         return self._session.reader.requests(prompts, 1, None, {"max_tokens": 0})[0]
+
+
+def _split_replies(request: Request, use: ToolUse | None) -> None:
+    assert request.tokenizer is not None
+    form = ReplyFormat(request.tokenizer, request.prompt_ids, request.sampling.skip_special_tokens, use)
+    for out in request.completions if form.thinking or use else ():
+        parts = Parts.joined(list(form.parse(out.token_ids, out.text, out.finish_reason == "length")))
+        out.content, out.reasoning, out.tool_calls = parts.content, parts.reasoning or None, parts.calls
 
 
 def session_of(llm: LLM) -> Session:

@@ -15,6 +15,8 @@ from cudarun.engine.request import Request
 from cudarun.errors import RequestError
 from cudarun.sampling import Sampling, with_keywords
 from cudarun.text import Tokenizer, encode_chat
+from cudarun.text.calls.grammar import compile_with_calls
+from cudarun.text.calls.tools import ToolUse
 from cudarun.text.grammar import GrammarCompiler
 from cudarun.text.thinking import find_thinking
 
@@ -68,6 +70,7 @@ class PromptReader:
         encode: Callable[[Any], Prompt] | None = None,
         stream: bool = False,
         scored: bool = False,
+        tool_use: ToolUse | None = None,
     ) -> list[Request]:
         """One request for each prompt. `encode` first turns each into a prompt, as a chat template does."""
         count = check_integer("B", B, 1, MAX_B)
@@ -84,7 +87,7 @@ class PromptReader:
             try:
                 if id(settings) not in checked:
                     stops = self._check_settings(settings)
-                    checked[id(settings)] = stops, self._rules(settings, stops)
+                    checked[id(settings)] = stops, self._rules(settings, stops, tool_use)
                 ids = self._token_ids(encode(prompt) if encode else prompt, settings.max_tokens > 0)
             except RequestError as error:
                 raise RequestError(f"prompt {index}: {error}") from None
@@ -97,7 +100,7 @@ class PromptReader:
         return requests
 
     def _token_ids(self, prompt: object, generates: bool) -> list[int]:
-        tokens = self._encode(prompt) if isinstance(prompt, str) else _as_list(prompt)
+        tokens = self.text_ids(prompt) if isinstance(prompt, str) else _as_list(prompt)
         if tokens is None:
             raise RequestError(f"a prompt must be a string or a list of token ids, not {brief(prompt)}")
         if not tokens:
@@ -132,7 +135,8 @@ class PromptReader:
             check_length=self._check_tokens,
         )
 
-    def _encode(self, text: str) -> list[int]:
+    def text_ids(self, text: str) -> list[int]:
+        """A text's ids, after bounded work if it is too long."""
         if self.tokenizer is None:
             raise RequestError("this checkpoint has no tokenizer; give token ids")
         self._check_characters(len(text))
@@ -169,14 +173,17 @@ class PromptReader:
             raise RequestError("this checkpoint has no tokenizer to find stop strings; use stop_token_ids")
         return frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self.eos_ids)
 
-    def _rules(self, sampling: Sampling, stop_ids: frozenset[int]) -> Rules | None:
+    def _rules(self, sampling: Sampling, stop_ids: frozenset[int], tool_use: ToolUse | None) -> Rules | None:
         """What restricts the tokens, if anything does. A grammar is compiled here, on the caller's thread."""
         if sampling.min_tokens > sampling.max_tokens:
             raise RequestError(
                 f"min_tokens={sampling.min_tokens:,} exceeds max_tokens={sampling.max_tokens:,}; "
                 "raise max_tokens"
             )
-        grammar = self._grammars.compile(sampling)
+        if tool_use and self.tokenizer:
+            grammar = compile_with_calls(self._grammars, self.tokenizer, sampling, tool_use)
+        else:
+            grammar = self._grammars.compile(sampling)
         if not grammar and not (sampling.min_tokens and stop_ids):
             return None
         drawable = frozenset(token for token in stop_ids if token < self._sampled_vocab)

@@ -16,8 +16,11 @@ _FIRST_SIGN = 0xD800
 class Signs:
     """What stands for each of some markers in marked text."""
 
-    def __init__(self, tokenizer: Tokenizer, markers: Iterable[str]) -> None:
-        ids = {marker: added_token_id(tokenizer, marker) for marker in markers}
+    def __init__(self, tokenizer: Tokenizer, token_ids: Iterable[int], markers: Iterable[str]) -> None:
+        """Some markers are known by their tokens, and the others by their names."""
+        ids = {str(tokenizer._backend.id_to_token(token)): token for token in token_ids} | {
+            marker: added_token_id(tokenizer, marker) for marker in markers
+        }
         self._of_marker = {marker: marker for marker in ids}
         self.of_token: dict[int, str] = {}
         self._names: dict[int, str] = {}

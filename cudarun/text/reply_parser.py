@@ -10,12 +10,14 @@ import string
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from cudarun.text.calls.bodies import Function, ends_inside_value, read_body
 from cudarun.text.calls.tools import ToolUse
 from cudarun.text.marked_text import MarkedText, Signs
 from cudarun.text.stream import TextStream
+from cudarun.text.thinking import find_thinking
 from cudarun.text.tokenizer import Tokenizer
 
 # Mistral's templates take only ids of nine letters and digits.
@@ -49,15 +51,6 @@ class Parts:
         )
 
 
-@dataclass(frozen=True)
-class Thought:
-    """The markers around a model's reasoning."""
-
-    opener: str
-    closer: str
-    is_open: bool  # the prompt ends within it
-
-
 class _Search:
     """Finds the first of some markers in text that arrives in pieces."""
 
@@ -72,8 +65,8 @@ class _Search:
         """The text before the marker, the marker and the rest. With no marker, the rest may begin one."""
         if found := self._pattern.search(text):
             return text[: found.start()], found[0], text[found.end() :]
-        partial = None if last else self._beginning.search(text, max(0, len(text) - self._longest))
-        return (text[: partial.start()], "", partial[0]) if partial else (text, "", "")
+        unsure = None if last else self._beginning.search(text, max(0, len(text) - self._longest))
+        return (text[: unsure.start()], "", unsure[0]) if unsure else (text, "", "")
 
 
 class ReplyFormat:
@@ -84,18 +77,30 @@ class ReplyFormat:
         tokenizer: Tokenizer,
         prompt_ids: Sequence[int],
         skip_special_tokens: bool,
-        thought: Thought | None,
         use: ToolUse | None,
     ) -> None:
-        self.thought, self.use = thought, use
-        self.new_decoder = lambda: TextStream(tokenizer, prompt_ids, (), skip_special_tokens)
+        thinking = find_thinking(tokenizer, prompt_ids)
+        self.thinking = thinking = None if thinking and thinking.state == "closed" else thinking
+        self.use = use
+        self.new_decoder = partial(TextStream, tokenizer, prompt_ids, (), skip_special_tokens)
         self.prompt_digest = hashlib.blake2b(array("q", prompt_ids) if use else b"").digest()
-        thought_markers = (thought.opener, thought.closer) if thought else ()
-        self.signs = signs = Signs(tokenizer, thought_markers + (use.syntax.markers if use else ()))
+        thought_ids = (thinking.open_id, thinking.close_id) if thinking else ()
+        self.signs = signs = Signs(tokenizer, thought_ids, use.syntax.markers if use else ())
         openers = [signs[name] for name in (use.syntax.opener, *use.syntax.other_openers)] if use else []
-        self.thought_end = _Search([signs[thought.closer]] if thought else [])
+        self.thought_end = _Search([signs.of_token[thinking.close_id]] if thinking else [])
         self.call_start = _Search(openers)
         self.call_end = _Search([signs[use.syntax.closer]] if use and use.syntax.closer else openers)
+        # The text alone cannot show a thought whose opener is in the prompt, or is a skipped token.
+        self.text_hides_thought = thinking is not None and (
+            thinking.state == "open" or not self.new_decoder().push(thinking.open_id)
+        )
+
+    def reasoning_tokens(self, token_ids: list[int]) -> int:
+        """How many of a reply's tokens are its thought, with the markers."""
+        thinking = self.thinking
+        if thinking is None or (thinking.state != "open" and token_ids[:1] != [thinking.open_id]):
+            return 0
+        return token_ids.index(thinking.close_id) + 1 if thinking.close_id in token_ids else len(token_ids)
 
     def parse(self, token_ids: list[int], text: str, cut_off: bool) -> Iterator[Parts]:
         """A finished reply, in pieces that are each quick to make."""
@@ -133,11 +138,18 @@ class _Trimmed:
         self.skips_space = is_empty or any(self._space)
 
 
+@dataclass
+class _HeldCall:
+    opener: str
+    body: list[str] = field(default_factory=list)
+    stretch: list[str] = field(default_factory=list)  # the rest of the body, since the last marker in it
+    inside_value: bool = False  # at the end of `body`
+
+
 class ReplyParser:
     """Reads one sequence. Each state is a method, which takes text and returns what it has not used."""
 
     def __init__(self, form: ReplyFormat) -> None:
-        self.call_count = 0
         self._form = form
         self._marked = MarkedText(form.signs, form.new_decoder())
         self._state: Callable[[str], str] = self._at_start
@@ -148,10 +160,10 @@ class ReplyParser:
         self._reasoning.skips_space = True
         self._has_content = False
         self._ends_with_call = False
-        self._may_think = form.thought is not None
+        self._thought_opener = form.signs.of_token[form.thinking.open_id] if form.thinking else None
         self._id_hash = hashlib.blake2b(form.prompt_digest)
-        self._open_call("")
-        if form.thought and form.thought.is_open:
+        self._call = _HeldCall(opener="")
+        if form.thinking and form.thinking.state == "open":
             self._state = self._in_thought
 
     def push(self, token_ids: Iterable[int], text: str, last: bool = False, cut_off: bool = False) -> Parts:
@@ -175,13 +187,9 @@ class ReplyParser:
         """Only the first thing in a reply can open a thought, and only the first after it a bare call."""
         form, rest = self._form, text.lstrip()
         self._add_content(text[: len(text) - len(rest)])
-        if form.thought and self._may_think:
-            opener = form.signs[form.thought.opener]
-            if rest.startswith(opener):
-                self._state = self._in_thought
-                return rest.removeprefix(opener)
-            if opener.startswith(rest) and not self._last:
-                return rest
+        if rest[:1] == self._thought_opener:
+            self._state = self._in_thought
+            return rest[1:]
         if form.use and form.use.syntax.bare and rest.startswith("{"):
             self._state = self._in_call
         elif rest:
@@ -193,51 +201,45 @@ class ReplyParser:
         self._parts.reasoning += self._reasoning.add(self._form.signs.spell_out(before))
         if closer:
             self._content.follow_marker(is_empty=True)
-            self._state, self._may_think = self._at_start, False
+            self._state, self._thought_opener = self._at_start, None
         return rest
 
     def _in_content(self, text: str) -> str:
         before, opener, rest = self._form.call_start.split(text, self._last)
         self._add_content(before)
         if opener:
-            self._open_call(opener)
+            self._call = _HeldCall(opener)
             self._state = self._in_call
         return rest
 
     def _in_call(self, text: str) -> str:
-        use = self._form.use
+        use, call = self._form.use, self._call
         assert use
         before, marker, rest = self._form.call_end.split(text, self._last)
-        self._stretch.append(before)
+        call.stretch.append(before)
         if marker:
-            stretch, self._stretch = "".join(self._stretch), []
-            self._body.append(stretch)
-            self._inside_value = ends_inside_value(use.syntax, stretch, self._inside_value)
-            if self._inside_value:
-                self._body.append(marker)
+            stretch, call.stretch = "".join(call.stretch), []
+            call.body.append(stretch)
+            call.inside_value = ends_inside_value(use.syntax, stretch, call.inside_value)
+            if call.inside_value:
+                call.body.append(marker)
             elif use.syntax.closer:
                 self._close_call(marker)
                 self._state = self._in_content
             else:
                 self._close_call("")
-                self._open_call(marker)
+                self._call = _HeldCall(marker)
         return rest
-
-    def _open_call(self, opener: str) -> None:
-        self._opener = opener
-        self._body: list[str] = []
-        self._stretch: list[str] = []  # the rest of the body, since the last marker in it
-        self._inside_value = False  # at the end of `_body`
 
     def _close_call(self, closer: str, cut_off: bool = False) -> None:
         """A model that stops by itself may leave the closer out, as may a stop string."""
-        use = self._form.use
+        use, call = self._form.use, self._call
         assert use
-        body = self._form.signs.spell_out("".join(self._body + self._stretch))
+        body = self._form.signs.spell_out("".join(call.body + call.stretch))
         functions, rest = read_body(use, body)
-        text_may_follow = bool(self._opener) and not use.syntax.closer
+        text_may_follow = bool(call.opener) and not use.syntax.closer
         if not functions or (cut_off and use.syntax.closer) or (rest.strip() and not text_may_follow):
-            self._add_content(self._opener + body + closer)
+            self._add_content(call.opener + body + closer)
             return
         self._id_hash.update(body.encode())
         self._parts.calls += map(self._with_id, functions)
@@ -246,7 +248,6 @@ class ReplyParser:
         self._add_content(rest)
 
     def _with_id(self, function: Function) -> ToolCall:
-        self.call_count += 1
         self._id_hash.update(b"\0")
         letters = (_ID_LETTERS[byte % len(_ID_LETTERS)] for byte in self._id_hash.digest()[:_ID_LENGTH])
         return ToolCall("".join(letters), function.name, function.arguments)

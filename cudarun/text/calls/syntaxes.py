@@ -30,6 +30,7 @@ class CallSyntax:
     arguments_key: str = "arguments"
     arguments_marker: str = ""
     id_marker: str = ""  # between a "named" call's name and an id that the model makes up
+    has_id_key: bool = False  # an object may end with such an id
     bare: bool = False  # a reply that is one JSON object is a call, even without the opener
     parallel: bool = True  # a reply may hold several calls
 
@@ -70,6 +71,7 @@ SYNTAXES = (
         example='[TOOL_CALLS][{"name":"probe","arguments":{"key":"value"}',
         body="list",
         opener="[TOOL_CALLS]",
+        has_id_key=True,
     ),
     CallSyntax(
         name="Mistral",

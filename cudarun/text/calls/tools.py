@@ -6,6 +6,7 @@ from typing import Any
 
 from cudarun.checks import brief, check_flag
 from cudarun.errors import RequestError
+from cudarun.sampling import GRAMMAR_KEYWORDS, Sampling
 from cudarun.text.calls.syntaxes import CallSyntax, syntax_of
 from cudarun.text.messages import function_of, plain_tools
 from cudarun.text.tokenizer import Tokenizer
@@ -33,7 +34,10 @@ class ToolUse:
 
 
 def read_tool_use(
-    tokenizer: Tokenizer | None, tools: object, tool_choice: object, parallel_tool_calls: object
+    tokenizer: Tokenizer | None,
+    tools: object,
+    tool_choice: object = "auto",
+    parallel_tool_calls: object = True,
 ) -> ToolUse | None:
     """None if the reply's calls are not to be read: there are no tools, or the model's syntax is unknown."""
     parallel = check_flag("parallel_tool_calls", parallel_tool_calls)
@@ -67,6 +71,14 @@ def read_tool_use(
                 "syntax that cudarun knows; leave it out, and read the calls from the text"
             )
     return None
+
+
+def check_room_for_calls(sampling: Sampling, use: ToolUse | None) -> None:
+    """For a prompt with tools. Only a JSON schema can be joined with calls, and only in a known syntax."""
+    for keyword in GRAMMAR_KEYWORDS:
+        if getattr(sampling, keyword) is not None and not (use and keyword == "json_schema"):
+            cure = "use json_schema" if use else "leave it out"
+            raise RequestError(f"{keyword} would rule out every tool call; {cure}, or give no tools")
 
 
 def _by_name(schemas: list[dict[str, Any]]) -> dict[str, Tool]:

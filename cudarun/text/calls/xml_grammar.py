@@ -1,0 +1,91 @@
+"""The grammar of a call's arguments in Qwen's XML, where strings stand without quotes or escapes."""
+
+import json
+import re
+from typing import Any
+
+from cudarun.checks import brief
+from cudarun.errors import RequestError
+from cudarun.text.calls.bodies import PARAMETER_CLOSER, PARAMETER_OPENER
+from cudarun.text.calls.lark import ANY_TEXT, containing, json_rule, literal
+from cudarun.text.calls.parameters import json_type, json_types, resolve
+from cudarun.text.schema import asserting_keywords, schema_for_llguidance
+
+_DEFINITIONS = {"$defs", "definitions"}
+_OF_THE_OBJECT = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
+_OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
+_MAX_DEPTH = 4  # of unions and references around a string
+_END = literal(f"\n{PARAMETER_CLOSER}\n")
+_NO_TAGS = f"~{containing(PARAMETER_OPENER)} & ~{containing(PARAMETER_CLOSER)}"
+
+
+def xml_arguments(rule: str, schema: dict[str, Any]) -> list[str]:
+    """The lines that define `rule`. The parameters come in the schema's order."""
+    if _OTHER_REFERENCE.search(schema_for_llguidance(schema)):  # which also checks the keywords
+        raise _unenforceable("a $ref to anything but $defs")
+    _allow_only(schema, _OF_THE_OBJECT)
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    if not isinstance(properties, dict) or not isinstance(required, list):
+        raise _unenforceable("'properties' that is no object, or 'required' that is no list,")
+    if any(not isinstance(key, str) or key not in properties for key in required):
+        raise _unenforceable("a required parameter that is not among the properties")
+    if not properties and schema.get("additionalProperties", True) in (True, {}):
+        key = rf"{literal(PARAMETER_OPENER)} /[^>\n]+>\n/"
+        return [f"{rule}: ({key} {rule.upper()})*", f"{rule.upper()}: {_text(ANY_TEXT)}"]
+    items, rules = [], []
+    for index, (key, value) in enumerate(properties.items()):
+        if not re.fullmatch(r"[^>\n]+", key):
+            raise _unenforceable(f"the parameter name {brief(key)}")
+        name, opening = f"{rule}_{index}", literal(f"{PARAMETER_OPENER}{key}>\n")
+        items.append(f"({opening} {name}){'' if key in required else '?'}")
+        rules += _value(name, {} if value is True else value, schema)
+    return [f"{rule}: {' '.join(items)}", *rules]
+
+
+def _value(rule: str, schema: Any, root: dict[str, Any]) -> list[str]:
+    """A value with its closing tag."""
+    types = json_types(schema, root)
+    if types and "string" not in types:
+        definitions = {keyword: root[keyword] for keyword in _DEFINITIONS & root.keys()}
+        return [f"{rule}: {rule}_json {_END}", f"{rule}_json: {json_rule(schema | definitions)}"]
+    if types - {"string", "null"}:
+        raise _unenforceable("a parameter that may be a string or another type")
+    options = " | ".join(map(_text, _strings(schema, root, _MAX_DEPTH)))
+    return [f"{rule}: {rule.upper()}", f"{rule.upper()}: {options}"]
+
+
+def _strings(schema: Any, root: dict[str, Any], depth: int) -> list[str]:
+    """Patterns for the texts of a value that is a string or null."""
+    if not isinstance(schema, dict) or not depth:
+        raise _unenforceable(f"the schema {brief(schema)}")
+    if "$ref" in schema:
+        _allow_only(schema, {"$ref"})
+        return _strings(resolve(schema["$ref"], root), root, depth - 1)
+    if isinstance(schema.get("anyOf"), list) and depth == _MAX_DEPTH:
+        _allow_only(schema, {"anyOf"})
+        return [pattern for option in schema["anyOf"] for pattern in _strings(option, root, depth - 1)]
+    types = json_types(schema, root) or {"string"}
+    if "const" in schema or isinstance(schema.get("enum"), list):
+        _allow_only(schema, {"type", "const" if "const" in schema else "enum"})
+        values = [schema["const"]] if "const" in schema else schema["enum"]
+        texts = (v if isinstance(v, str) else json.dumps(v) for v in values if json_type(v) in types)
+        return [literal(text) or '""' for text in texts]
+    _allow_only(schema, {"type", "minLength", "maxLength"})
+    shortest, longest = schema.get("minLength", 0), schema.get("maxLength", "")
+    if type(shortest) is not int or not (type(longest) is int or longest == ""):
+        raise _unenforceable("a length that is not an integer")
+    patterns = {"string": f"/(?s:.{{{shortest},{longest}}})/", "null": '"null"'}
+    return [pattern for name, pattern in patterns.items() if name in types]
+
+
+def _text(pattern: str) -> str:
+    return f"({pattern} & {_NO_TAGS}) {_END}"
+
+
+def _allow_only(schema: dict[str, Any], keywords: set[str]) -> None:
+    if others := asserting_keywords(schema) - keywords:
+        raise _unenforceable(f"{brief(min(others))} in {brief(schema)}")
+
+
+def _unenforceable(what: str) -> RequestError:
+    return RequestError(f"{what} cannot be enforced in this model's XML calls; remove it, or drop 'strict'")

@@ -1,0 +1,96 @@
+"""Small chat templates, one for each syntax of tool calls, and tokenizers that have their markers."""
+
+import functools
+
+from cudarun.text import TextStream, Tokenizer
+from cudarun.text.calls.tools import read_tool_use
+from cudarun.text.reply_parser import Parts, ReplyFormat, ReplyParser
+from tests.text.vocabularies import byte_level
+
+_OBJECT = '{{ {"name": c.function.name, "arguments": c.function.arguments} | tojson }}'
+_EACH = "{% for c in m.tool_calls %}"
+_CALLS = {
+    "Hermes": _EACH + "<tool_call>\n" + _OBJECT + "{{ '\\n</tool_call>\\n' }}{% endfor %}",
+    "Qwen XML": _EACH + "<tool_call>\n<function={{ c.function.name }}>\n"
+    "{% for key, value in c.function.arguments.items() %}<parameter={{ key }}>\n"
+    "{{ value | tojson if value is mapping or (value is sequence and value is not string) else value }}"
+    "\n</parameter>\n{% endfor %}</function>\n</tool_call>\n{% endfor %}",
+    "Llama 3": _EACH + _OBJECT.replace('"arguments"', '"parameters"') + "{% endfor %}",
+    "Mistral list": "[TOOL_CALLS][" + _EACH + _OBJECT + "{{ ', ' if not loop.last }}{% endfor %}]",
+    "Mistral": _EACH
+    + "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}{% endfor %}",
+    "Mistral with ids": _EACH + "[TOOL_CALLS]{{ c.function.name }}[CALL_ID]{{ c.id }}[ARGS]"
+    "{{ c.function.arguments | tojson }}{% endfor %}",
+    "Granite 3": "{# <|tool_call|> #}",
+}
+TEMPLATES = {
+    name: "{{ tools | tojson if tools }}{% for m in messages %}{{ m.role }}:{{ m.content }}"
+    "{% if m.tool_calls %}" + calls + "{% endif %}<|eot_id|>{% endfor %}"
+    "{{ 'assistant:' if add_generation_prompt }}{{ tail }}"
+    for name, calls in _CALLS.items()
+}
+SPECIAL = [
+    "<|eot_id|>",
+    "<|end_of_text|>",
+    "<|python_tag|>",
+    "<|tool_call|>",
+    "[TOOL_CALLS]",
+    "[ARGS]",
+    "[CALL_ID]",
+]
+
+PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "description": "A city."},
+        "zip": {"type": "string", "description": "Its code."},
+        "days": {"type": "integer", "description": "How long."},
+        "metric": {"type": "boolean", "description": "The units."},
+        "hours": {"type": "array", "items": {"type": "number"}, "description": "When."},
+    },
+    "required": ["city"],
+    "additionalProperties": False,
+}
+
+
+def tool(name, parameters=PARAMETERS, **fields):
+    return {
+        "type": "function",
+        "function": {"name": name, "description": "A.", "parameters": parameters, **fields},
+    }
+
+
+TOOLS = [tool("weather"), tool("time")]
+
+
+@functools.cache
+def tokenizer_with(template, markers_are_tokens=True):
+    backend = byte_level()
+    backend.add_special_tokens(SPECIAL if markers_are_tokens else SPECIAL[:2])
+    if markers_are_tokens and "<tool_call>" in template:
+        backend.add_tokens(["<tool_call>", "</tool_call>"])
+    named = {"bos_token": "<s>", "eos_token": "</s>"}
+    return Tokenizer(backend, eos_token_ids=[0], named_tokens=named, templates={"default": template})
+
+
+def parse(tokenizer, ids, tools=TOOLS, prompt="a", cut_off=False, stop=(), skip_special_tokens=True):
+    """The parts of a reply, which must be the same whole as streamed."""
+    prompt_ids, use = tokenizer.encode(prompt), read_tool_use(tokenizer, tools)
+    form = ReplyFormat(tokenizer, prompt_ids, skip_special_tokens, use)
+    decoder = TextStream(tokenizer, prompt_ids, stop, skip_special_tokens)
+    parser, texts, pieces = ReplyParser(form), [], []
+    for token in ids:
+        texts.append(decoder.push(token))
+        pieces.append(parser.push([token], texts[-1]))
+        if decoder.stopped:
+            break
+    used = ids[: len(texts)]
+    texts.append(decoder.flush())
+    pieces.append(parser.push([], texts[-1], last=True, cut_off=cut_off))
+    whole = Parts.joined(list(form.parse(used, "".join(texts), cut_off)))
+    assert Parts.joined(pieces) == whole
+    return whole
+
+
+def calls_of(parts):
+    return [(call.name, call.arguments) for call in parts.calls]
