@@ -79,16 +79,18 @@ def start():
     """Starts a real server on loopback, over a fake runner."""
     pytest.importorskip("fastapi")
     openai = pytest.importorskip("openai")
+    from cudarun.serve.options import Options
     from cudarun.serve.server import bind, make_server
 
     with ExitStack() as stack:
 
-        def start(runner=None, api_key=None, **settings):
+        def start(runner=None, api_key=None, options=None, **settings):
             runner = runner or FakeRunner()
             llm = stack.enter_context(fake_llm(runner, **settings))
             listener = stack.enter_context(bind("127.0.0.1", 0))
             listener.listen(256)
-            port, server = listener.getsockname()[1], make_server(session_of(llm), api_key)
+            port = listener.getsockname()[1]
+            server = make_server(session_of(llm), Options(api_key=api_key, **options or {}))
             thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
             thread.start()
             stack.callback(thread.join, 30)

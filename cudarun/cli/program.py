@@ -5,6 +5,7 @@ import sys
 import warnings
 from argparse import ArgumentParser
 from collections.abc import Sequence
+from importlib import metadata
 from typing import Any, NoReturn
 
 from cudarun.cli import batch, chat, doctor, generate, serve
@@ -41,8 +42,16 @@ class _Parser(ArgumentParser):
         raise RequestError(f"{message}; see '{self.prog} --help'")
 
 
+def _version() -> str:
+    try:
+        return metadata.version("cudarun")
+    except metadata.PackageNotFoundError:
+        return "(from a source tree that is not installed)"
+
+
 def _parser() -> ArgumentParser:
     parser = _Parser(prog="cudarun", description="Runs language models on hand-written CUDA kernels.")
+    parser.add_argument("--version", action="version", version=f"cudarun {_version()}")
     commands = parser.add_subparsers(title="commands", required=True, dest="command")
 
     for name, module in _COMMANDS.items():

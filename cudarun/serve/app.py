@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
 from itertools import chain
+from typing import TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
@@ -22,10 +24,13 @@ from cudarun.errors import CudarunError
 from cudarun.serve.bodies import check_model
 from cudarun.serve.dispatch import Dispatcher, Mailbox
 from cudarun.serve.errors import Refusal, error_body, status_of
-from cudarun.serve.intake import Intake
+from cudarun.serve.intake import Compiling, Intake
+from cudarun.serve.options import Options
 from cudarun.serve.pacing import Pacer
-from cudarun.serve.queries import Query, read_chat, read_completion
+from cudarun.serve.queries import Query, read_chat, read_completion, read_response
 from cudarun.serve.replies import Json, Reply
+from cudarun.serve.responses import ResponsesReply
+from cudarun.serve.tokens import detokenize, tokenize
 from cudarun.session import Session
 
 _UNCHUNKED_BYTES = 256 << 10
@@ -34,12 +39,15 @@ _WHOLE_HEADERS = [(b"content-type", _JSON.encode())]
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
+_Result = TypeVar("_Result")
+_Reader = Callable[[Session, Options, bytes], _Result]
 
-def make_app(session: Session, api_key: str | None = None) -> FastAPI:
+
+def make_app(session: Session, options: Options) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)  # a redirect puts the request's text in a header
     dispatcher, pacer = Dispatcher(session.worker), Pacer()
-    intake = Intake(pacer)
-    card = {"id": session.name, "object": "model", "created": int(time.time()), "owned_by": "cudarun"}
+    intake, api_key, served = Intake(pacer), options.api_key, options.model_name(session)
+    card = {"id": served, "object": "model", "created": int(time.time()), "owned_by": "cudarun"}
     card["max_model_len"] = session.context
 
     async def check_key(request: Request) -> None:
@@ -47,13 +55,22 @@ def make_app(session: Session, api_key: str | None = None) -> FastAPI:
         if api_key is not None and not (_same(key.strip(), api_key) and scheme.lower() == "bearer"):
             raise Refusal("the API key is missing or wrong; send 'Authorization: Bearer KEY'", 401)
 
-    async def complete(request: Request, read: Callable[[Session, bytes], Query]) -> Response:
-        if refusal := getattr(request.state, "refusal", None):  # its connection found no room
-            return _error_response(refusal)
-        dispatcher.check_room(1)
-        return _Answer(dispatcher, pacer, await intake.read(request.stream(), partial(read, session)))
+    async def check_connection(request: Request) -> None:
+        if refusal := getattr(request.state, "refusal", None):  # it found no room
+            raise Refusal(str(refusal), refusal.status)
 
-    v1 = APIRouter(prefix="/v1", dependencies=[Depends(check_key)])
+    async def complete(request: Request, read: _Reader[Query | Compiling[Query]]) -> Response:
+        dispatcher.check_room(1)
+        query: Query = await intake.read(request.stream(), partial(read, session, options))
+        return _Answer(dispatcher, pacer, query)
+
+    async def convert(request: Request, read: _Reader[str]) -> Response:
+        return Response(
+            await intake.read(request.stream(), partial(read, session, options)), media_type=_JSON
+        )
+
+    guards = [Depends(check_key), Depends(check_connection)]
+    v1 = APIRouter(prefix="/v1", dependencies=guards)
 
     @v1.post("/completions")
     async def completions(request: Request) -> Response:
@@ -63,13 +80,25 @@ def make_app(session: Session, api_key: str | None = None) -> FastAPI:
     async def chat_completions(request: Request) -> Response:
         return await complete(request, read_chat)
 
+    @v1.post("/responses")
+    async def responses(request: Request) -> Response:
+        return await complete(request, read_response)
+
+    @app.post("/tokenize", dependencies=guards)
+    async def to_tokens(request: Request) -> Response:
+        return await convert(request, tokenize)
+
+    @app.post("/detokenize", dependencies=guards)
+    async def to_text(request: Request) -> Response:
+        return await convert(request, detokenize)
+
     @v1.get("/models")
     async def models() -> Json:
         return {"object": "list", "data": [card]}
 
     @v1.get("/models/{name:path}")
     async def model(name: str) -> Json:
-        check_model(name, session.name)
+        check_model(name, served)
         return card
 
     @app.api_route("/health", methods=["GET", "HEAD"])
@@ -90,6 +119,13 @@ def make_app(session: Session, api_key: str | None = None) -> FastAPI:
     app.include_router(v1)
     for kind in CudarunError, HTTPException, ClientDisconnect, Exception:  # only the last is also logged
         app.add_exception_handler(kind, on_error)
+    if options.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],  # OpenAI's clients send many of their own
+        )
     return app
 
 
@@ -108,7 +144,8 @@ class _Answer(Response):
 
     def __init__(self, dispatcher: Dispatcher, pacer: Pacer, query: Query) -> None:
         super().__init__()
-        self._dispatcher, self._pacer, self._query, self._reply = dispatcher, pacer, query, Reply(query)
+        self._dispatcher, self._pacer, self._query = dispatcher, pacer, query
+        self._reply = ResponsesReply(query) if query.kind == "response" else Reply(query)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._dispatcher.running(self._query.requests) as mailbox:
@@ -153,9 +190,9 @@ class _Answer(Response):
             events = self._reply.events(await mailbox.take())
             more = bool(mailbox.unfinished) and not mailbox.error
             if mailbox.error:
-                events = chain(events, [f"data: {error_body(mailbox.error)}\n\n"])
+                events = chain(events, self._reply.error_events(mailbox.error))
             elif not more:
-                events = chain(events, [self._reply.last_events()])
+                events = chain(events, self._reply.last_events())
             await self._send(mailbox, send, events, more)
 
     async def _send(self, mailbox: Mailbox, send: Send, fragments: Iterator[str], more: bool) -> None:

@@ -3,28 +3,45 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from cudarun.serve.errors import Refusal
 from cudarun.serve.pacing import Pacer
-from cudarun.serve.queries import Query
 
 MAX_BODY_BYTES = 8 << 20
 MAX_WAITING_BYTES = 256 << 20  # of all the large bodies that are arriving, or waiting for their turn
 
 _SMALL_BYTES = 64 << 10
 _SMALL_THREADS = 4
+_GRAMMAR_THREADS = 2
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Compiling(Generic[_Result]):
+    """The rest of a body's parsing, which compiles a grammar. Even a short grammar may be slow."""
+
+    finish: Callable[[], _Result]
 
 
 class Intake:
-    """Large bodies take turns on one thread, which bounds their memory. Small ones never wait for them."""
+    """Large bodies take turns on one thread, which bounds their memory. Small ones never wait for them.
+
+    Grammars have threads of their own, so a request without one never waits for a compiler.
+    """
 
     def __init__(self, pacer: Pacer) -> None:
         self._pacer = pacer
         self._small = ThreadPoolExecutor(_SMALL_THREADS, "cudarun-small-bodies")
         self._large = ThreadPoolExecutor(1, "cudarun-large-bodies")
+        self._grammars = ThreadPoolExecutor(_GRAMMAR_THREADS, "cudarun-grammars")
         self._waiting_bytes = 0
 
-    async def read(self, parts: AsyncIterator[bytes], parse: Callable[[bytes], Query]) -> Query:
+    async def read(
+        self, parts: AsyncIterator[bytes], parse: Callable[[bytes], _Result | Compiling[_Result]]
+    ) -> _Result:
         body, counted = bytearray(), 0
         try:
             async for part in parts:
@@ -34,8 +51,9 @@ class Intake:
                     counted = len(body)
                     self._check_size(body)
                     await self._pacer.rest()
-            threads = self._large if counted else self._small
-            return await asyncio.get_running_loop().run_in_executor(threads, lambda: parse(bytes(body)))
+            run = asyncio.get_running_loop().run_in_executor
+            parsed = await run(self._large if counted else self._small, lambda: parse(bytes(body)))
+            return await run(self._grammars, parsed.finish) if isinstance(parsed, Compiling) else parsed
         finally:
             self._waiting_bytes -= counted
             body.clear()  # an error's traceback may keep this frame for a while

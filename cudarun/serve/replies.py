@@ -7,43 +7,45 @@ import functools
 import json
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import chain, islice, repeat
 from json.encoder import encode_basestring_ascii as quote
 from typing import Any
 
 from cudarun.engine.request import Request
 from cudarun.results import Delta
+from cudarun.serve.errors import error_body
 from cudarun.serve.queries import Query
 from cudarun.text import TextStream, Tokenizer
+from cudarun.text.reply_parser import Parts, ReplyParser, ToolCall
 from cudarun.text.tokenizer import decode_token
 
 Json = dict[str, Any]
 Top = dict[int, float]
 
 _VALUES_PER_FRAGMENT = 128  # about; a token's top logprobs each count
-_dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class Reply:
     """The answer to one query: whole, or as server-sent events."""
 
     def __init__(self, query: Query) -> None:
-        self._query = query
+        self._query, chat = query, query.kind == "chat"
         kind = "chat.completion.chunk" if query.stream else "chat.completion"
         self._head = {
-            "id": ("chatcmpl-" if query.chat else "cmpl-") + secrets.token_hex(12),
-            "object": kind if query.chat else "text_completion",
+            "id": ("chatcmpl-" if chat else "cmpl-") + secrets.token_hex(12),
+            "object": kind if chat else "text_completion",
             "created": int(time.time()),
             "model": query.model,
         }
         usage = ',"usage":null' if query.stream_usage else ""
-        self._opening = f'data: {_dumps(self._head)[:-1]}{usage},"choices":['
+        self._opening = f'data: {dumps(self._head)[:-1]}{usage},"choices":['
         self._name = functools.cache(functools.partial(_token_name, query.requests[0].tokenizer))
         self._choices: dict[int, _Choice] = {}  # by index, from a sequence's first delta to its last
 
     def whole(self) -> Iterator[str]:
-        yield f'{_dumps(self._head | {"usage": self._usage()})[:-1]},"choices":['
+        yield f'{dumps(self._head | {"usage": self._usage()})[:-1]},"choices":['
         completions = (completion for request in self._query.requests for completion in request.completions)
         for index, c in enumerate(completions):
             yield "," if index else ""
@@ -56,9 +58,12 @@ class Reply:
         for delta in deltas:
             yield from self._write(delta, self._opening, "]}\n\n")
 
-    def last_events(self) -> str:
-        usage = _dumps(self._head | {"choices": [], "usage": self._usage()})
-        return (f"data: {usage}\n\n" if self._query.stream_usage else "") + "data: [DONE]\n\n"
+    def last_events(self) -> Iterator[str]:
+        usage = dumps(self._head | {"choices": [], "usage": self._usage()})
+        yield (f"data: {usage}\n\n" if self._query.stream_usage else "") + "data: [DONE]\n\n"
+
+    def error_events(self, error: BaseException) -> Iterator[str]:
+        yield f"data: {error_body(error)}\n\n"
 
     def _write(self, delta: Delta, before: str = "", after: str = "") -> Iterator[str]:
         choice = self._choices.get(delta.index)
@@ -74,7 +79,14 @@ class Reply:
         requests = self._query.requests
         read = sum(len(request.prompt) for request in requests)
         written = sum(len(completion.token_ids) for request in requests for completion in request.completions)
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {
+                "cached_tokens": sum(request.cached_tokens or 0 for request in requests)
+            },
+        }
 
 
 class _Choice:
@@ -83,6 +95,8 @@ class _Choice:
     def __init__(self, query: Query, request: Request, name: Callable[[int], str]) -> None:
         self._query, self._request, self._name = query, request, name
         self._first = True
+        self._parser = ReplyParser(query.reply_format) if query.reply_format and query.stream else None
+        self._call_count = 0
         self._offset = 0  # of the next token, in the text of the reply
         self._decoder = TextStream(
             request.tokenizer, request.prompt_ids, (), request.sampling.skip_special_tokens
@@ -91,28 +105,57 @@ class _Choice:
     def write(self, delta: Delta, before: str, after: str) -> Iterator[str]:
         query, first, self._first = self._query, self._first, False
         echo = query.echoes[self._request.index] if first and query.echoes else None
-        text = quote(echo + delta.text if echo else delta.text)
-        if query.chat:
+        if query.kind == "chat":
             role = '"role":"assistant",' if first else ""
-            content = f'"{"delta" if query.stream else "message"}":{{{role}"content":{text}}}'
+            members = (
+                (yield from self._parsed(delta)) if query.reply_format else f'"content":{quote(delta.text)}'
+            )
+            content = f'"{"delta" if query.stream else "message"}":{{{role}{members}}}'
         else:
-            content = f'"text":{text}'
+            content = f'"text":{quote(echo + delta.text if echo else delta.text)}'
         ids = f',"token_ids":{delta.token_ids}' if query.token_ids else ""
-        reason = f'"{delta.finish_reason}"' if delta.finish_reason else "null"
+        finish_reason = (
+            "tool_calls" if self._call_count and delta.finish_reason == "stop" else delta.finish_reason
+        )
+        reason = f'"{finish_reason}"' if finish_reason else "null"
         head = f'{before}{{"index":{delta.index},{content},"logprobs":'
         tail = f'{ids},"finish_reason":{reason}}}{after}'
         if not query.logprobs:
             yield f"{head}null{tail}"
             return
-        arrays = self._chat_logprobs(delta) if query.chat else self._text_logprobs(delta, echo)
+        arrays = self._chat_logprobs(delta) if query.kind == "chat" else self._text_logprobs(delta, echo)
         if echo is None and len(delta.token_ids) <= 1:  # as in most events
-            yield head + _dumps({name: list(values) for name, values in arrays.items()}) + tail
+            yield head + dumps({name: list(values) for name, values in arrays.items()}) + tail
         else:
             yield head
             yield from _in_fragments(
                 arrays, _VALUES_PER_FRAGMENT // (1 + self._request.sampling.top_logprobs)
             )
             yield tail
+
+    def _parsed(self, delta: Delta) -> Generator[str, None, str]:
+        """Returns the members of a message. Its empty fragments let other clients in while it parses."""
+        form, cut_off = self._query.reply_format, delta.finish_reason == "length"
+        assert form is not None
+        if self._parser:
+            parts = self._parser.push(delta.token_ids, delta.text, delta.finish_reason is not None, cut_off)
+        else:
+            pieces = []
+            for piece in form.parse(delta.token_ids, delta.text, cut_off):
+                pieces.append(piece)
+                yield ""
+            parts = Parts.joined(pieces)
+        only_calls = parts.calls and not parts.content and not self._parser
+        members = f'"content":{"null" if only_calls else quote(parts.content)}'
+        if parts.reasoning:
+            members += f',"reasoning_content":{quote(parts.reasoning)}'
+        calls = []
+        for call in parts.calls:
+            index = {"index": self._call_count} if self._parser else {}
+            calls.append(dumps({**index, "id": call.id, "type": "function", "function": function_json(call)}))
+            self._call_count += 1
+            yield ""
+        return f'{members},"tool_calls":[{",".join(calls)}]' if calls else members
 
     def _chat_logprobs(self, delta: Delta) -> dict[str, Iterable[Any]]:
         def entry(token: int, logprob: float) -> Json:
@@ -169,6 +212,10 @@ class _Choice:
         return piece if skip_special_tokens or special_name is None else special_name.encode()
 
 
+def function_json(call: ToolCall) -> dict[str, str]:
+    return {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+
+
 def _token_name(tokenizer: Tokenizer | None, token: int) -> str:
     """A token as OpenAI's logprobs name it."""
     piece, special_name = decode_token(tokenizer, token) if tokenizer else (b"", None)
@@ -192,7 +239,7 @@ def _in_fragments(arrays: dict[str, Iterable[Any]], size: int) -> Iterator[str]:
         yield f'{"," if index else "{"}"{name}":['
         items, separator = iter(array), ""
         while some := list(islice(items, size)):
-            yield separator + _dumps(some)[1:-1]
+            yield separator + dumps(some)[1:-1]
             separator = ","
         yield "]"
     yield "}"

@@ -19,6 +19,7 @@ from cudarun.serve.connections import (
     Connections,
     make_room_for_connections,
 )
+from cudarun.serve.options import Options
 from cudarun.session import Session
 
 GRACE_SECONDS = 600  # after SIGTERM or Ctrl-C, for the accepted requests to finish
@@ -41,11 +42,11 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def make_server(session: Session, api_key: str | None = None) -> uvicorn.Server:
+def make_server(session: Session, options: Options | None = None) -> uvicorn.Server:
     connections = Connections(make_room_for_connections())
     protocol: Any = partial(Connection, connections)
     config = uvicorn.Config(
-        make_app(session, api_key),
+        make_app(session, options or Options()),
         loop="asyncio",  # this loop releases the interpreter at every write, which lets the engine run
         http=protocol,
         ws="none",

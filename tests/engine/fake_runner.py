@@ -212,14 +212,17 @@ def fake_llm(
     bos_ids=(),
     config_eos=(),
     template=TEMPLATE,
+    added_tokens=(),
 ):
     """An LLM over a fake runner, with a tokenizer of bytes."""
     runner = runner or FakeRunner()
     config = SimpleNamespace(vocab_size=VOCAB, eos_token_ids=frozenset(config_eos))
-    tokenizer = Tokenizer(
-        byte_backend(), bos_ids=bos_ids, eos_token_ids=[EOS], templates={"default": template}
+    backend = byte_backend()
+    backend.add_tokens(list(added_tokens))
+    tokenizer = Tokenizer(backend, bos_ids=bos_ids, eos_token_ids=[EOS], templates={"default": template})
+    options = RunnerOptions(
+        max_context=max_context, max_batch=runner.max_batch, sampled_vocab=tokenizer.vocab_size
     )
-    options = RunnerOptions(max_context=max_context, max_batch=runner.max_batch, sampled_vocab=EOS + 1)
     checkpoint = SimpleNamespace(name="fake", config=config)
     return LLM(Session(checkpoint, tokenizer if text else None, runner, options, prefix_cache))
 

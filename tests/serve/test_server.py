@@ -211,7 +211,7 @@ def test_a_bad_or_unsupported_field_gets_a_400_that_names_it(start):
     shared = [
         {"best_of": 2},
         {"suffix": "x"},
-        {"response_format": {"type": "json_object"}},
+        {"response_format": {"type": "yaml"}},
         {"tool_choice": "required"},
         {"guided_regex": "a+"},
         {"n": 129},

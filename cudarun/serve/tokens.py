@@ -1,0 +1,55 @@
+"""/tokenize and /detokenize, in the shapes that vLLM gave them."""
+
+import json
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from cudarun.checks import brief, check_integer
+from cudarun.errors import RequestError
+from cudarun.serve.bodies import ConversationFields, Fields
+from cudarun.serve.options import Options
+from cudarun.session import Session
+from cudarun.text import TextStream, Tokenizer
+
+
+class _TokenizeBody(ConversationFields):
+    prompt: str | None = None
+    messages: Any = None
+
+    @model_validator(mode="after")
+    def _has_one_input(self) -> Self:
+        if (self.prompt is None) == (self.messages is None):
+            raise RequestError("give either 'prompt' or 'messages'")
+        if self.prompt is not None and (others := self.model_fields_set - {"model", "prompt"}):
+            raise RequestError(f"{min(others)} goes with 'messages', not with 'prompt'; leave it out")
+        return self
+
+
+class _DetokenizeBody(Fields):
+    tokens: Any
+
+
+def tokenize(session: Session, options: Options, data: bytes) -> str:
+    body, _ = _TokenizeBody.read(data, options.model_name(session)), _tokenizer(session)
+    if body.prompt is None:
+        ids = body.prompt_ids(session, body.tools, body.chat_template_kwargs)
+    else:
+        ids = session.reader.text_ids(body.prompt)
+    return json.dumps({"count": len(ids), "max_model_len": session.context, "tokens": ids})
+
+
+def detokenize(session: Session, options: Options, data: bytes) -> str:
+    """Special tokens keep their names, so that the text shows a prompt as the model gets it."""
+    tokens = _DetokenizeBody.read(data, options.model_name(session)).tokens
+    if not isinstance(tokens, list) or len(tokens) > session.context:
+        raise RequestError(f"tokens must be a list of up to {session.context:,} ids, not {brief(tokens)}")
+    decoder, last_id = TextStream(_tokenizer(session), (), (), False), session.config.vocab_size - 1
+    text = "".join(decoder.push(check_integer("each of tokens", token, 0, last_id)) for token in tokens)
+    return json.dumps({"prompt": text + decoder.flush()})
+
+
+def _tokenizer(session: Session) -> Tokenizer:
+    if session.tokenizer is None:
+        raise RequestError("this checkpoint has no tokenizer; serve one that has")
+    return session.tokenizer
