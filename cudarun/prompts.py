@@ -181,9 +181,9 @@ class PromptReader:
                 "raise max_tokens"
             )
         if tool_use and self.tokenizer:
-            grammar = compile_with_calls(self._grammars, self.tokenizer, sampling, tool_use)
+            grammar = compile_with_calls(self.grammars, self.tokenizer, sampling, tool_use)
         else:
-            grammar = self._grammars.compile(sampling)
+            grammar = self.grammars.compile(sampling)
         if not grammar and not (sampling.min_tokens and stop_ids):
             return None
         drawable = frozenset(token for token in stop_ids if token < self._sampled_vocab)
@@ -201,7 +201,7 @@ class PromptReader:
         return min(self.vocab_size, self.tokenizer.vocab_size) if self.tokenizer else self.vocab_size
 
     @cached_property
-    def _grammars(self) -> GrammarCompiler:
+    def grammars(self) -> GrammarCompiler:
         return GrammarCompiler(self.tokenizer, self._sampled_vocab, self.eos_ids)
 
 
