@@ -83,6 +83,11 @@ def make_cases() -> dict[str, tuple[Load, Load]]:
             Load({"messages": [{"role": "user", "content": huge}]}, clients=6),
             Load(short, clients=6),
         ),
+        "long-ids": (Load({"prompt": [65] * 650_000}, clients=6), Load(short, clients=6)),
+        "many-messages": (
+            Load({"messages": [{"role": "user", "content": "Hi you"}] * 65_000}, clients=6),
+            Load(short, clients=6),
+        ),
         "long-uploads": (Load({"prompt": text(8_000_000)}, clients=6), Load(short, clients=6)),
         "many-streams": (replace(streams, files=1024), streams),
         "echo-stream": (Load(echoed | {"stream": True}, pause=1), Load(samples | {"stream": True})),

@@ -61,13 +61,13 @@ def make_app(session: Session, options: Options) -> FastAPI:
 
     async def complete(request: Request, read: _Reader[Query | Compiling[Query]]) -> Response:
         dispatcher.check_room(1)
-        query: Query = await intake.read(request.stream(), partial(read, session, options))
+        parse, may_render = partial(read, session, options), read is not read_completion
+        query: Query = await intake.read(request.stream(), parse, may_render=may_render)
         return _Answer(dispatcher, pacer, query)
 
     async def convert(request: Request, read: _Reader[str]) -> Response:
-        return Response(
-            await intake.read(request.stream(), partial(read, session, options)), media_type=_JSON
-        )
+        parse, may_render = partial(read, session, options), read is tokenize
+        return Response(await intake.read(request.stream(), parse, may_render=may_render), media_type=_JSON)
 
     guards = [Depends(check_key), Depends(check_connection)]
     v1 = APIRouter(prefix="/v1", dependencies=guards)

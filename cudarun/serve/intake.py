@@ -1,6 +1,7 @@
 """Receives the bodies of requests, and has them parsed and tokenised away from the event loop."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ MAX_WAITING_BYTES = 256 << 20  # of all the large bodies that are arriving, or w
 _SMALL_BYTES = 64 << 10
 _SMALL_THREADS = 4
 _GRAMMAR_THREADS = 2
+_REST_PER_SECOND = 4  # of a large body's parsing, which keeps the interpreter from everyone else
 
 _Result = TypeVar("_Result")
 
@@ -29,18 +31,24 @@ class Compiling(Generic[_Result]):
 class Intake:
     """Large bodies take turns on one thread, which bounds their memory. Small ones never wait for them.
 
-    Grammars have threads of their own, so a request without one never waits for a compiler.
+    Templates and grammars can be slow, so they have threads of their own, for which nothing else waits.
     """
 
     def __init__(self, pacer: Pacer) -> None:
         self._pacer = pacer
         self._small = ThreadPoolExecutor(_SMALL_THREADS, "cudarun-small-bodies")
+        self._templates = ThreadPoolExecutor(_SMALL_THREADS, "cudarun-small-chats")
         self._large = ThreadPoolExecutor(1, "cudarun-large-bodies")
         self._grammars = ThreadPoolExecutor(_GRAMMAR_THREADS, "cudarun-grammars")
         self._waiting_bytes = 0
+        self._rested_at = 0.0
 
     async def read(
-        self, parts: AsyncIterator[bytes], parse: Callable[[bytes], _Result | Compiling[_Result]]
+        self,
+        parts: AsyncIterator[bytes],
+        parse: Callable[[bytes], _Result | Compiling[_Result]],
+        *,
+        may_render: bool,
     ) -> _Result:
         body, counted = bytearray(), 0
         try:
@@ -52,11 +60,22 @@ class Intake:
                     self._check_size(body)
                     await self._pacer.rest()
             run = asyncio.get_running_loop().run_in_executor
-            parsed = await run(self._large if counted else self._small, lambda: parse(bytes(body)))
+            if counted:
+                parsed = await run(self._large, lambda: self._parse_large(parse, body))
+            else:
+                parsed = await run(self._templates if may_render else self._small, parse, bytes(body))
             return await run(self._grammars, parsed.finish) if isinstance(parsed, Compiling) else parsed
         finally:
             self._waiting_bytes -= counted
             body.clear()  # an error's traceback may keep this frame for a while
+
+    def _parse_large(self, parse: Callable[[bytes], _Result], body: bytearray) -> _Result:
+        time.sleep(max(self._rested_at - time.monotonic(), 0))
+        start = time.thread_time()
+        try:
+            return parse(bytes(body))
+        finally:
+            self._rested_at = time.monotonic() + _REST_PER_SECOND * (time.thread_time() - start)
 
     def _check_size(self, body: bytearray) -> None:
         if len(body) > MAX_BODY_BYTES:

@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 
 from cudarun import cli
+from cudarun.llm import session_of
 from cudarun.text.grammar import GrammarCompiler
 from tests.engine.fake_runner import EOS
 from tests.serve.clients import fetch, send, serving
@@ -105,3 +106,25 @@ def test_a_request_without_a_grammar_does_not_wait_for_those_that_compile(start,
             assert not any(future.done() for future in slow)
         finally:
             gate.set()
+
+
+def test_a_completion_does_not_wait_for_slow_templates(start, monkeypatch):
+    server, gate, arrived = start(), threading.Event(), []
+    monkeypatch.setattr(
+        "cudarun.prompts.encode_chat", lambda *_, **__: arrived.append(1) or (gate.wait(30) and [65])
+    )
+    with ThreadPoolExecutor(6) as pool:
+        slow = [pool.submit(post, server, "/v1/chat/completions", messages=HI) for _ in range(6)]
+        try:
+            wait_until(lambda: len(arrived) >= 4)
+            assert post(server, "/v1/completions", prompt="a")["choices"]
+            assert not any(future.done() for future in slow)
+        finally:
+            gate.set()
+
+
+def test_more_messages_than_the_context_has_tokens_are_refused_unread(start):
+    server = start()
+    count = session_of(server.llm).context + 1
+    status, message = post(server, "/v1/chat/completions", messages=HI * count)
+    assert (status, f"{count:,} messages" in message) == (400, True)

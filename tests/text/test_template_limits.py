@@ -1,6 +1,7 @@
 """A template's work is bounded, and done in other processes."""
 
 import multiprocessing
+import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -116,3 +117,19 @@ def test_an_interpreter_that_cannot_start_is_named(chat_with, monkeypatch, tmp_p
     monkeypatch.setattr("sys.executable", str(tmp_path / "absent"))
     with pytest.raises(CudarunError, match=r"could not start.*absent"):
         chat_with()("Hello")
+
+
+def test_an_interpreter_that_dies_is_not_blamed_on_the_messages(chat_with, monkeypatch):
+    pool.close()
+    monkeypatch.setattr("sys.executable", shutil.which("false"))
+    with pytest.raises(CudarunError, match="ended with status 1") as raised:
+        chat_with()("Hello")
+    assert not isinstance(raised.value, RequestError)
+
+
+def test_what_a_start_up_hook_maps_does_not_count_against_the_memory_limit(chat_with, monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import mmap\nheld = mmap.mmap(-1, 400 << 20)\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    pool.close()
+    assert chat_with("{{ ('x' * 20_000_000) | length }}")("run") == "20000000"
+    pool.close()
