@@ -61,8 +61,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   __shared__ __align__(16) Columns merged[kThreads];
   merged[threadIdx.x] = own;
   __syncthreads();
-  const int octet = threadIdx.x * 8;
-  if (octet >= kThreads * kThreadColumns || first_column + octet >= kInputSlices * kSliceColumns) {
+  // Whole warps store, so lanes to spare repeat the work of others.
+  const int octet = threadIdx.x * 8 % (kThreads * kThreadColumns);
+  if (warp_index() * kSliceColumns >= kThreads * kThreadColumns ||
+      first_column + octet >= kInputSlices * kSliceColumns) {
     return;
   }
   Inputs::store(input_row<Inputs, kInputSlices>(inputs, row), kInputSlices, first_column + octet,

@@ -6,7 +6,7 @@ from cudarun.cuda.driver.device import Allocate, Architecture, Buffer
 from cudarun.cuda.driver.launch import Kernels, ceil_div
 from cudarun.cuda.launchers.attention_plan import PREFILL_QUERIES, PREFILL_WARPS, AttentionWork, WorkList
 from cudarun.cuda.launchers.heads import CHUNK_PAGES, CHUNK_TOKENS, Heads
-from cudarun.cuda.launchers.layout import STATIC_SHARED_BYTES, WARP_LANES, Inputs, struct_of
+from cudarun.cuda.launchers.layout import STATIC_SHARED_BYTES, WARP_LANES, Inputs, padded, struct_of
 
 _ROPE_WARPS = 4
 _SPAN_TILES = CHUNK_PAGES // 2
@@ -133,7 +133,7 @@ class AttentionLauncher:
                 "kThreads": threads,
                 "kThreadColumns": thread_columns,
             },
-            (ceil_div(self.heads.columns, threads * thread_columns), work.rows.capacity),
+            (ceil_div(padded(self.heads.columns), threads * thread_columns), work.rows.capacity),
             threads,
             *(output.buffer, partials.outputs, partials.softmaxes, work.spans, work.rows.count),
         )
