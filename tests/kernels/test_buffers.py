@@ -5,7 +5,8 @@ import pytest
 
 from cudarun.cuda.driver.device import Buffer
 from cudarun.errors import DeviceError
-from tests.kernels.buffers import GuardedDevice, assert_close, assert_inputs_close, encode_inputs, uneven
+from tests.kernels.buffers import GuardedDevice, assert_close, uneven
+from tests.kernels.formats import assert_inputs_close, encode_inputs
 
 
 @pytest.mark.parametrize("offset", [-1, 10])
