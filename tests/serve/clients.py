@@ -33,12 +33,16 @@ def slow_runner(**settings):
 
 
 @contextmanager
-def serving(model, *flags, setup="pass"):
+def serving(model, *flags, setup="pass", random_weights=True):
     """Yields the process and the port of `cudarun serve`. `setup` is Python that runs there first."""
     script = f"{setup}; import runpy; runpy.run_module('cudarun', run_name='__main__')"
-    flags = ["--model", model, "--random-weights", "--device", "cpu", "--port", "0", *flags]
+    flags = ["--model", model, "--device", "cpu", "--port", "0", *flags] + [
+        "--random-weights"
+    ] * random_weights
     with subprocess.Popen([sys.executable, "-c", script, "serve", *flags], stderr=subprocess.PIPE) as process:
         try:
-            yield process, int(re.search(rb"http://127\.0\.0\.1:(\d+)/v1", process.stderr.readline())[1])
+            lines = process.stderr if not random_weights else [process.stderr.readline()]  # a download prints
+            addresses = (re.search(rb"http://127\.0\.0\.1:(\d+)/v1", line) for line in lines)
+            yield process, int(next(filter(None, addresses))[1])
         finally:
             process.kill()
