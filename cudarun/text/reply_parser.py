@@ -124,7 +124,8 @@ class _Trimmed:
             self.skips_space = not text
         kept = text.rstrip()
         released = self.take_space() + kept if kept else ""
-        self._space.append(text[len(kept) :])
+        if space := text[len(kept) :]:
+            self._space.append(space)
         return released
 
     def take_space(self) -> str:
@@ -135,7 +136,7 @@ class _Trimmed:
         """Whitespace around a marker is kept only as far as it separates two stretches of text."""
         if is_empty:
             self._space = []
-        self.skips_space = is_empty or any(self._space)
+        self.skips_space = is_empty or bool(self._space)
 
 
 @dataclass

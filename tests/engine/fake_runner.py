@@ -82,6 +82,7 @@ class FakeRunner:
         self.max_pages, self.page_bytes, self.slab = max_pages, page_bytes, slab
         self.obtainable_pages = max_pages
         self.reply = list(reply)  # the first tokens of every sequence, instead of hashes
+        self.sampled_vocab = EOS + 1
         self.before_submit = lambda step: None
         self.steps, self.in_flight_at_submit = [], []
         self.pages, self.closed = [], False
@@ -123,8 +124,8 @@ class FakeRunner:
     def sample(self, masks):
         self.calls.append("sample")
         (step, row_cells), self._unsampled = self._unsampled, None
-        assert masks.shape == (len(step.masked_outputs), mask_words(EOS + 1))
-        bits = np.unpackbits(masks.view(np.uint8), axis=1, count=EOS + 1, bitorder="little")
+        assert masks.shape == (len(step.masked_outputs), mask_words(self.sampled_vocab))
+        bits = np.unpackbits(masks.view(np.uint8), axis=1, count=self.sampled_vocab, bitorder="little")
         allowed = {output: np.flatnonzero(row) for output, row in zip(step.masked_outputs, bits, strict=True)}
         assert all(len(tokens) for tokens in allowed.values())
         self._results.append(self._outputs(step, row_cells, allowed))
@@ -242,6 +243,7 @@ def fake_llm(
     backend = byte_backend()
     backend.add_tokens(list(added_tokens))
     tokenizer = Tokenizer(backend, bos_ids=bos_ids, eos_token_ids=[EOS], templates={"default": template})
+    runner.sampled_vocab = tokenizer.vocab_size
     options = RunnerOptions(
         max_context=max_context, max_batch=runner.max_batch, sampled_vocab=tokenizer.vocab_size
     )

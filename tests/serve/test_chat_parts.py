@@ -6,7 +6,7 @@ import pytest
 
 from cudarun import ToolCall
 from tests.serve.scripted import CALL, THOUGHT, last_prompt, scripted
-from tests.text.calling import TEMPLATES, TOOLS
+from tests.text.calling import TEMPLATES, TOOLS, tool
 
 openai = pytest.importorskip("openai")
 
@@ -57,6 +57,27 @@ def test_generate_and_a_tool_choice_of_none_read_no_calls(start):
     assert parts(server, tools=TOOLS, tool_choice="none") == (None, CALL, [], "stop")
 
 
+def test_a_model_that_would_not_call_is_made_to(start):
+    server = scripted(start, f"{THOUGHT}No.")
+    tools = [*TOOLS, tool("stop", None)]
+    choice = {"type": "function", "function": {"name": "stop"}}
+    (out,) = server.llm.chat(HI, tools=tools, tool_choice="stop")
+    calls = [(out.tool_calls[0].id, "stop", {})]
+    assert parts(server, tools=tools, tool_choice=choice, temperature=0) == ("Hmm.", "", calls, "tool_calls")
+    response = server.client.responses.create(
+        model="fake", input="Hi", tools=[{"type": "function", "name": "stop"}], tool_choice="required"
+    )
+    assert (response.output[1].name, response.output[1].arguments) == ("stop", "{}")
+
+
+def test_a_second_call_is_ruled_out_on_request(start):
+    server = scripted(start, CALL + CALL)
+    assert [len(parts(server, tools=TOOLS, parallel_tool_calls=allow)[2]) for allow in (True, False)] == [
+        2,
+        1,
+    ]
+
+
 def test_each_choice_with_only_a_call_has_no_content(start):
     choices = chat(scripted(start, CALL), tools=TOOLS, n=2).choices
     assert [(choice.message.content, len(choice.message.tool_calls)) for choice in choices] == [(None, 1)] * 2
@@ -103,6 +124,7 @@ def test_the_effort_reaches_the_template_or_is_refused(start):
             chat(server, reasoning_effort=refused)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions
 def test_a_format_becomes_a_schema_or_is_refused(start):
     server = scripted(start, "{}")
     server.client.completions.create(

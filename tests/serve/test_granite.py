@@ -25,8 +25,9 @@ WEATHER = {"name": "get_weather", "description": "Get the current weather in a c
 
 @pytest.fixture(scope="module")
 def completions():
+    """The CPU loads bf16 weights much sooner than it quantises them."""
     with (
-        serving(GRANITE, "--max-context", "512", random_weights=False) as (_, port),
+        serving(GRANITE, "--max-context", "512", "--weights", "bf16", random_weights=False) as (_, port),
         openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0) as client,
     ):
         yield client.chat.completions
