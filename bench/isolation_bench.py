@@ -93,6 +93,7 @@ def make_cases() -> dict[str, tuple[Load, Load]]:
         "echo-stream": (Load(echoed | {"stream": True}, pause=1), Load(samples | {"stream": True})),
         "echo-whole": (Load(echoed), Load(samples)),
         "unread-stream": (replace(crowd, pause=3600), crowd),
+        "slow-grammars": (Load(short | {"regex": "a?" * 30_000}, clients=6), Load(short, clients=6)),
         "shared-prompts": (
             Load(many | {"prompt": [text(32_000)] * 32, "max_tokens": 0}),
             Load(many | {"max_tokens": 0}),

@@ -12,6 +12,7 @@ from cudarun.serve.pacing import Pacer
 
 MAX_BODY_BYTES = 8 << 20
 MAX_WAITING_BYTES = 256 << 20  # of all the large bodies that are arriving, or waiting for their turn
+MAX_WAITING_GRAMMARS = 1024  # a request counts until it is compiled, even if its client has left
 
 _SMALL_BYTES = 64 << 10
 _SMALL_THREADS = 4
@@ -41,6 +42,7 @@ class Intake:
         self._large = ThreadPoolExecutor(1, "cudarun-large-bodies")
         self._grammars = ThreadPoolExecutor(_GRAMMAR_THREADS, "cudarun-grammars")
         self._waiting_bytes = 0
+        self._waiting_grammars = 0
         self._rested_at = 0.0
 
     async def read(
@@ -64,10 +66,23 @@ class Intake:
                 parsed = await run(self._large, lambda: self._parse_large(parse, body))
             else:
                 parsed = await run(self._templates if may_render else self._small, parse, bytes(body))
-            return await run(self._grammars, parsed.finish) if isinstance(parsed, Compiling) else parsed
+            return await self._compile(parsed) if isinstance(parsed, Compiling) else parsed
         finally:
             self._waiting_bytes -= counted
             body.clear()  # an error's traceback may keep this frame for a while
+
+    async def _compile(self, parsed: Compiling[_Result]) -> _Result:
+        if self._waiting_grammars >= MAX_WAITING_GRAMMARS:
+            raise Refusal(
+                f"the server has its limit of {MAX_WAITING_GRAMMARS:,} schemas and grammars to compile; "
+                "try again shortly",
+                429,
+            )
+        self._waiting_grammars += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._grammars, parsed.finish)
+        finally:
+            self._waiting_grammars -= 1
 
     def _parse_large(self, parse: Callable[[bytes], _Result], body: bytearray) -> _Result:
         time.sleep(max(self._rested_at - time.monotonic(), 0))

@@ -90,6 +90,20 @@ def test_the_version_is_printed(capsys, monkeypatch):
     assert capsys.readouterr().out == "cudarun 1.2.3\n"
 
 
+def test_too_many_waiting_grammars_get_429(start, monkeypatch):
+    server, gate, started = start(), threading.Event(), threading.Event()
+    monkeypatch.setattr("cudarun.serve.intake.MAX_WAITING_GRAMMARS", 1)
+    monkeypatch.setattr(GrammarCompiler, "compile", lambda *_: started.set() or (gate.wait(30) and None))
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(post, server, "/v1/completions", prompt="a", regex="a")
+        assert started.wait(30)
+        status, message = post(server, "/v1/completions", prompt="a", regex="a")
+        gate.set()
+    assert (status, "limit of 1 schemas" in message) == (429, True)
+    assert first.result()["choices"]
+    assert post(server, "/v1/completions", prompt="a", regex="a")["choices"]
+
+
 def test_a_request_without_a_grammar_does_not_wait_for_those_that_compile(start, monkeypatch):
     from cudarun.serve import queries
 
