@@ -50,7 +50,7 @@ def measure(llm, batch, prompt):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--weights", default="q8_0")
+    parser.add_argument("--weights", default="int8", help="or q8_0")
     weights = parser.parse_args().weights
     figures, verdicts = documented(weights), []
     options = {"device": "cuda", "weights": weights, "random_weights": True, "prefix_cache": False}

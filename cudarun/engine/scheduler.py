@@ -13,7 +13,7 @@ from cudarun.engine.request import Sequence
 from cudarun.protocol import PAGE_TOKENS, Runner
 
 # Decoding sequences wait for the whole step, so the prefill beside them is limited to the work of this
-# many rows at the start of a prompt. That is about 70 ms for Qwen3-30B-A3B on an H200.
+# many rows at the start of a prompt. docs/performance.md has the wait that results.
 WORK_BESIDE_DECODE = 6144
 
 
