@@ -44,11 +44,11 @@ def blocked_reading(monkeypatch, stack):
     """Bodies that hold the word "block" are not parsed until the test ends. Returns a list of them."""
     read, blocked, gate = app.read_completion, [], threading.Event()
 
-    def read_later(session, data):
+    def read_later(session, options, data):
         if b"block" in data:
             blocked.append(data)
             gate.wait(30)
-        return read(session, data)
+        return read(session, options, data)
 
     monkeypatch.setattr(app, "read_completion", read_later)
     stack.callback(gate.set)
