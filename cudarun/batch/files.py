@@ -47,7 +47,12 @@ def run_file(source: Path | None, target: Path | None, job: Job, pins: Pins, mak
             output.truncate(length)
             _write(output, target, b"\n" * unended)
         date = pins.date or datetime.date.today().isoformat()
-        lines = (line._replace(fingerprint=fingerprint(digest, line.text), date=date) for line in lines)
+        lines = (
+            line._replace(
+                fingerprint=fingerprint(digest, line.text), date=date, enforces_tools=pins.enforces_tools
+            )
+            for line in lines
+        )
         if first := next(lines, None):  # a finished output needs no model
             rows = make_rows(itertools.chain([first], lines), pins.weights)
             stack.callback(rows.close)

@@ -1,7 +1,8 @@
 """What a job's rows depend on that its flags may leave open: the format of the weights, and the date.
 
 The output's first row records both under "job", so that a resumed run goes on as the first one began.
-That key is a stored format. Release 0.1.0 did not write it, and its default format was Q8_0.
+That key is a stored format. Release 0.1.0 did not write it. Its default format was Q8_0, and it did not
+enforce strict tools.
 """
 
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ _FIRST_RELEASE_WEIGHTS = "q8_0"
 class Pins(NamedTuple):
     weights: str  # may be "auto" in a job that has no rows yet
     date: str | None  # None is today
+    enforces_tools: bool = True
 
 
 def record_pins(session: Session, date: str) -> dict[str, Any]:
@@ -33,9 +35,10 @@ def resume_pins(first_row: dict[str, Any], given: Pins) -> tuple[Pins, list[str 
     """
     match first_row.get(_KEY):
         case None if given.weights in ("auto", _FIRST_RELEASE_WEIGHTS):
-            return given._replace(weights=_FIRST_RELEASE_WEIGHTS), [None, _FIRST_RELEASE_WEIGHTS]
+            begun = given._replace(weights=_FIRST_RELEASE_WEIGHTS, enforces_tools=False)
+            return begun, [None, _FIRST_RELEASE_WEIGHTS]
         case None:
-            return given, [given.weights]
+            return given._replace(enforces_tools=False), [given.weights]
         case {"weights": str(weights), "date": str(date)} if weights in WEIGHT_FORMATS:
             recorded = Pins(weights, date)
         case {"weights": str(weights)} if weights in WEIGHT_FORMATS:

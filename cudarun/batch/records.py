@@ -12,6 +12,7 @@ from cudarun.keywords import check_keywords
 from cudarun.results import Completion
 from cudarun.sampling import KEYWORDS, Sampling
 from cudarun.session import Session
+from cudarun.text.calls.tools import check_room_for_calls, read_tool_use
 from cudarun.text.grammar import GrammarError
 
 FIELDS = ("prompt", "messages", "tools", "template_kwargs", "continue_final_message", *KEYWORDS)
@@ -25,6 +26,10 @@ _HELD_TOKENS = 2**23  # in the prompts of the held records
 Tag = TypeVar("Tag")
 Record = dict[str, Any]
 Outcome = Completion | RequestError
+
+
+class PromptOnlyTools(Record):
+    """A record whose tools only go into its prompt, whatever their `strict` says, as in release 0.1.0."""
 
 
 def run_records(
@@ -75,7 +80,8 @@ def _request(session: Session, sampling: Sampling, record: Record | RequestError
         check_keywords(record, FIELDS)
         if ("prompt" in record) == ("messages" in record):
             raise RequestError("give exactly one of 'prompt' and 'messages'")
-        extras = record.get("tools"), record.get("template_kwargs")
+        tools = record.get("tools")
+        extras = tools, record.get("template_kwargs")
         if "prompt" in record and any(extras):
             raise RequestError("'tools' and 'template_kwargs' need 'messages', not 'prompt'")
         continues = record.get("continue_final_message", False)
@@ -87,7 +93,12 @@ def _request(session: Session, sampling: Sampling, record: Record | RequestError
             else session.reader.chat_ids(record["messages"], *extras, continue_final_message=continues)
         )
         keywords = {name: _integer_if_whole(record[name]) for name in KEYWORDS if name in record}
-        return session.reader.requests([prompt], 1, sampling, keywords)[0]
+        enforced = tools and not isinstance(record, PromptOnlyTools)
+        use = read_tool_use(session.tokenizer, tools) if enforced else None
+        (request,) = session.reader.requests([prompt], 1, sampling, keywords, tool_use=use)
+        if tools:
+            check_room_for_calls(request.sampling, use)
+        return request
     except RequestError as error:
         return _unnumbered(error)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from cudarun.batch.lines import Line, parse_line
 from cudarun.batch.pins import record_pins
-from cudarun.batch.records import Record, run_records
+from cudarun.batch.records import PromptOnlyTools, Record, run_records
 from cudarun.errors import RequestError
 from cudarun.json_input import without_nulls
 from cudarun.sampling import Sampling, sequence_seed
@@ -49,4 +49,5 @@ def _read(line: Line, sampling: Sampling, dated: bool) -> tuple[tuple[Line, Any]
         record.setdefault("seed", sequence_seed(int(line.fingerprint, 16), line.rank + 1))
     if dated and "messages" in record and isinstance(extras := record.get("template_kwargs", {}), dict):
         record["template_kwargs"] = {DATE_KEY: line.date} | extras
-    return (heading, record.pop("id", None)), record
+    label = record.pop("id", None)
+    return (heading, label), record if line.enforces_tools else PromptOnlyTools(record)

@@ -16,7 +16,8 @@ from cudarun.batch.fingerprints import Job
 from cudarun.batch.records import run_records
 from cudarun.llm import session_of
 from tests.batch.jsonl import read_rows, write_lines
-from tests.engine.fake_runner import NAN_TOKEN, FakeRunner, fake_llm
+from tests.engine.fake_runner import EOS, NAN_TOKEN, FakeRunner, fake_llm
+from tests.text.calling import TEMPLATES, tool
 from tests.waiting import wait_until
 
 FROZEN = Path(__file__).parent / "frozen"
@@ -25,6 +26,8 @@ RECORDS = [
     {"id": 2**70, "messages": [{"role": "user", "content": "Hi"}], "template_kwargs": {"tail": ">"}},
     {"prompt": [1, 2, 3], "temperature": 1, "stop": None},
 ]
+HI = [{"role": "user", "content": "Hi"}]
+STRICT_LINE = {"messages": HI, "tools": [{"name": "f", "strict": True}]}
 
 
 def job_digest(model, flags):
@@ -85,6 +88,31 @@ def test_lines_have_their_own_grammars_and_one_that_fails_gets_an_error_row(run,
     assert (chosen["text"], digit["text"].isdigit()) == ("no", True)
     assert "unclosed group" in invalid["error"]
     assert "grammar failed after 1 tokens" in midway["error"]
+
+
+def test_a_lines_tools_are_enforced_as_chat_enforces_them(run, source, target, monkeypatch):
+    call = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
+    llms = [fake_llm(FakeRunner(reply=[*call.encode(), EOS]), template=TEMPLATES["Hermes"]) for _ in range(2)]
+    monkeypatch.setattr(cli.batch, "load", lambda **options: llms[0])
+    strict = {"tools": [tool("f", None, strict=True)], "max_tokens": 99}
+    with_schema = {"tools": [tool("f", {})], "json_schema": {"type": "integer"}, "max_tokens": 99}
+    with_regex = {"tools": [tool("f")], "regex": "a"}
+    write_lines(source, [{"messages": HI} | fields for fields in (strict, with_schema, with_regex)])
+    assert run() == 2
+    rows, (out,) = read_rows(target), llms[1].chat(HI, **strict)
+    assert (rows[0]["text"], out.tool_calls[0].arguments) == (out.text, {})
+    assert rows[1]["text"] == call
+    assert "regex would rule out every tool call" in rows[2]["error"]
+
+
+def test_tools_that_cannot_be_enforced_in_an_unknown_syntax_get_error_rows(run, source, target):
+    loose = {"messages": HI, "tools": [tool("f")]}
+    write_lines(source, [STRICT_LINE, loose | {"json_schema": {"type": "integer"}}, loose])
+    assert run() == 2
+    strict, with_schema, plain = read_rows(target)
+    assert "'strict' cannot be enforced" in strict["error"]
+    assert "json_schema would rule out every tool call" in with_schema["error"]
+    assert plain["finish_reason"] == "length"
 
 
 def test_a_bad_grammar_in_the_flags_stops_the_job_before_any_line(run, runners, capsys):
@@ -230,6 +258,13 @@ def test_an_output_of_the_first_release_still_resumes(run, target):
         (5, False),
     ]
     assert job_digest(str(FROZEN / "model"), {}) == "8207ec3497f1e6d3"
+
+
+def test_an_output_of_the_first_release_goes_on_without_enforcing_strict_tools(run, source, target):
+    write_lines(source, [STRICT_LINE] * 2)
+    write_lines(target, [{"line": 1, "fingerprint": "ad55fdb59b2295ac"}])  # as that release computed it
+    assert run() == 0
+    assert read_rows(target)[1]["finish_reason"] == "length"
 
 
 def test_an_output_of_the_first_release_with_undecodable_lines_still_resumes(run, source, target):
