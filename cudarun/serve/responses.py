@@ -53,6 +53,7 @@ class ResponsesReply:
         self._begun = False
         self._items: list[str] = []  # the JSON of those that are done
         self._open: _TextItem | None = None
+        self._calls: list[ToolCall] = []  # held to the end, so that text after a call joins the one message
 
     def whole(self) -> Iterator[str]:
         (out,), form = self._request.completions, self._query.reply_format
@@ -88,14 +89,14 @@ class ResponsesReply:
         for is_reasoning, text in (True, parts.reasoning), (False, parts.content):
             if text:
                 yield from self._add_text(is_reasoning, text)
-        for call in parts.calls:
-            yield from self._close_text("completed")
-            yield from self._add_call(call)
+        self._calls += parts.calls
 
     def _finish(self, cut_off: bool) -> Iterator[str]:
-        if not self._items and not self._open:
+        if not (self._open or self._calls):
             yield from self._add_text(False, "")
         yield from self._close_text("incomplete" if cut_off else "completed")
+        for call in self._calls:
+            yield from self._add_call(call)
 
     def _add_text(self, is_reasoning: bool, text: str) -> Iterator[str]:
         item = self._open

@@ -46,6 +46,14 @@ def test_a_stream_adds_up_to_the_whole_response(start):
         assert stream.get_final_response().output_text == "Wait."
 
 
+def test_text_around_a_call_is_one_message_whole_or_streamed(start):
+    server = scripted(start, f"Wait.\n{CALL}\nDone.")
+    *_, last = respond(server, tools=FLAT_TOOLS, stream=True)
+    assert without_ids(last.response) == without_ids(respond(server, tools=FLAT_TOOLS))
+    assert [item.type for item in last.response.output] == ["message", "function_call"]
+    assert last.response.output_text == "Wait.\nDone."
+
+
 def test_items_that_are_sent_back_make_the_prompt_of_the_same_chat(start):
     server = scripted(start, REPLY)
     output = respond(server, tools=FLAT_TOOLS).output
