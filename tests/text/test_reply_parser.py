@@ -182,6 +182,13 @@ def test_xml_values_take_their_type_from_the_schema(schema, text, value):
     assert (call.arguments, type(call.arguments["a"])) == ({"a": value}, type(value))
 
 
+def test_xml_values_take_their_type_from_a_schema_that_is_one_reference():
+    tokenizer = tokenizer_with(TEMPLATES["Qwen XML"])
+    reply = "<tool_call>\n<function=f>\n<parameter=a>\n12\n</parameter>\n</function>\n</tool_call>"
+    schema = {"$ref": "#/$defs/Node", "$defs": {"Node": {"properties": {"a": {"type": "string"}}}}}
+    assert calls_of(parse(tokenizer, tokenizer.encode(reply), [tool("f", schema)])) == [("f", {"a": "12"})]
+
+
 def test_content_and_reasoning_are_not_held_back():
     parser = ReplyParser(ReplyFormat(HERMES, [1], True, read_tool_use(HERMES, TOOLS)))
     pushed = [parser.push(HERMES.encode(text), text) for text in ["<think>", "a", "</think>", "b"]]

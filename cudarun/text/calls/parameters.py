@@ -20,6 +20,9 @@ def json_type(value: object) -> str:
 
 def property_schema(parameters: Any, key: str) -> Any:
     match parameters:
+        case {"$ref": str(reference)} if "properties" not in parameters:  # a recursive pydantic class
+            parameters = resolve(reference, parameters)
+    match parameters:
         case {"properties": dict(properties)} if key in properties:
             return properties[key]
         case {"additionalProperties": schema}:

@@ -32,6 +32,8 @@ def xml_arguments(rule: str, schema: dict[str, Any]) -> list[str]:
     if not properties and schema.get("additionalProperties", True) in (True, {}):
         key = rf"{literal(PARAMETER_OPENER)} /[^>\n]+>\n/"
         return [f"{rule}: ({key} {rule.upper()})*", f"{rule.upper()}: {_text(ANY_TEXT)}"]
+    if not properties and schema["additionalProperties"] is not False:
+        raise _unenforceable("a schema in 'additionalProperties', without 'properties',")
     items, rules = [], []
     for index, (key, value) in enumerate(properties.items()):
         if not re.fullmatch(r"[^>\n]+", key):
