@@ -196,6 +196,7 @@ REFUSED = [
     ({"json_schema": holding_itself()}, "the limit of 64 levels"),
     ({"json_schema": {"items": {"uniqueItems": True}}}, "'uniqueItems' at #/items is not supported"),
     ({"json_schema": {"properties": {"a": {"maxLenght": 1}}}}, "did you mean 'maxLength'"),
+    ({"json_schema": {"enum": [1, {"id": 2**53 + 1}]}}, "'enum' at # has an integer beyond"),
     ({"json_schema": {"x-guidance": {"lenient": True}}}, "'x-guidance' at # is not supported"),
     ({"json_schema": {"$ref": "other.json"}}, "nothing is fetched"),
     ({"json_schema": {"type": "string", "format": "colour"}}, "Unknown format: colour"),

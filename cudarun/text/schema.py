@@ -25,6 +25,7 @@ _KEYWORDS = _HOLD_SCHEMAS | _HOLD_SCHEMAS_BY_NAME | _ASSERTIONS | _ANNOTATIONS
 
 _SIDES = (("exclusiveMinimum", "minimum", max), ("exclusiveMaximum", "maximum", min))
 _MARGIN = 1e-4  # the share of a narrow range that is given up beside its exclusive bound
+_MAX_EXACT_INTEGER = 2**53  # llguidance holds a schema's numbers as doubles
 
 # With free whitespace, a model that wants to write something else can pad its answer until max_tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -72,6 +73,17 @@ def _check_keywords(schema: Mapping[str, Any], path: str) -> None:
                 f"json_schema: the $ref {brief(value)} is outside the schema, and nothing is fetched; "
                 "copy it into $defs, and refer to '#/$defs/NAME'"
             )
+        if keyword in ("const", "enum") and _has_huge_integer(value):
+            raise RequestError(
+                f"json_schema: {keyword!r} at {path[-200:]} has an integer beyond 2**53, whose last digits "
+                "could be lost; make it a string"
+            )
+
+
+def _has_huge_integer(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_huge_integer, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > _MAX_EXACT_INTEGER
 
 
 def _tighten_exclusive_bounds(parts: list[dict[str, Any]]) -> None:
