@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from cudarun.cpu.blocks.activations import sigmoid
 from cudarun.cpu.blocks.base import Builder, Pass, softmax
 from cudarun.model.blocks.attention import AttentionSpec
 from cudarun.protocol import PAGE_TOKENS, Floats
@@ -14,6 +15,7 @@ class Attention:
         self._spec = spec
         self._norm = builder.norm("attention_norm")
         self._matrices = {name: builder.tensor(name) for name in ("q", "k", "v", "out")}
+        self._gate = builder.tensor("attention_gate") if spec.output_gate else None
         self._biases = {name: builder.tensor(f"{name}_bias") for name in "qkv" if spec.qkv_bias}
         self._head_norms = {name: builder.norm(f"{name}_norm") for name in "qk" if spec.qk_norm}
         self._int8_cache = builder.options.kv_cache == "int8"
@@ -36,7 +38,10 @@ class Attention:
             pages[-1][:, :, offset : offset + count] = entries[:, :, span.rows]
             keys, values = np.concatenate(pages, axis=2)[:, :, : span.position + count]
             mixed[span.rows] = attend(q[span.rows] * self._spec.scale, keys, values)
-        return mixed.reshape(len(x), -1) @ self._matrices["out"].T
+        results = mixed.reshape(len(x), -1)
+        if self._gate is not None:
+            results *= sigmoid(x @ self._gate.T)
+        return results @ self._matrices["out"].T
 
     def _project(self, name: str, x: Floats) -> Floats:
         """[rows, heads or kv_heads, head_size]."""
@@ -48,10 +53,13 @@ class Attention:
 
 
 def rotate(x: Floats, cos: Floats, sin: Floats) -> Floats:
-    """RoPE on the pairs (i, i + head_size / 2)."""
-    half = x.shape[-1] // 2
-    first, second = x[..., :half], x[..., half:]
-    return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    """RoPE on as many of the pairs (i, i + head_size / 2) as there are angles."""
+    half, pairs = x.shape[-1] // 2, cos.shape[-1]
+    first, second = x[..., :pairs], x[..., half : half + pairs]
+    rotated = x.copy()
+    rotated[..., :pairs] = first * cos - second * sin
+    rotated[..., half : half + pairs] = second * cos + first * sin
+    return rotated
 
 
 def attend(q: Floats, keys: Floats, values: Floats) -> Floats:

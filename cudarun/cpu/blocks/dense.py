@@ -1,7 +1,6 @@
 """The dense feed-forward network in NumPy."""
 
-import numpy as np
-
+from cudarun.cpu.blocks.activations import silu
 from cudarun.cpu.blocks.base import Builder, Pass
 from cudarun.model.blocks.dense import DenseSpec
 from cudarun.protocol import Floats
@@ -20,6 +19,4 @@ class Dense:
 
 def swiglu(x: Floats, gate: Floats, up: Floats, down: Floats) -> Floats:
     """The feed-forward network of a dense layer or of one expert."""
-    gated = x @ gate.T
-    hidden: Floats = gated / (1 + np.exp(-gated)) * (x @ up.T)
-    return hidden @ down.T
+    return silu(x @ gate.T) * (x @ up.T) @ down.T

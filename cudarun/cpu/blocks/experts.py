@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from cudarun.cpu.blocks.activations import sigmoid
 from cudarun.cpu.blocks.base import Builder, Pass, softmax
 from cudarun.cpu.blocks.dense import MATRICES, swiglu
 from cudarun.model.blocks.experts import ExpertsSpec
@@ -16,6 +17,9 @@ class Experts:
         self._experts = [
             [builder.tensor(name, expert) for name in MATRICES] for expert in range(spec.experts)
         ]
+        if spec.shared_width:
+            self._shared_router = builder.tensor("shared_router")
+            self._shared_expert = [builder.tensor(f"shared_{name}") for name in MATRICES]
 
     def __call__(self, residual: Floats, rows: Pass) -> Floats:
         x = self._norm(residual)
@@ -24,6 +28,8 @@ class Experts:
         for expert in np.unique(choices):  # each runs once, on all the rows that chose it
             members, ranks = np.nonzero(choices == expert)
             total[members] += gates[members, ranks, None] * swiglu(x[members], *self._experts[expert])
+        if self._spec.shared_width:
+            total += sigmoid(x @ self._shared_router)[:, None] * swiglu(x, *self._shared_expert)
         return total
 
 

@@ -1,6 +1,6 @@
 """Causal attention with grouped queries and RoPE."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cudarun.model.rope import Rope
 from cudarun.model.tensors import QUIET_SPREAD, FileNames, TensorSpec, norm_tensor
@@ -10,7 +10,8 @@ from cudarun.model.tensors import QUIET_SPREAD, FileNames, TensorSpec, norm_tens
 class AttentionSpec:
     """Its state is paged: a key and a value for every position.
 
-    Runners see the rows of q and k paired as (i, i + head_size / 2), whatever the file's order.
+    Runners see the rows of q and k paired as (i, i + head_size / 2), whatever the file's order. RoPE
+    turns the first `len(rope.frequencies)` pairs of a head, and leaves the others as they are.
     """
 
     heads: int
@@ -20,6 +21,7 @@ class AttentionSpec:
     rope: Rope
     qk_norm: bool = False
     qkv_bias: bool = False
+    output_gate: bool = False  # sigmoid(attention_gate @ x) multiplies the heads' results, before `out`
 
     def tensors(self, hidden: int) -> list[TensorSpec]:
         size = self.head_size
@@ -30,6 +32,8 @@ class AttentionSpec:
             TensorSpec("out", (hidden, rows["q"]), out_names, random_spread=QUIET_SPREAD),
             norm_tensor("attention_norm", hidden, "input_layernorm.weight", "attn_norm.weight"),
         ]
+        if self.output_gate:  # files keep it in q's tensor
+            tensors.insert(1, replace(tensors[0], name="attention_gate"))
         if self.qkv_bias:
             tensors += [
                 TensorSpec(f"{name}_bias", (rows[name],), _projection(name, "bias"), quantized=False)

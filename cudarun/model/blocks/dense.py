@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cudarun.model.tensors import FileNames, TensorSpec, norm_tensor
+from cudarun.model.tensors import FileNames, TensorSpec
 
 
 @dataclass(frozen=True)
@@ -10,10 +10,9 @@ class DenseSpec:
     width: int
 
     def tensors(self, hidden: int) -> list[TensorSpec]:
-        shapes = {"gate": (self.width, hidden), "up": (self.width, hidden), "down": (hidden, self.width)}
         matrices = [
             TensorSpec(name, shape, FileNames((f"mlp.{name}_proj.weight",), (f"ffn_{name}.weight",)))
-            for name, shape in shapes.items()
+            for name, shape in swiglu_shapes(self.width, hidden).items()
         ]
         return [mlp_norm(hidden), *matrices]
 
@@ -21,5 +20,10 @@ class DenseSpec:
         return "Feed-forward", f"width {self.width:,}"
 
 
+def swiglu_shapes(width: int, hidden: int) -> dict[str, tuple[int, int]]:
+    return {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+
+
 def mlp_norm(hidden: int) -> TensorSpec:
-    return norm_tensor("mlp_norm", hidden, "post_attention_layernorm.weight", "ffn_norm.weight")
+    names = FileNames(("post_attention_layernorm.weight",), ("ffn_norm.weight", "post_attention_norm.weight"))
+    return TensorSpec("mlp_norm", (hidden,), names, quantized=False, random_spread=None)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from cudarun.model.blocks.dense import mlp_norm
-from cudarun.model.tensors import QUIET_SPREAD, FileNames, TensorSpec
+from cudarun.model.blocks.dense import mlp_norm, swiglu_shapes
+from cudarun.model.tensors import QUIET_SPREAD, USUAL_SPREAD, FileNames, TensorSpec
 
 _MOE = "block_sparse_moe."  # Mixtral's and Granite's name for the block
 _STACKED_GATE_UP = ("mlp.experts.gate_up_proj", _MOE + "experts.gate_up_proj", _MOE + "input_linear.weight")
@@ -12,6 +12,7 @@ _ROUTER = FileNames(
     ("mlp.gate.weight", _MOE + "gate.weight", _MOE + "router.layer.weight", _MOE + "router.weight"),
     ("ffn_gate_inp.weight",),
 )
+_SHARED_ROUTER = FileNames(("mlp.shared_expert_gate.weight",), ("ffn_gate_inp_shexp.weight",))
 
 
 def _expert_names(name: str, mixtral_name: str) -> FileNames:
@@ -24,10 +25,16 @@ def _expert_names(name: str, mixtral_name: str) -> FileNames:
 
 @dataclass(frozen=True)
 class ExpertsSpec:
+    """A shared expert is one that every token uses, beside its `top_k`. Its gate is
+    sigmoid(shared_router . x), which takes no part in the softmax. Its matrices are tensors of their own,
+    so their width and their formats may differ from the other experts'.
+    """
+
     experts: int
     top_k: int  # how many experts each token uses
     width: int
     renormalize: bool = True  # otherwise the gates are the softmax over all experts
+    shared_width: int = 0  # zero if there is no shared expert
 
     def tensors(self, hidden: int) -> list[TensorSpec]:
         experts, inward, outward = self.experts, (self.width, hidden), (hidden, self.width)
@@ -39,7 +46,21 @@ class ExpertsSpec:
             TensorSpec(
                 "down", outward, _expert_names("down", "w2"), experts=experts, random_spread=QUIET_SPREAD
             ),
+            *(self._shared_tensors(hidden) if self.shared_width else []),
         ]
 
+    def _shared_tensors(self, hidden: int) -> list[TensorSpec]:
+        matrices = [
+            TensorSpec(
+                f"shared_{name}",
+                shape,
+                FileNames((f"mlp.shared_expert.{name}_proj.weight",), (f"ffn_{name}_shexp.weight",)),
+                random_spread=QUIET_SPREAD if name == "down" else USUAL_SPREAD,
+            )
+            for name, shape in swiglu_shapes(self.shared_width, hidden).items()
+        ]
+        return [TensorSpec("shared_router", (hidden,), _SHARED_ROUTER, quantized=False), *matrices]
+
     def describe(self) -> tuple[str, str]:
-        return "Experts", f"{self.top_k} of {self.experts}, width {self.width:,}"
+        shared = f", and a shared one of {self.shared_width:,}" if self.shared_width else ""
+        return "Experts", f"{self.top_k} of {self.experts}, width {self.width:,}{shared}"
