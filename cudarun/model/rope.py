@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 @dataclass(frozen=True)
 class Rope:
-    # Radians per position for each pair (i, i + head_size / 2) that turns, with any scaling applied.
+    # Radians per position for each pair of dimensions that turns, with any scaling applied.
     frequencies: tuple[float, ...]
     magnitude: float = 1.0  # multiplies cos and sin (YaRN)
 

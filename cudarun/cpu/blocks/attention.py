@@ -15,7 +15,6 @@ class Attention:
         self._spec = spec
         self._norm = builder.norm("attention_norm")
         self._matrices = {name: builder.tensor(name) for name in ("q", "k", "v", "out")}
-        self._gate = builder.tensor("attention_gate") if spec.output_gate else None
         self._biases = {name: builder.tensor(f"{name}_bias") for name in "qkv" if spec.qkv_bias}
         self._head_norms = {name: builder.norm(f"{name}_norm") for name in "qk" if spec.qk_norm}
         self._int8_cache = builder.options.kv_cache == "int8"
@@ -25,6 +24,10 @@ class Attention:
     def __call__(self, residual: Floats, rows: Pass) -> Floats:
         x = self._norm(residual)
         q, k, v = (self._project(name, x) for name in "qkv")
+        if self._spec.output_gate:
+            q, gate = q[:, 0::2], q[:, 1::2]
+        if self._spec.qk_norm:
+            q, k = self._head_norms["q"](q), self._head_norms["k"](k)
         angles = self._spec.rope.angles(rows.positions)
         cos, sin = angles[:, None, :, 0], angles[:, None, :, 1]
         q, k = rotate(q, cos, sin), rotate(k, cos, sin)
@@ -38,28 +41,23 @@ class Attention:
             pages[-1][:, :, offset : offset + count] = entries[:, :, span.rows]
             keys, values = np.concatenate(pages, axis=2)[:, :, : span.position + count]
             mixed[span.rows] = attend(q[span.rows] * self._spec.scale, keys, values)
-        results = mixed.reshape(len(x), -1)
-        if self._gate is not None:
-            results *= sigmoid(x @ self._gate.T)
-        return results @ self._matrices["out"].T
+        if self._spec.output_gate:
+            mixed *= sigmoid(gate)
+        return mixed.reshape(len(x), -1) @ self._matrices["out"].T
 
     def _project(self, name: str, x: Floats) -> Floats:
-        """[rows, heads or kv_heads, head_size]."""
+        """[rows, heads, head_size], where a gate counts as a head."""
         projected = x @ self._matrices[name].T
         if name in self._biases:
             projected += self._biases[name]
-        heads = projected.reshape(len(x), -1, self._spec.head_size)
-        return self._head_norms[name](heads) if name in self._head_norms else heads
+        return projected.reshape(len(x), -1, self._spec.head_size)
 
 
 def rotate(x: Floats, cos: Floats, sin: Floats) -> Floats:
-    """RoPE on as many of the pairs (i, i + head_size / 2) as there are angles."""
-    half, pairs = x.shape[-1] // 2, cos.shape[-1]
-    first, second = x[..., :pairs], x[..., half : half + pairs]
-    rotated = x.copy()
-    rotated[..., :pairs] = first * cos - second * sin
-    rotated[..., half : half + pairs] = second * cos + first * sin
-    return rotated
+    """RoPE on the pairs (i, i + n), for n angles."""
+    pairs = cos.shape[-1]
+    first, second, unturned = np.split(x, [pairs, 2 * pairs], axis=-1)
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin, unturned], axis=-1)
 
 
 def attend(q: Floats, keys: Floats, values: Floats) -> Floats:

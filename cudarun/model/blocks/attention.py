@@ -1,6 +1,6 @@
 """Causal attention with grouped queries and RoPE."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from cudarun.model.rope import Rope
 from cudarun.model.tensors import QUIET_SPREAD, FileNames, TensorSpec, norm_tensor
@@ -10,8 +10,11 @@ from cudarun.model.tensors import QUIET_SPREAD, FileNames, TensorSpec, norm_tens
 class AttentionSpec:
     """Its state is paged: a key and a value for every position.
 
-    Runners see the rows of q and k paired as (i, i + head_size / 2), whatever the file's order. RoPE
-    turns the first `len(rope.frequencies)` pairs of a head, and leaves the others as they are.
+    With n = len(rope.frequencies), RoPE turns the first 2n dimensions of a head, and leaves the others.
+    Runners see those rows of q and k paired as (i, i + n), whatever the file's order.
+
+    With an output gate, each head has 2 * head_size rows of q: its query, then its gate. The gate's
+    sigmoid multiplies the head's result, before `out`.
     """
 
     heads: int
@@ -21,19 +24,18 @@ class AttentionSpec:
     rope: Rope
     qk_norm: bool = False
     qkv_bias: bool = False
-    output_gate: bool = False  # sigmoid(attention_gate @ x) multiplies the heads' results, before `out`
+    output_gate: bool = False
 
     def tensors(self, hidden: int) -> list[TensorSpec]:
         size = self.head_size
-        rows = {"q": self.heads * size, "k": self.kv_heads * size, "v": self.kv_heads * size}
+        query_rows = self.heads * size * (2 if self.output_gate else 1)
+        rows = {"q": query_rows, "k": self.kv_heads * size, "v": self.kv_heads * size}
         out_names = FileNames(("self_attn.o_proj.weight",), ("attn_output.weight",))
         tensors = [
             *(TensorSpec(name, (rows[name], hidden), _projection(name, "weight")) for name in "qkv"),
-            TensorSpec("out", (hidden, rows["q"]), out_names, random_spread=QUIET_SPREAD),
+            TensorSpec("out", (hidden, self.heads * size), out_names, random_spread=QUIET_SPREAD),
             norm_tensor("attention_norm", hidden, "input_layernorm.weight", "attn_norm.weight"),
         ]
-        if self.output_gate:  # files keep it in q's tensor
-            tensors.insert(1, replace(tensors[0], name="attention_gate"))
         if self.qkv_bias:
             tensors += [
                 TensorSpec(f"{name}_bias", (rows[name],), _projection(name, "bias"), quantized=False)

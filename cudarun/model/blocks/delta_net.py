@@ -26,8 +26,8 @@ class DeltaNetSpec:
         memory += outer(k, strength * (v - k @ memory))
         result = head_norm(q @ memory) * silu(delta_gate @ x)
 
-    `delta_out` multiplies the results. Value head h uses query and key head h % key_heads, whatever the
-    file's order. That is GGUF's order, since the columns of a quantised matrix cannot be moved.
+    `delta_out` multiplies the results. The value heads stay in the file's order, since the columns of a
+    quantised `delta_out` cannot be moved; `key_head` gives the query and key that each of them uses.
     """
 
     key_heads: int
@@ -35,6 +35,12 @@ class DeltaNetSpec:
     key_size: int
     value_size: int
     taps: int  # how many positions the convolution spans
+    tiled_heads: bool = False  # GGUF's order of value heads, and not transformers'
+
+    def key_head(self, value_head: int) -> int:
+        if self.tiled_heads:
+            return value_head % self.key_heads
+        return value_head // (self.value_heads // self.key_heads)
 
     @property
     def key_columns(self) -> int:
@@ -62,8 +68,8 @@ class DeltaNetSpec:
             TensorSpec("delta_qkv", (self.channels, hidden), qkv),
             TensorSpec("delta_gate", (values, hidden), gate),
             TensorSpec("delta_out", (hidden, values), out, random_spread=QUIET_SPREAD),
-            TensorSpec("beta", (heads, hidden), beta, quantized=False),
-            TensorSpec("alpha", (heads, hidden), alpha, quantized=False),
+            TensorSpec("beta", (heads, hidden), beta),
+            TensorSpec("alpha", (heads, hidden), alpha),
             TensorSpec("alpha_bias", (heads,), _names("dt_bias", "ssm_dt.bias"), quantized=False),
             TensorSpec("decay_rate", (heads,), _names("A_log", "ssm_a"), quantized=False, random_spread=None),
             TensorSpec(
