@@ -48,7 +48,7 @@ class Stream(NamedTuple):
 class SimulatedRunner:
     """A device whose every step takes a fixed time. It leaves only the host's share of the work."""
 
-    max_rows, max_outputs, page_bytes, max_pages = 4096, 1024, 1, 1 << 16
+    max_rows, max_outputs, page_bytes, max_pages, state_pages = 4096, 1024, 1, 1 << 16, 0
 
     def __init__(self, seconds: float) -> None:
         self._seconds, self._free_at = seconds, 0.0

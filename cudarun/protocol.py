@@ -70,6 +70,10 @@ class Step:
     A slot's rows are adjacent, at consecutive positions. Every earlier position that a row attends
     to was written by an earlier step, or by its own slot's rows in this one. A step has at least one
     row, and may have no outputs. Several outputs may share a row; a slot samples at most once.
+
+    Recurrent layers also keep a state for each slot, in pages of its own. A slot's rows go on from the
+    position that its state has reached, or begin at position 0, where the state counts as zeros. Copying
+    a state's pages, one for one, copies the state. Copies happen in order, so one may read another's result.
     """
 
     starts: list[SlotStart]
@@ -83,6 +87,7 @@ class Step:
     output_targets: Ints  # a token id to score, or SAMPLE
     keep_logits: bool = False
     masked_outputs: Sequence[int] = ()  # those that draw under a mask, which `Runner.sample` brings
+    states: Sequence[tuple[int, Sequence[int]]] = ()  # (slot, its state's pages); set with `page_table`
 
 
 @dataclass
@@ -103,6 +108,7 @@ class Runner(Protocol):
     max_outputs: int  # per step; at least max_batch
     page_bytes: int
     max_pages: int  # the most that `grow` may be asked for
+    state_pages: int  # that one sequence's recurrent state takes; 0 if the model has none
 
     def grow(self, pages: int) -> int:
         """Tries to make pages 0 to `pages` - 1 usable, and returns how many are.

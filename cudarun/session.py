@@ -45,7 +45,7 @@ class Session:
         weakref.finalize(self, self.worker.close)
 
         # The most tokens in one sequence: the setting, or what the KV cache can hold if that is less.
-        self.context = min(options.max_context, runner.max_pages * PAGE_TOKENS)
+        self.context = min(options.max_context, (runner.max_pages - runner.state_pages) * PAGE_TOKENS)
         eos_ids = self.config.eos_token_ids | (tokenizer.eos_token_ids if tokenizer else frozenset())
         self.reader = PromptReader(tokenizer, self.config.vocab_size, self.context, eos_ids)
 

@@ -17,7 +17,8 @@ class Model:
         for index, layer in enumerate(config.layers):
             builder.layer = index
             self._layers.append([BLOCKS[type(spec)](spec, builder) for spec in layer])
-        self.page_floats = builder.page_floats
+        self.state_floats = builder.state_floats
+        self.page_floats = builder.page_floats or builder.state_floats
 
     def forward(self, tokens: Ints, rows: Pass, observer: Observer | None = None) -> Floats:
         """Writes the rows' state to their pages, and returns the residual stream [rows, hidden]."""

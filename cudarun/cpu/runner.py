@@ -1,13 +1,14 @@
 """The Runner on the CPU. A step runs when it is submitted."""
 
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
-from cudarun.cpu.blocks.base import Pass, Span
+from cudarun.cpu.blocks.base import Pass, Run, Span
 from cudarun.cpu.model import Model
 from cudarun.cpu.sampler import best_ids, log_softmax, sample
 from cudarun.errors import DeviceError
@@ -56,11 +57,13 @@ class CpuRunner:
             )
         self._model = Model(weights, options)
         self.page_bytes = self._model.page_floats * FLOAT_BYTES
-        self.max_pages = 1 + int((free - needed) * CACHE_SHARE) // self.page_bytes
+        self.state_pages = -(-self._model.state_floats // self._model.page_floats)
+        self.max_pages = self.state_pages + 1 + int((free - needed) * CACHE_SHARE) // self.page_bytes
 
         self._sampled_vocab = options.sampled_vocab
         self._pages: list[Floats] = []
         self._page_tables: defaultdict[int, dict[int, int]] = defaultdict(dict)
+        self._states: dict[int, Sequence[int]] = {}
         self._slots: dict[int, _Slot] = {}
         self._results: deque[StepResult] = deque()
         self._unsampled: tuple[Step, Floats] | None = None  # a step that waits for masks, and its residual
@@ -78,11 +81,14 @@ class CpuRunner:
             self._pages[destination][:] = self._pages[source]
         for slot, index, page in step.page_table:
             self._page_tables[slot][index] = page
+        self._states.update(step.states)
         tokens = step.row_tokens.copy()
         for row in np.flatnonzero(tokens == LAST_SAMPLE):
             tokens[row] = self._slots[step.row_slots[row]].generated[-1]
+        rows = Pass(step.row_positions, self._spans(step), self._read_states(step))
         with np.errstate(all="ignore"):  # non-finite logits are reported in the result
-            residual = self._model.forward(tokens, Pass(step.row_positions, self._spans(step)), self.observer)
+            residual = self._model.forward(tokens, rows, self.observer)
+        self._write_states(step, rows.runs)
         if step.masked_outputs:
             self._unsampled = step, residual
         else:
@@ -116,6 +122,25 @@ class CpuRunner:
             pages = [self._pages[table[index]] for index in range(indices[first] + 1)]
             spans.append(Span(slice(first, end), int(step.row_positions[first]), pages))
         return spans
+
+    def _read_states(self, step: Step) -> list[Run]:
+        """Joins the pages of each state, so that the blocks need not know of them."""
+        if not self.state_pages:
+            return []
+        edges = np.flatnonzero(np.diff(step.row_slots)) + 1
+        runs = []
+        for first, end in pairwise([0, *edges.tolist(), len(step.row_slots)]):
+            state = np.concatenate([self._pages[page] for page in self._states[step.row_slots[first]]])
+            if step.row_positions[first] == 0:
+                state[:] = 0
+            runs.append(Run(slice(first, end), state))
+        return runs
+
+    def _write_states(self, step: Step, runs: Sequence[Run]) -> None:
+        for run in runs:
+            pages = self._states[step.row_slots[run.rows.start]]
+            for page, values in zip(pages, run.state.reshape(len(pages), -1), strict=True):
+                self._pages[page][:] = values
 
     @np.errstate(all="ignore")
     def _outputs(self, step: Step, residual: Floats, masks: dict[int, Ints]) -> StepResult:

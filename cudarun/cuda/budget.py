@@ -43,6 +43,7 @@ class Budget:
     on_demand: int  # allocated when a step first needs it, and kept free until then
     page: int
     context_page: int  # besides, for each page of the longest context, when a whole batch shares it
+    state_pages: int  # of each sequence
 
     @classmethod
     def measure(cls, build: BuildModel) -> "Budget":
@@ -56,6 +57,7 @@ class Budget:
             on_demand=model.sampler.most_adjustment_bytes + planned,
             page=model.pages.page_bytes,
             context_page=sum(planner.bytes_per_page for planner in model.planners),
+            state_pages=model.pages.states.pages_per_state if model.pages.states else 0,
         )
 
     def is_roomy(self, device: Device, options: RunnerOptions) -> bool:
@@ -63,9 +65,10 @@ class Budget:
         return self.work <= (_usable_bytes(device, options) - self.weights) * _WORK_SHARE
 
     def count_pages(self, device: Device, options: RunnerOptions) -> int:
-        """How many pages the KV cache may grow to. Raises DeviceError if there is no room for one."""
+        """How many pages the cache may grow to. Raises DeviceError if the shortest sequence does not fit."""
         usable, (free, _) = _usable_bytes(device, options), device.memory()
-        fixed, per_page = self.weights + self.work + self.on_demand, self.page + self.context_page
+        fixed = self.weights + self.work + self.on_demand + self.state_pages * self.page
+        per_page = self.page + self.context_page
         if fixed + per_page > usable:
             raise DeviceError(
                 f"the model needs {(fixed + per_page) / 1e9:.1f} GB "
@@ -74,7 +77,7 @@ class Budget:
                 f"gpu_memory_fraction={options.gpu_memory_fraction}"
             )
         context_pages = min(ceil_div(options.max_context, PAGE_TOKENS), (usable - fixed) // per_page)
-        return (usable - fixed - context_pages * self.context_page) // self.page
+        return self.state_pages + (usable - fixed - context_pages * self.context_page) // self.page
 
     def build(self, device: Device, build: BuildModel) -> Model:
         return build(Arena(device.allocate(self.weights)), Arena(device.allocate(self.work)))

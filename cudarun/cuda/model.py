@@ -41,6 +41,7 @@ class Model:
         for index, (mixer, mlp) in enumerate(config.layers):
             builder.layer = index
             self._layers.append((BLOCKS[type(mixer)](mixer, builder), BLOCKS[type(mlp)](mlp, builder)))
+        self.pages.lay_out_states()
         self.sampler = Sampler(
             kernels,
             allocate_work,
@@ -54,6 +55,8 @@ class Model:
     def load(self, source: Weights, progress: TrackLayers) -> None:
         for buffer, values in self._builder.constants:
             self.kernels.device.upload(buffer, values())
+        if self.pages.states:
+            self.pages.states.load()
         self._builder.weights.load(self.kernels, source, progress)
 
     def forward(self, tables: Tables, observer: Observer | None = None) -> None:

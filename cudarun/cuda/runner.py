@@ -54,9 +54,9 @@ class CudaRunner:
             budget = Budget.measure(build)
             if budget.is_roomy(device, options):
                 break
-        self.weight_bytes, self.page_bytes = budget.weights, budget.page
+        self.weight_bytes, self.page_bytes, self.state_pages = budget.weights, budget.page, budget.state_pages
         self.max_pages = budget.count_pages(device, options)
-        self._longest_context = min(options.max_context, self.max_pages * PAGE_TOKENS)
+        self._longest_context = min(options.max_context, (self.max_pages - self.state_pages) * PAGE_TOKENS)
         try:
             model = budget.build(device, build)
             model.load(weights, progress)
@@ -83,10 +83,7 @@ class CudaRunner:
             raise NoRoomError(
                 f"{self.device.name} is out of memory ({error}); free some, or lower max_batch"
             ) from None
-        for source, destination in step.page_copies:
-            model.pages.copy(source, destination)
-        if step.page_table:
-            model.pages.assign(step.page_table)
+        model.pages.prepare(step)
 
         positions = step.row_positions[step.output_rows]
         requests = model.sampler.requests(

@@ -6,6 +6,7 @@ from collections import Counter, OrderedDict
 from cudarun.protocol import PAGE_TOKENS, Ints, Runner
 
 CACHE_FLOOR_BYTES = 512 * 2**20  # past this, the cache grows only for live sequences
+FLOOR_STATES = 16  # a model with recurrent layers gets room for this many states besides
 
 
 def pages_for(tokens: int) -> int:
@@ -28,7 +29,7 @@ class PagePool:
     def __init__(self, runner: Runner, capacity: int = 0) -> None:
         self._runner = runner
         self.capacity = capacity
-        self._floor = CACHE_FLOOR_BYTES // runner.page_bytes
+        self._floor = CACHE_FLOOR_BYTES // runner.page_bytes + FLOOR_STATES * runner.state_pages
         self.limit = runner.max_pages  # lowered for a while when the device runs out of memory
         self._free = list(range(capacity))
         self._holders: Counter[int] = Counter()
@@ -64,6 +65,9 @@ class PagePool:
         """Adds a holder to pages that are held."""
         self._holders.update(pages)
 
+    def has(self, key: bytes) -> bool:
+        return key in self._page_of
+
     def take_prefix(self, keys: list[bytes]) -> list[int]:
         """The cached pages for the longest run of the first keys."""
         pages = []
@@ -82,6 +86,14 @@ class PagePool:
             if key not in self._page_of:
                 self._page_of[key] = page
                 self._key_of[page] = key
+
+    def discard(self, keys: list[bytes]) -> None:
+        """Frees the idle pages among those that have these keys."""
+        for key in keys:
+            page = self._page_of.get(key)
+            if page is not None and page in self._idle:
+                del self._idle[page], self._page_of[key], self._key_of[page]
+                self._free.append(page)
 
     def release(self, pages: list[int]) -> None:
         for page in reversed(pages):  # so that the end of a prefix is evicted before its start

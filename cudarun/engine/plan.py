@@ -36,6 +36,7 @@ class StepPlan:
         self._starts: list[SlotStart] = []
         self._page_copies = page_copies
         self._page_table: list[tuple[int, int, int]] = []
+        self._states: list[tuple[int, list[int]]] = []
         self._row_runs: list[tuple[Ints, Ints, Ints]] = []  # slots, positions, tokens
         self._output_rows: list[int] = []
         self._output_slots: list[int] = []
@@ -46,6 +47,12 @@ class StepPlan:
         generated = np.array(sequence.token_ids, np.int32)
         self._starts.append(SlotStart(slot, request.sampling, sequence.seed, request.prompt, generated))
         self._page_table += [(slot, index, page) for index, page in enumerate(sequence.pages)]
+        if sequence.state:
+            self._states.append((slot, sequence.state))
+
+    def copy_pages(self, sources: list[int], destinations: list[int]) -> None:
+        """The step makes its copies before it runs its rows."""
+        self._page_copies += zip(sources, destinations, strict=True)
 
     def add_page(self, sequence: Sequence, page: int) -> None:
         self._page_table.append((sequence.slot, len(sequence.pages), page))
@@ -115,4 +122,5 @@ class StepPlan:
             output_targets=np.array(self._output_targets, np.int32),
             keep_logits=any(run.sequence.request.logits is not None for run in self.scored),
             masked_outputs=list(self.masked),
+            states=self._states,
         )

@@ -100,6 +100,7 @@ class Sequence:
         # The scheduler's state. It counts submitted steps as done, and so runs ahead of the output.
         self.slot = -1
         self.pages: list[int] = []
+        self.state: list[int] = []  # the pages of its recurrent state
         self.page_keys: list[bytes] = []  # of its first pages, as far as they have been needed
         self.position = 0  # of its next row
         self.samples_left = request.max_tokens

@@ -5,11 +5,13 @@ advances. The scheduler never waits for a sample: a decoding row asks for its sl
 """
 
 from collections import OrderedDict
+from itertools import takewhile
 
 from cudarun.engine.counters import Counters
 from cudarun.engine.pages import PagePool, extend_keys, pages_for
 from cudarun.engine.plan import StepPlan, row_work
 from cudarun.engine.request import Sequence
+from cudarun.engine.snapshots import Snapshots
 from cudarun.protocol import PAGE_TOKENS, Runner
 
 # Decoding sequences wait for the whole step, so the prefill beside them is limited to the work of this
@@ -18,7 +20,10 @@ WORK_BESIDE_DECODE = 6144
 
 
 class Scheduler:
-    """A sequence is waiting, or holds a slot: as the one being prefilled, or as one of those decoding."""
+    """A sequence is waiting, or holds a slot: as one of those being prefilled, or of those decoding.
+
+    Prompts are prefilled one after another, except that the next begins when one pauses for a snapshot.
+    """
 
     def __init__(
         self, runner: Runner, pool: PagePool, max_batch: int, prefix_cache: bool, counters: Counters
@@ -30,9 +35,10 @@ class Scheduler:
         self.prefix_cache = prefix_cache
         self._counters = counters
         self._free_slots = list(reversed(range(max_batch)))
-        self._prefilling: Sequence | None = None
-        self._decoding: dict[Sequence, None] = {}  # the oldest first
+        self._prefilling: dict[Sequence, None] = {}  # the oldest first
+        self._decoding: dict[Sequence, None] = {}  # likewise
         self._page_copies: list[tuple[int, int]] = []  # for the next step
+        self._snapshots = Snapshots(pool, runner.state_pages) if runner.state_pages else None
 
     @property
     def running(self) -> int:
@@ -47,10 +53,13 @@ class Scheduler:
         if sequence.slot < 0:
             return
         self._decoding.pop(sequence, None)
-        if self._prefilling is sequence:
-            self._prefilling = None
+        self._prefilling.pop(sequence, None)
         self._publish(sequence)
-        self.pool.release(sequence.pages)
+        if self._snapshots:
+            self.pool.release(self._snapshots.end(sequence) + sequence.state)
+            sequence.state = []
+        else:
+            self.pool.release(sequence.pages)
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.pages = -1, []
 
@@ -59,8 +68,12 @@ class Scheduler:
         copies, self._page_copies = self._page_copies, []
         plan = StepPlan(copies)
         if decode:
-            for sequence in [s for s in self._decoding if not s.position % PAGE_TOKENS]:
+            at_page_end = [s for s in self._decoding if not s.position % PAGE_TOKENS]
+            for sequence in at_page_end:
                 self._add_page(plan, sequence)
+            if self._snapshots and self.prefix_cache:
+                for sequence in filter(self._snapshots.is_due, at_page_end):
+                    self._snapshots.save_in_reply(plan, sequence, self._keys(sequence, sequence.position))
             plan.decode(list(self._decoding))
         prefilled = self._prefill(plan)
         if not plan.rows:
@@ -74,13 +87,20 @@ class Scheduler:
             self.remove(sequence)
         return plan
 
+    def _take(self, count: int, spare: int = 0) -> list[int] | None:
+        """As the pool's `take`, but snapshots give way."""
+        while (pages := self.pool.take(count, spare)) is None:
+            if not (self._snapshots and self._snapshots.give_way(count + spare)):
+                break
+        return pages
+
     def _add_page(self, plan: StepPlan, sequence: Sequence) -> None:
         """Finds a page for the sequence's next row, preempting the youngest sequences, or even this one."""
         while sequence.slot >= 0:
-            if pages := self.pool.take(1):
+            if pages := self._take(1):
                 plan.add_page(sequence, pages[0])
                 return
-            youngest = self._prefilling or next(reversed(self._decoding))
+            youngest = next(reversed(self._prefilling or self._decoding))
             self.remove(youngest)
             self.add(youngest)
             self.waiting.move_to_end(youngest, last=False)
@@ -88,20 +108,30 @@ class Scheduler:
 
     def _prefill(self, plan: StepPlan) -> list[Sequence]:
         """Fills the rest of the step with chunks of prompts, and returns whose they are."""
-        prefilled = []
+        prefilled, begun = [], iter(list(self._prefilling))
         while self._has_room(plan):
-            sequence = self._prefilling = self._prefilling or self._admit(plan)
+            sequence = next(begun, None) or self._admit(plan)
             if sequence is None:
                 break
             prefilled.append(sequence)
-            if not self._add_chunk(plan, sequence):
+            pause = self._prepare_chunk(plan, sequence)
+            if self._add_chunk(plan, sequence, pause):
+                del self._prefilling[sequence]
+                self._decoding[sequence] = None
+                if sequence.samples_left:
+                    plan.sample(sequence)
+                    self._fork(plan, sequence)
+            elif sequence.position != pause:
                 break
-            self._prefilling = None
-            self._decoding[sequence] = None
-            if sequence.samples_left:
-                plan.sample(sequence)
-                self._fork(plan, sequence)
         return prefilled
+
+    def _prepare_chunk(self, plan: StepPlan, sequence: Sequence) -> int | None:
+        """Takes the snapshot for which the sequence has paused, and returns where it has to pause next."""
+        if not self._snapshots:
+            return None
+        if self._snapshots.next_stop(sequence) == sequence.position:
+            self._snapshots.save_at_stop(plan, sequence, self._keys(sequence, sequence.position))
+        return self._snapshots.next_stop(sequence)
 
     def _has_room(self, plan: StepPlan) -> bool:
         if plan.decode_rows and plan.prefill_work >= WORK_BESIDE_DECODE:
@@ -117,11 +147,11 @@ class Scheduler:
         most = left / row_work(position)
         return max(min(rows, int(left / row_work(position + most / 2))), 1)
 
-    def _add_chunk(self, plan: StepPlan, sequence: Sequence) -> bool:
-        """Adds as many of the sequence's tokens as fit, and says if they were its last."""
+    def _add_chunk(self, plan: StepPlan, sequence: Sequence, pause: int | None) -> bool:
+        """Adds as many of the sequence's tokens as fit before `pause`, and says if they were its last."""
         request = sequence.request
         tokens = sequence.tokens() if sequence.samples_left else request.prompt[: len(request.targets)]
-        end = min(len(tokens), sequence.position + self._room(plan, sequence.position))
+        end = min(pause or len(tokens), sequence.position + self._room(plan, sequence.position))
         if sequence.scores_prompt and not sequence.token_ids:
             end = min(end, request.targets_submitted + self._runner.max_outputs - len(plan.owners))
         self._counters.prefilled_tokens += end - sequence.position
@@ -137,21 +167,46 @@ class Scheduler:
         if sequence is None or not self._free_slots or sequence.sample_in_flight:
             return None
         request, tokens = sequence.request, sequence.tokens()
+        if any(other.request is request for other in self._prefilling):
+            return None  # it will be forked from that one
         # A row whose logits are still wanted has to be computed, even if its page is cached.
         reusable = len(tokens) - 1
         if sequence.scores_prompt and not sequence.token_ids:
             reusable = request.targets_submitted
-        cached = self.pool.take_prefix(self._keys(sequence, reusable))
-        # A spare page for each running sequence keeps the newcomer from being preempted at once.
-        new = self.pool.take(pages_for(len(tokens)) - len(cached), spare=self.running)
-        if new is None:
-            self.pool.release(cached)
+        keys = self._keys(sequence, reusable)
+        started = self._start_from_cache(plan, sequence, keys, len(tokens))
+        if not started and self._snapshots and not self.running:  # it may fit without its snapshot
+            started = self._start_from_cache(plan, sequence, [], len(tokens))
+        if not started:
             return None
-        self._start(plan, sequence, cached + new, len(cached) * PAGE_TOKENS)
+        self._prefilling[sequence] = None
         self._counters.cached_tokens += sequence.position
         if request.cached_tokens is None:
             request.cached_tokens = sequence.position
         return sequence
+
+    def _start_from_cache(self, plan: StepPlan, sequence: Sequence, keys: list[bytes], length: int) -> bool:
+        """Starts it as far along `keys` as the cache allows, if there is room for `length` tokens."""
+        snapshots, usable, snapshot = self._snapshots, len(keys), []
+        if snapshots:
+            keys = list(takewhile(self.pool.has, keys))
+            position = snapshots.last_position(keys)
+            usable, snapshot = position // PAGE_TOKENS, snapshots.take(keys, position)
+        cached = self.pool.take_prefix(keys[:usable])
+        # A spare page for each running sequence keeps the newcomer from being preempted at once.
+        new = self._take(pages_for(length) - len(cached) + self._runner.state_pages, spare=self.running)
+        if new is None:
+            self.pool.release(cached + snapshot)
+            return False
+        self._start(plan, sequence, cached, new, len(cached) * PAGE_TOKENS)
+        if snapshot:
+            plan.copy_pages(snapshot, sequence.state)
+        # Without the prefix cache, only its siblings could use its snapshots.
+        if snapshots and (self.prefix_cache or sequence.request.count > 1):
+            snapshots.begin(sequence, keys, snapshot)
+        elif snapshot:
+            self.pool.release(snapshot)
+        return True
 
     def _fork(self, plan: StepPlan, leader: Sequence) -> None:
         """Lets the leader's waiting siblings sample from its prompt's last row, and share its pages.
@@ -160,30 +215,43 @@ class Scheduler:
         """
         full, partial = divmod(leader.position, PAGE_TOKENS)
         shared = leader.pages[:full]
-        needs_copy = partial > 0 and leader.samples_left > 0
+        # A sibling that goes on writing needs its own copy of the last page and of the state.
+        copied = leader.pages[full : full + bool(partial)] + leader.state if leader.samples_left else []
         while self.waiting and self._free_slots and len(plan.owners) < self._runner.max_outputs:
             sibling = next(iter(self.waiting))
             fresh = sibling.samples_left == leader.request.max_tokens and not leader.token_ids
             if sibling.request is not leader.request or not fresh:
                 return
-            own = self.pool.take(int(needs_copy), spare=self.running if leader.samples_left else 0)
+            own = self._take(len(copied), spare=self.running if leader.samples_left else 0)
             if own is None:
                 return
             # The next step copies before it writes, so the source survives even if it is released.
-            self._page_copies += [(leader.pages[full], page) for page in own]
+            self._page_copies += zip(copied, own, strict=True)
             self.pool.share(shared)
             sibling.page_keys = self._keys(leader, leader.position)
-            self._start(plan, sibling, shared + own, leader.position)
+            self._start(plan, sibling, shared, own, leader.position)
+            if self._snapshots:
+                self._snapshots.inherit(sibling, leader)
             self._decoding[sibling] = None
             plan.sample(sibling)
 
-    def _start(self, plan: StepPlan, sequence: Sequence, pages: list[int], position: int) -> None:
+    def _start(
+        self, plan: StepPlan, sequence: Sequence, shared: list[int], own: list[int], position: int
+    ) -> None:
+        """The last of its `own` pages hold its state."""
         del self.waiting[sequence]
-        sequence.slot, sequence.pages, sequence.position = self._free_slots.pop(), pages, position
+        if state_pages := self._runner.state_pages:
+            own, sequence.state = own[:-state_pages], own[-state_pages:]
+        sequence.slot, sequence.pages, sequence.position = self._free_slots.pop(), shared + own, position
         plan.start(sequence)
 
     def _publish(self, sequence: Sequence) -> None:
-        self.pool.publish(self._keys(sequence, sequence.position), sequence.pages)
+        keys = self._keys(sequence, sequence.position)
+        if self._snapshots:
+            # It may have computed cached pages again. If the older copies stayed, they would be evicted
+            # first, from the middle of its prefix.
+            self.pool.discard(keys)
+        self.pool.publish(keys, sequence.pages)
 
     def _keys(self, sequence: Sequence, tokens: int) -> list[bytes]:
         """The keys of the full pages among its first `tokens`, as far as their content is known."""

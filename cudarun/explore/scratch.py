@@ -25,8 +25,14 @@ class Scratch:
 
     def __init__(self, engine: Engine, count: int, pages: list[int]) -> None:
         self.runner = cast("CpuRunner | CudaRunner", engine.runner)
-        each = len(pages) // count
-        self._page_table = [(index // each, index % each, page) for index, page in enumerate(pages)]
+        self._page_table: list[tuple[int, int, int]] = []
+        self._states: list[tuple[int, list[int]]] = []
+        each, state_pages = len(pages) // count, self.runner.state_pages
+        for slot in range(count):
+            own = pages[slot * each : (slot + 1) * each]
+            self._page_table += [(slot, index, page) for index, page in enumerate(own[state_pages:])]
+            if state_pages:
+                self._states.append((slot, own[:state_pages]))
 
     def prefill(self, tokens: Ints, observer: Observer | None = None) -> None:
         """Reads [count, length] tokens, in as many steps as they need."""
@@ -49,7 +55,9 @@ class Scratch:
 
     def _step(self, slots: Ints, positions: Ints, tokens: Ints) -> Step:
         page_table, self._page_table = self._page_table, []
-        return Step([], [], page_table, slots, positions, tokens, slots[:0], slots[:0], slots[:0])
+        states, self._states = self._states, []
+        no_outputs = slots[:0], slots[:0], slots[:0]
+        return Step([], [], page_table, slots, positions, tokens, *no_outputs, states=states)
 
     def _run(self, step: Step, observer: Observer | None) -> None:
         self.runner.observer = observer
@@ -66,7 +74,7 @@ def with_scratch(worker: Worker, count: int, length: int, work: Callable[[Scratc
 
     def run(engine: Engine) -> T:
         pool = engine.scheduler.pool
-        pages = pool.take(count * pages_for(length))
+        pages = pool.take(count * (engine.runner.state_pages + pages_for(length)))
         if pages is None:
             pool.release([])  # lets the pool try for more memory next time
             raise RequestError(f"the KV cache has no room for {count:,} x {length:,} tokens; ask for fewer")

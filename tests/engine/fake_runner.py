@@ -3,11 +3,13 @@
 from collections import deque
 from itertools import groupby
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import tokenizers
 
 from cudarun import LLM
+from cudarun.engine import snapshots
 from cudarun.llm import session_of
 from cudarun.protocol import (
     LAST_SAMPLE,
@@ -31,6 +33,11 @@ TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{
 def _cell(earlier, token):
     """What a position writes to its page, given the sum of all the cells before it."""
     return hash((earlier, token)) % 2**40
+
+
+def _state(part, position, earlier):
+    """One page of a recurrent state. It spoils every output if it is read as a page of positions."""
+    return [part, position, earlier] + [-2] * (PAGE_TOKENS - 3)
 
 
 def _logprob(cell, token):
@@ -76,8 +83,17 @@ def expected_tokens(prompt, max_tokens):
 
 class FakeRunner:
     def __init__(
-        self, max_batch=8, max_rows=256, max_outputs=32, max_pages=200, page_bytes=1, slab=1, reply=()
+        self,
+        max_batch=8,
+        max_rows=256,
+        max_outputs=32,
+        max_pages=200,
+        page_bytes=1,
+        slab=1,
+        reply=(),
+        state_pages=0,
     ):
+        self.state_pages, self._states = state_pages, {}
         self.max_batch, self.max_rows, self.max_outputs = max_batch, max_rows, max_outputs
         self.max_pages, self.page_bytes, self.slab = max_pages, page_bytes, slab
         self.obtainable_pages = max_pages
@@ -106,7 +122,7 @@ class FakeRunner:
         self.steps.append(step)
         self.in_flight_at_submit.append(len(self._results))
         for start in step.starts:
-            self._tables[start.slot] = {}
+            self._tables[start.slot], self._states[start.slot] = {}, None
             self._slots[start.slot] = SimpleNamespace(
                 start=start, prompt=start.prompt.tolist(), generated=start.generated.tolist(), last=None
             )
@@ -115,6 +131,9 @@ class FakeRunner:
         for slot, index, page in step.page_table:
             assert 0 <= page < len(self.pages)
             self._tables[slot][index] = page
+        for slot, pages in step.states:
+            assert len(pages) == self.state_pages
+            self._states[slot] = list(pages)
         self.calls.append("submit")
         if step.masked_outputs:
             self._unsampled = step, self._forward(step)
@@ -157,6 +176,9 @@ class FakeRunner:
         for slots in started, sampling, running:
             assert len(set(slots)) == len(slots)
             assert all(0 <= slot < self.max_batch for slot in slots)
+        if self.state_pages:  # a snapshot may be saved and restored in one step
+            return
+        assert not step.states
         destinations = [destination for _, destination in step.page_copies]
         assert len(set(destinations)) == len(destinations)
         assert set(destinations).isdisjoint(source for source, _ in step.page_copies)
@@ -171,12 +193,16 @@ class FakeRunner:
             _, positions, tokens = zip(*group, strict=True)
             assert positions == tuple(range(positions[0], positions[-1] + 1))
             table = [self._tables[slot][index] for index in range(positions[-1] // PAGE_TOKENS + 1)]
-            for page in table:
+            state = self._states[slot] if self.state_pages else []
+            assert len(set(table + state)) == len(table + state)
+            for page in table + state:
                 readers.setdefault(page, set()).add(slot)
             full, rest = divmod(positions[0], PAGE_TOKENS)
             earlier = sum(sum(self.pages[page]) for page in table[:full]) + sum(
                 self.pages[table[full]][:rest]
             )
+            for part, page in enumerate(state if positions[0] else []):
+                assert self.pages[page] == _state(part, positions[0], earlier), "not this sequence's state"
             for position, token in zip(positions, tokens, strict=True):
                 token = self._slots[slot].last if token == LAST_SAMPLE else token
                 assert 0 <= token < VOCAB
@@ -185,6 +211,8 @@ class FakeRunner:
                 writers[page] = slot
                 earlier += cell
                 found.append(None if token == NAN_TOKEN else cell)
+            for part, page in enumerate(state):
+                self.pages[page], writers[page] = _state(part, positions[-1] + 1, earlier), slot
         assert all(readers[page] == {slot} for page, slot in writers.items()), "a shared page was written"
         return found
 
@@ -249,6 +277,11 @@ def fake_llm(
     )
     checkpoint = SimpleNamespace(name="fake", config=config)
     return LLM(Session(checkpoint, tokenizer if text else None, runner, options, prefix_cache))
+
+
+def frequent_snapshots():
+    """A context in which even short sequences save their recurrent states."""
+    return mock.patch.multiple(snapshots, SNAPSHOT_GAP=PAGE_TOKENS, PROMPT_TAIL=2)
 
 
 def settled(llm):

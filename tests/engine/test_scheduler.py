@@ -16,6 +16,7 @@ from tests.engine.fake_runner import (
     expected_scores,
     expected_tokens,
     fake_llm,
+    frequent_snapshots,
     settled,
 )
 
@@ -43,7 +44,7 @@ def random_request(rng, stems, capacity):
     return request
 
 
-def run_at_random(seed):
+def run_at_random(seed, state_pages=0):
     """Checks one history of arrivals and aborts, and returns its counters."""
     rng = random.Random(seed)
     max_batch = rng.choice([1, 2, 4, 8])
@@ -51,13 +52,15 @@ def run_at_random(seed):
         max_batch,
         max_rows=rng.choice([max_batch + 7, 64, 300]),
         max_outputs=max_batch + rng.choice([0, 3, 100]),
-        max_pages=rng.choice([3, 4, 5, 8, 12]),
+        max_pages=rng.choice([3, 4, 5, 8, 12])
+        + (rng.choice([1, 2, 4, 12]) * state_pages if state_pages else 0),
         page_bytes=rng.choice([1, CACHE_FLOOR_BYTES]),
         slab=rng.choice([1, 4]),
+        state_pages=state_pages,
     )
     engine = Engine(runner, max_batch, prefix_cache=rng.random() < 0.8)
     stems = [ids(180, stem) for stem in range(2)]
-    arrivals = [random_request(rng, stems, runner.max_pages * 64) for _ in range(12)]
+    arrivals = [random_request(rng, stems, (runner.max_pages - state_pages) * 64) for _ in range(12)]
     # Far more steps than running one row at a time would take, without reuse.
     patience = 3 * sum(request.count * (len(request.prompt) + request.max_tokens) for request in arrivals)
     live, ended, streamed = [], [], {request: {} for request in arrivals}
@@ -92,8 +95,10 @@ def run_at_random(seed):
     return counters
 
 
-def test_random_arrivals_and_aborts_in_a_tiny_cache_leak_nothing_and_equal_solo_runs():
-    histories = [run_at_random(seed) for seed in range(120)]
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_random_arrivals_and_aborts_in_a_tiny_cache_leak_nothing_and_equal_solo_runs(recurrent):
+    with frequent_snapshots():
+        histories = [run_at_random(seed, state_pages=recurrent * (1 + seed % 3)) for seed in range(120)]
     for name in "preemptions", "cached_tokens", "aborted_requests":
         assert sum(getattr(counters, name) > 0 for counters in histories) > 20, f"too few had {name}"
 

@@ -65,6 +65,7 @@ def launched_variants(architecture):
         record_steps(recorder, SHAPE_30B, [1, 4, 32, 256, 4096], random_weights=True, **options)
     sources = read_sources(None)
     tools = [("read_ceiling", {"kThreads": 256, "kThreadWords": 8}), ("softmax", {"kWarps": 8})]
+    tools += [("copy_pages", {"kThreads": 256, "kThreadWords": 4}), ("place_states", {"kThreads": 256})]
     for format in WEIGHT_FORMATS.values():
         for entry, own in {
             "unpack_inputs": format.inputs,

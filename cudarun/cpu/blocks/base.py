@@ -19,12 +19,21 @@ class Span:
     pages: Sequence[Floats]  # each one flat, with a range for every block that has reserved one
 
 
+@dataclass(frozen=True)
+class Run:
+    """All the rows of one sequence in a pass."""
+
+    rows: slice
+    state: Floats  # flat, with a range for every block that has reserved one; updated in place
+
+
 @dataclass
 class Pass:
     """The rows of one forward pass."""
 
     positions: Ints
     spans: Sequence[Span]
+    runs: Sequence[Run] = ()  # only if the model has a recurrent state
     routing: tuple[Ints, Floats] | None = None  # the experts and gates that the current layer chose
 
 
@@ -43,6 +52,7 @@ class Builder:
     options: RunnerOptions
     layer: int | None = None
     page_floats: int = field(default=0, init=False)
+    state_floats: int = field(default=0, init=False)
 
     def tensor(self, name: str, expert: int | None = None) -> Floats:
         """In float32, with the rounding of its format already applied."""
@@ -55,9 +65,14 @@ class Builder:
         return Norm(self.tensor(name), self.weights.config.norm_epsilon)
 
     def reserve_in_pages(self, floats: int) -> slice:
-        """A range of every page, for a block's state."""
+        """A range of every page, for what a block keeps of each position."""
         self.page_floats += floats
         return slice(self.page_floats - floats, self.page_floats)
+
+    def reserve_state(self, floats: int) -> slice:
+        """A range of every sequence's state, which is zeros before position 0."""
+        self.state_floats += floats
+        return slice(self.state_floats - floats, self.state_floats)
 
 
 @dataclass(frozen=True)
