@@ -109,28 +109,18 @@ def test_the_gaps_of_streams_are_measured_while_a_prompt_is_read(device, tmp_pat
     assert sum((step.row_tokens == 7).sum() == 62 for step in steps) == 400 // 62  # beside both streams
 
 
-def test_the_grammar_benchmark_fills_up_its_tokenizer_and_compares_the_rates(
-    device, tmp_path, monkeypatch, capsys
+@pytest.mark.parametrize("host_only", [False, True])
+def test_the_grammar_benchmark_times_the_host_and_compares_the_rates(
+    device, tmp_path, monkeypatch, capsys, host_only
 ):
     save_tiny(tmp_path, "qwen3_moe", vocab_size=512)
     byte_level().save(str(tmp_path / "small.json"))
     monkeypatch.syspath_prepend(ROOT / "bench")
-    monkeypatch.setattr("cudarun.load", lambda model, **_: load_on(device, model, random_weights=True))
-    flags = [
-        "--tokenizer",
-        tmp_path / "small.json",
-        "--shape",
-        tmp_path,
-        "-B",
-        3,
-        "--prompt",
-        2,
-        "--steps",
-        4,
-    ]
-    monkeypatch.setattr("sys.argv", ["bench", *map(str, flags)])
+    if not host_only:
+        monkeypatch.setattr("cudarun.load", lambda model, **_: load_on(device, model, random_weights=True))
+    flags = ["--tokenizer", tmp_path / "small.json", "--shape", tmp_path, *["--host-only"] * host_only]
+    monkeypatch.setattr("sys.argv", ["bench", *map(str, flags), "-B", "3", "--prompt", "2", "--steps", "4"])
     importlib.import_module("grammar_bench").main()
-    title, _, row = capsys.readouterr().out.splitlines()
-    assert "512 tokens" in title
-    assert row.split()[0] == "3"
-    assert float(row.split()[-1].removesuffix("%")) > 0
+    rows = [line.removesuffix("%").split() for line in capsys.readouterr().out.splitlines()[2:]]
+    assert [row[:2] for row in rows] == [["3", "1"], ["3", "2"], ["3", "3"]]
+    assert all(len(row) == (6 if host_only else 9) and float(row[2]) > 0 < float(row[-1]) for row in rows)

@@ -7,17 +7,15 @@ not with a slot, so preemption does not touch it.
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
-from llguidance import LLMatcher
-from llguidance.numpy import fill_next_token_bitmask_par
 
-from cudarun.protocol import MASK_WORD_BITS, Ints, mask_words
+from cudarun.protocol import Ints, mask_words
 from cudarun.text.grammar import Grammar, GrammarError, explain
+from cudarun.text.matcher import Matcher, next_masks
 from cudarun.text.thinking import Thinking
 
-_EVERY_TOKEN = -1  # as a word of a mask
 _MOST_GAP_TOKENS = 2
 
 
@@ -33,6 +31,10 @@ class Rules:
     @cached_property
     def stop_mask(self) -> Ints:
         return _mask_of(self.stop_ids, self.vocab_size)
+
+    @cached_property
+    def all_but_stops(self) -> bytes:
+        return (~self.stop_mask).tobytes()
 
 
 class _Phase(Enum):
@@ -52,7 +54,7 @@ class Constraint:
         self._token_ids = token_ids
         self._read = 0
         self._gap_tokens = 0
-        self._matcher: LLMatcher | None = None
+        self._matcher = Matcher(rules.grammar) if rules.grammar else None
         self._phase = _Phase.ANSWER
         if thinking and thinking.state != "closed":
             self._phase = _Phase.THOUGHT if thinking.state == "open" else _Phase.START
@@ -62,21 +64,19 @@ class Constraint:
         """Once false, it stays so."""
         return self.rules.grammar is not None or len(self._token_ids) < self.rules.min_tokens
 
-    def advance(self) -> LLMatcher | None:
+    def advance(self) -> Matcher | None:
         """Reads the new tokens, and returns the matcher if the grammar has a say in the next one."""
-        grammar = self.rules.grammar
-        if grammar is None:
+        matcher = self._matcher
+        if matcher is None:
             return None
-        if self._matcher is None:
-            self._matcher = grammar.start.deep_copy()
         for token in self._token_ids[self._read :]:
-            if self._phase is _Phase.ANSWER or self._begins_answer(token, grammar, self._matcher):
+            if self._phase is _Phase.ANSWER or self._begins_answer(token, matcher.grammar):
                 self._phase = _Phase.ANSWER
-                self._matcher.consume_token(token)
+                matcher.consume(token)
         self._read = len(self._token_ids)
-        return None if self._phase is _Phase.THOUGHT else self._matcher
+        return None if self._phase is _Phase.THOUGHT else matcher
 
-    def _begins_answer(self, token: int, grammar: Grammar, matcher: LLMatcher) -> bool:
+    def _begins_answer(self, token: int, grammar: Grammar) -> bool:
         """Follows a token that comes before the answer has begun."""
         thinking = self._thinking
         assert thinking is not None
@@ -88,53 +88,63 @@ class Constraint:
             if self._gap_tokens == _MOST_GAP_TOKENS:
                 self._phase = _Phase.ANSWER
         # A grammar that itself begins with the marker describes the thought too.
-        elif token == thinking.open_id and not matcher.validate_tokens([token]):
+        elif token == thinking.open_id and not grammar.start.validate_tokens([token]):
             self._phase = _Phase.THOUGHT
         else:
             return True
         return False
 
-    def complete_mask(self, mask: Ints) -> None:
+    def free_mask(self) -> bytes:
+        """The mask while no grammar has a say."""
+        rules = self.rules
+        may_end = not rules.grammar and len(self._token_ids) >= rules.min_tokens
+        return _every_token(rules.vocab_size) if may_end else rules.all_but_stops
+
+    def complete_mask(self, matcher: Matcher, of_grammar: bytes) -> bytes:
         """Adds what the grammar does not know to its mask: thoughts, and the tokens that end a sequence."""
-        rules, matcher = self.rules, self._matcher
-        too_short = len(self._token_ids) < rules.min_tokens
-        if rules.grammar is None or matcher is None or self._phase is _Phase.THOUGHT:
-            mask[:] = ~rules.stop_mask if too_short or rules.grammar else _EVERY_TOKEN
-            return
-        if matcher.is_error():
+        rules, grammar = self.rules, matcher.grammar
+        if matcher.error is not None:
             self.error = GrammarError(
-                f"{rules.grammar.keyword} failed after {len(self._token_ids):,} tokens: "
-                f"{explain(matcher.get_error())}; simplify it"
+                f"{grammar.keyword} failed after {len(self._token_ids):,} tokens: "
+                f"{explain(matcher.error)}; simplify it"
             )
-            mask[:] = _EVERY_TOKEN
-            return
+            return _every_token(rules.vocab_size)
+        too_short = len(self._token_ids) < rules.min_tokens
         # The bit after the last token is llguidance's end of sequence: the answer may end here.
-        if int(mask[-1]) >> (rules.vocab_size % MASK_WORD_BITS) & 1:
+        may_end = of_grammar[rules.vocab_size // 8] >> rules.vocab_size % 8 & 1
+        if self._phase is _Phase.ANSWER and not (may_end or too_short):
+            return of_grammar
+        mask = np.frombuffer(of_grammar, np.int32).copy()
+        if may_end:
             mask |= rules.stop_mask
         if too_short:
             _put_off_the_end(mask, rules)
         if self._phase is _Phase.START and self._thinking:
-            mask |= _mask_of([self._thinking.open_id], rules.vocab_size)
+            _allow(mask, [self._thinking.open_id])
         elif self._phase is _Phase.GAP:
-            mask |= _mask_of(rules.grammar.vocabulary.newline_ids, rules.vocab_size)
+            _allow(mask, grammar.vocabulary.newline_ids)
+        return mask.tobytes()
 
 
 def build_masks(constraints: Sequence[Constraint | None], vocab_size: int) -> Ints:
-    """The mask of each constraint's next token. None, or one that sets its `error`, allows every token."""
-    masks = np.empty((len(constraints), mask_words(vocab_size)), np.int32)
-    matchers, executor = [], None
-    for row, constraint in enumerate(constraints):
-        if constraint and (matcher := constraint.advance()) and constraint.rules.grammar:
-            matchers.append((matcher, row))
-            executor = constraint.rules.grammar.vocabulary.executor
-    if executor:
-        fill_next_token_bitmask_par(executor, matchers, masks)
-    for constraint, mask in zip(constraints, masks, strict=True):
-        if constraint:
-            constraint.complete_mask(mask)
+    """The mask of each constraint's next token. None, or one that sets its `error`, allows every token.
+
+    The result is read-only. Rows are joined as bytes, since NumPy would give up the GIL for each one.
+    """
+    matchers = [constraint.advance() if constraint else None for constraint in constraints]
+    of_grammars = iter(next_masks([matcher for matcher in matchers if matcher]))
+    rows = []
+    for constraint, matcher in zip(constraints, matchers, strict=True):
+        if constraint and matcher:
+            rows.append(constraint.complete_mask(matcher, next(of_grammars)))
         else:
-            mask[:] = _EVERY_TOKEN
-    return masks
+            rows.append(constraint.free_mask() if constraint else _every_token(vocab_size))
+    return np.frombuffer(b"".join(rows), np.int32).reshape(len(rows), mask_words(vocab_size))
+
+
+@cache
+def _every_token(vocab_size: int) -> bytes:
+    return np.full(mask_words(vocab_size), -1, np.int32).tobytes()
 
 
 def _put_off_the_end(mask: Ints, rules: Rules) -> None:
@@ -145,6 +155,12 @@ def _put_off_the_end(mask: Ints, rules: Rules) -> None:
 
 
 def _mask_of(tokens: Collection[int], vocab_size: int) -> Ints:
-    allowed = np.zeros(mask_words(vocab_size) * MASK_WORD_BITS, np.bool_)
-    allowed[list(tokens)] = True
-    return np.packbits(allowed, bitorder="little").view(np.int32)
+    mask = np.zeros(mask_words(vocab_size), np.int32)
+    _allow(mask, tokens)
+    return mask
+
+
+def _allow(mask: Ints, tokens: Collection[int]) -> None:
+    octets = mask.view(np.uint8).data
+    for token in tokens:
+        octets[token // 8] |= 1 << token % 8

@@ -12,6 +12,8 @@ from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, Token
 from cudarun.errors import RequestError
 from cudarun.sampling import Sampling
 from cudarun.text.grammar_trial import exceeded_limit
+from cudarun.text.mask_cache import MaskCache
+from cudarun.text.outline import Outline
 from cudarun.text.schema import schema_for_llguidance
 from cudarun.text.tokenizer import Tokenizer, decode_token
 
@@ -21,6 +23,7 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 # Where a grammar leaves only one text, llguidance would also dictate how that is split into tokens, by
 # calling back into Python. With this option a mask holds every token whose bytes fit.
 _OPTIONS = '%llguidance {"no_forcing": true}'
+_JSON_RULE = "start: %json "
 _QUOTED_SOURCE = re.compile(r"\s*(\d+ \||\^+$|<non-verbose)")
 _RULE_TEMPERATURE = re.compile(r"^[ \t]*[\w?!-]+ *\[[^\[\]\n]*\btemperature *=", re.MULTILINE)
 _NAMED_IN_LARK = re.compile(r"<[^<>\s]+>")
@@ -37,10 +40,11 @@ class Grammar:
     keyword: str  # the field of Sampling that it came from
     start: LLMatcher
     vocabulary: "Vocabulary"
+    outline: Outline | None = None  # of a JSON schema, whose sequences can share their masks
 
 
 class Vocabulary:
-    """A tokenizer as llguidance sees it, and the threads that compute its masks.
+    """A tokenizer as llguidance sees it, the threads that compute its masks, and the known masks.
 
     After the `size` tokens that can be drawn comes one more, which is llguidance's end of sequence. It
     stands in for the real ones, because the tokens that end a sequence differ from request to request.
@@ -65,7 +69,9 @@ class Vocabulary:
             bos_token_id=None,
         )
         self.tokenizer = LLTokenizer(_Untokenizing(source))
+        self.pieces = tokens
         self.executor = LLExecutor()
+        self.known_masks = MaskCache()
 
 
 class _Untokenizing(TokenizerWrapper):
@@ -88,7 +94,7 @@ class GrammarCompiler:
         """The grammar that the settings ask for, if any."""
         if isinstance(sampling.json_schema, dict):
             schema = schema_for_llguidance(sampling.json_schema)
-            return self._compile_lark("json_schema", f"start: %json {schema}")
+            return self._compile_lark("json_schema", _JSON_RULE + schema)
         if sampling.regex is not None:
             return self._compile_lark("regex", f"start: /{regex_to_lark(sampling.regex, 'dw') or '()'}/")
         if sampling.choices is not None:
@@ -129,7 +135,8 @@ def _compile(keyword: str, lark: str, vocabulary: Vocabulary) -> Grammar | str:
         return f"cannot be used: {explain(matcher.get_error())}; correct or simplify it"
     if warnings := matcher.get_grammar_warnings():
         return f"would not be followed in full: {explain(warnings[0])}; remove that"
-    return Grammar(keyword, matcher, vocabulary)
+    outline = Outline(json.loads(lark.removeprefix(_JSON_RULE))) if keyword == "json_schema" else None
+    return Grammar(keyword, matcher, vocabulary, outline)
 
 
 def explain(error: str) -> str:

@@ -2,8 +2,11 @@
 
 import difflib
 import json
+import re
+from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from cudarun.checks import brief
 from cudarun.errors import RequestError
@@ -26,35 +29,72 @@ _KEYWORDS = _HOLD_SCHEMAS | _HOLD_SCHEMAS_BY_NAME | _ASSERTIONS | _ANNOTATIONS
 _SIDES = (("exclusiveMinimum", "minimum", max), ("exclusiveMaximum", "maximum", min))
 _MARGIN = 1e-4  # the share of a narrow range that is given up beside its exclusive bound
 _MAX_EXACT_INTEGER = 2**53  # llguidance holds a schema's numbers as doubles
+_MAX_POINTER_KEYS = 64  # no schema may be nested more deeply
 
 # With free whitespace, a model that wants to write something else can pad its answer until max_tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
+class _Part(NamedTuple):
+    schema: dict[str, Any]
+    path: str  # its JSON Pointer
+    base: dict[str, Any]  # what "#" means in it: the root, or the nearest schema around it that has an $id
+
+
 def schema_for_llguidance(schema: Mapping[str, Any]) -> str:
     """The JSON that follows `%json` in a Lark grammar."""
     root = json.loads(json.dumps(schema))
-    parts = list(_walk(root, "#"))
-    for path, part in parts:
-        _check_keywords(part, path)
-    _tighten_exclusive_bounds([part for _, part in parts])
+    parts = list(_walk(root))
+    for part in parts:
+        _check_keywords(part.schema, part.path)
+    _tighten_exclusive_bounds([part.schema for part in parts])
     return json.dumps(root | {"x-guidance": _LAYOUT})
 
 
-def _walk(schema: object, path: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The schema and all those inside it, each with its JSON Pointer."""
-    if not isinstance(schema, dict):
-        return
-    yield path, schema
-    for keyword, value in schema.items():
-        if keyword in _HOLD_SCHEMAS_BY_NAME and isinstance(value, dict):
-            for name, inner in value.items():
-                yield from _walk(inner, f"{path}/{keyword}/{name[:64]}")
-        elif keyword in _HOLD_SCHEMAS and isinstance(value, list):
-            for index, inner in enumerate(value):
-                yield from _walk(inner, f"{path}/{keyword}/{index}")
-        elif keyword in _HOLD_SCHEMAS:
-            yield from _walk(value, f"{path}/{keyword}")
+def resolve(reference: str, root: Any) -> Any:
+    """The target of a reference such as "#/$defs/Name", or None if it is no pointer into `root`."""
+    start, *keys = unquote(reference).split("/", _MAX_POINTER_KEYS)
+    target = root if start == "#" else None
+    for key in keys:
+        if isinstance(target, list) and re.fullmatch("[0-9]{1,9}", key) and int(key) < len(target):
+            target = target[int(key)]
+        elif isinstance(target, dict):
+            target = target.get(key.replace("~1", "/").replace("~0", "~"))
+        else:
+            return None
+    return target
+
+
+def has_inner_ids(root: dict[str, Any]) -> bool:
+    """Whether "#" means anything but the root in some of its references."""
+    return any(part.base is not root for part in _walk(root))
+
+
+def _walk(root: dict[str, Any]) -> Iterator[_Part]:
+    """Each schema within the root, once. A $ref can make one of any object, such as an x- keyword's value."""
+    seen: set[int] = set()
+    targets: deque[tuple[Any, str, dict[str, Any]]] = deque([(root, "#", root)])
+
+    def within(schema: object, path: str, base: dict[str, Any]) -> Iterator[_Part]:
+        if not isinstance(schema, dict) or id(schema) in seen:
+            return
+        seen.add(id(schema))
+        base = schema if "$id" in schema else base
+        yield _Part(schema, path, base)
+        for keyword, value in schema.items():
+            if keyword == "$ref" and isinstance(value, str):
+                targets.append((resolve(value, base), value, base))
+            elif keyword in _HOLD_SCHEMAS_BY_NAME and isinstance(value, dict):
+                for name, inner in value.items():
+                    yield from within(inner, f"{path}/{keyword}/{name[:64]}", base)
+            elif keyword in _HOLD_SCHEMAS and isinstance(value, list):
+                for index, inner in enumerate(value):
+                    yield from within(inner, f"{path}/{keyword}/{index}", base)
+            elif keyword in _HOLD_SCHEMAS:
+                yield from within(value, f"{path}/{keyword}", base)
+
+    while targets:
+        yield from within(*targets.popleft())
 
 
 def asserting_keywords(schema: Mapping[str, Any]) -> set[str]:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from cudarun.text.schema import resolve
+
 _MAX_SCHEMAS = 64  # that are followed for one parameter; references may form a circle
 _JSON_TYPES = {
     str: "string",
@@ -49,12 +51,3 @@ def json_types(schema: Any, root: Any) -> set[str]:
             case {"anyOf": list(options)} | {"oneOf": list(options)} | {"allOf": list(options)}:
                 pending += options[:_MAX_SCHEMAS]
     return types
-
-
-def resolve(reference: str, root: Any) -> Any:
-    """The target of a reference such as "#/$defs/Name", or None if it is not within `root`."""
-    start, *keys = reference.split("/", _MAX_SCHEMAS)
-    target = root if start == "#" else None
-    for key in keys:
-        target = target.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-    return target

@@ -8,8 +8,8 @@ from cudarun.checks import brief
 from cudarun.errors import RequestError
 from cudarun.text.calls.bodies import PARAMETER_CLOSER, PARAMETER_OPENER
 from cudarun.text.calls.lark import ANY_TEXT, containing, json_rule, literal
-from cudarun.text.calls.parameters import json_type, json_types, resolve
-from cudarun.text.schema import asserting_keywords, schema_for_llguidance
+from cudarun.text.calls.parameters import json_type, json_types
+from cudarun.text.schema import asserting_keywords, resolve, schema_for_llguidance
 
 _DEFINITIONS = {"$defs", "definitions"}
 _OF_THE_OBJECT = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}

@@ -1,0 +1,101 @@
+"""Finds the strings, arrays and objects of a JSON schema whose earlier contents do not matter later.
+
+In {"type": "string", "maxLength": 30}, what may follow depends on the number of characters so far, and not on
+which they were. In a plain array it depends on the number of items, and in a plain object on the last key,
+because llguidance writes properties in the schema's order. Any keyword that is not named here, and any union
+in which two branches could take the same kind of value, makes a value opaque: then all its text matters.
+"""
+
+import itertools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from cudarun.text.schema import asserting_keywords, has_inner_ids, resolve
+
+_DEFINITIONS = {"$defs", "definitions"}
+_PLAIN_KEYWORDS = {
+    "string": {"type", "minLength", "maxLength"},
+    "array": {"type", "items", "minItems", "maxItems"},
+    "object": {"type", "properties", "required", "additionalProperties"},
+}
+_ESCAPED = re.compile(r'["\\\x00-\x1f\x7f]')
+_serials = itertools.count()
+
+
+@dataclass(frozen=True)
+class PlainString:
+    most: int  # from this many characters on, their number no longer matters
+
+
+@dataclass(frozen=True)
+class PlainArray:
+    most: int  # likewise, of items
+    items: Any
+
+
+@dataclass(frozen=True)
+class PlainObject:
+    ranks: dict[bytes, int]  # of the listed keys. Any other key has the rank after the last.
+    values: list[Any]  # the schema for each rank
+
+
+Plain = PlainString | PlainArray | PlainObject
+
+
+class Outline:
+    """A schema that llguidance has accepted. Its parts are examined when an answer first reaches them."""
+
+    def __init__(self, root: dict[str, Any]) -> None:
+        self.root = root
+        self.serial = next(_serials)  # tells it from all other outlines, without keeping it alive
+        self._follows_references = not has_inner_ids(root)
+        self._found: dict[tuple[int, str], Plain | None] = {}
+
+    def plain(self, schema: Any, kind: str) -> Plain | None:
+        """What a part of the root says of a value of this JSON type, or None if the value is opaque."""
+        key = id(schema), kind
+        if key not in self._found:
+            branch = self._only_branch(schema, kind)
+            self._found[key] = None if branch is None else _describe(branch, kind)
+        return self._found[key]
+
+    def _only_branch(self, schema: Any, kind: str) -> dict[str, Any] | None:
+        """Looks through references and unions for the one schema that may take a value of this type."""
+        pending, seen, branches = [schema], set(), []
+        while pending:
+            part = pending.pop()
+            if part is False or id(part) in seen:
+                continue
+            seen.add(id(part))
+            part = {} if part is True else part
+            if not isinstance(part, dict):
+                return None
+            keywords = asserting_keywords(part) - _DEFINITIONS
+            if keywords == {"$ref"} and self._follows_references:
+                pending.append(resolve(part["$ref"], self.root))
+            elif keywords in ({"anyOf"}, {"oneOf"}):
+                pending += part[keywords.pop()]
+            elif kind in _as_list(part.get("type", kind)):
+                branches.append(part)
+        return branches[0] if len(branches) == 1 else None
+
+
+def _describe(schema: dict[str, Any], kind: str) -> Plain | None:
+    if asserting_keywords(schema) - _DEFINITIONS - _PLAIN_KEYWORDS[kind]:
+        return None
+    if kind == "string":
+        return PlainString(schema.get("maxLength", schema.get("minLength", 0)))
+    if kind == "array":
+        items = schema.get("items", True)
+        most = schema.get("maxItems", schema.get("minItems", 0))
+        return None if isinstance(items, list) else PlainArray(most, items)
+    properties = schema.get("properties", {})
+    if any(map(_ESCAPED.search, properties)) or not properties.keys() >= set(schema.get("required", ())):
+        return None
+    ranks = {name.encode(): rank for rank, name in enumerate(properties)}
+    return PlainObject(ranks, [*properties.values(), schema.get("additionalProperties", True)])
+
+
+def _as_list(types: str | list[str]) -> list[str]:
+    return [types] if isinstance(types, str) else types
