@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from cudarun.checkpoint.hybrid import hybrid_mixers
 from cudarun.checkpoint.rope import read_rope
 from cudarun.checkpoint.settings import Settings
 from cudarun.model.blocks import BlockSpec
@@ -21,6 +22,7 @@ from cudarun.model.limits import (
     MAX_LAYERS,
     MAX_VOCAB,
     MAX_WIDTH,
+    WIDE_HEAD_SIZE,
 )
 
 DEFAULT_ROPE_THETA = 10_000.0
@@ -33,6 +35,8 @@ class Family:
     qk_norm: bool = False
     qkv_bias: bool = False
     sparse: bool = False
+    shared_expert: bool = False
+    hybrid: bool = False  # as Qwen3.5: DeltaNet layers among gated attention, with partial RoPE
     windowed: bool = False  # `sliding_window` has an effect
     reads: tuple[str, ...] = ()  # its keys among those that other families ignore
     defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers', for absent keys
@@ -40,6 +44,16 @@ class Family:
 
 _QWEN = {"max_position_embeddings": 32768, "use_sliding_window": False, "sliding_window": 4096}
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
+_QWEN3_5 = {
+    "max_position_embeddings": 32768,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
 FAMILIES = {
     "llama": Family(defaults={"max_position_embeddings": 2048}),
     "mistral": Family(windowed=True, defaults={**_MISTRAL, "sliding_window": 4096}),
@@ -55,6 +69,21 @@ FAMILIES = {
         reads=("norm_topk_prob", "mlp_only_layers", "decoder_sparse_step", "moe_intermediate_size"),
         defaults={**_QWEN, "norm_topk_prob": False, "moe_intermediate_size": 768},
     ),
+    "qwen3_5": Family(qk_norm=True, hybrid=True, defaults={**_QWEN3_5, "num_key_value_heads": 4}),
+    "qwen3_5_moe": Family(
+        qk_norm=True,
+        sparse=True,
+        shared_expert=True,
+        hybrid=True,
+        reads=("moe_intermediate_size",),
+        defaults={
+            **_QWEN3_5,
+            "num_key_value_heads": 2,
+            "num_experts": 256,
+            "moe_intermediate_size": 512,
+            "shared_expert_intermediate_size": 512,
+        },
+    ),
     "granitemoe": Family(
         sparse=True,
         reads=("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"),
@@ -62,13 +91,21 @@ FAMILIES = {
     ),
 }
 _FAMILY_KEYS = {key for family in FAMILIES.values() for key in family.reads}
+# What transformers calls the text model of a multimodal family, when it is saved alone.
+_ALIASES = {"qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe"}
+
+
+def family_name(settings: Settings) -> str:
+    """The model's key in FAMILIES."""
+    name = settings.get("model_type")
+    if not isinstance(name, str) or name not in (*FAMILIES, *_ALIASES):
+        raise settings.refuse("model_type", f"cudarun supports {', '.join(FAMILIES)}")
+    return _ALIASES.get(name, name)
 
 
 def model_config(settings: Settings) -> ModelConfig:
     """Checks the settings, and refuses by name those that cudarun cannot honour."""
-    name = settings.get("model_type")
-    if not isinstance(name, str) or name not in FAMILIES:
-        raise settings.refuse("model_type", f"cudarun supports {', '.join(FAMILIES)}")
+    name = family_name(settings)
     family = FAMILIES[name]
     ignored = _FAMILY_KEYS.difference(family.reads)
     given = {key: value for key, value in settings.values.items() if key not in ignored}
@@ -82,15 +119,16 @@ def model_config(settings: Settings) -> ModelConfig:
     hidden = settings.integer("hidden_size", most=MAX_WIDTH)
     layers = settings.integer("num_hidden_layers", most=MAX_LAYERS)
     vocab = settings.integer("vocab_size", most=MAX_VOCAB)
-    heads, kv_heads, head_size = _heads(settings, hidden)
-    rope, context = read_rope(settings, head_size)
+    heads, kv_heads, head_size = _heads(settings, family, hidden)
+    rope, context = read_rope(settings, head_size, partial=family.hybrid)
     scale = settings.number("attention_multiplier", head_size**-0.5)
     attention = AttentionSpec(heads, kv_heads, head_size, scale, rope, family.qk_norm, family.qkv_bias)
+    mixers = hybrid_mixers(settings, attention, layers) if family.hybrid else [attention] * layers
     return ModelConfig(
         family=name,
         vocab_size=vocab,
         hidden_size=hidden,
-        layers=tuple(LayerSpec(attention, mlp) for mlp in _mlps(settings, family, layers)),
+        layers=tuple(map(LayerSpec, mixers, _mlps(settings, family, layers))),
         max_context=_full_attention_context(settings, family, layers, context),
         norm_epsilon=settings.number("rms_norm_eps", 1e-6),
         tied_head=settings.flag("tie_word_embeddings"),
@@ -101,7 +139,7 @@ def model_config(settings: Settings) -> ModelConfig:
     )
 
 
-def _heads(settings: Settings, hidden: int) -> tuple[int, int, int]:
+def _heads(settings: Settings, family: Family, hidden: int) -> tuple[int, int, int]:
     heads = settings.integer("num_attention_heads", most=MAX_WIDTH // MAX_HEAD_SIZE)
     kv_heads = settings.integer("num_key_value_heads", heads)
     if heads % kv_heads or heads // kv_heads > MAX_HEADS_PER_KV_HEAD:
@@ -110,27 +148,37 @@ def _heads(settings: Settings, hidden: int) -> tuple[int, int, int]:
             f"it must divide the {heads} query heads into groups of at most {MAX_HEADS_PER_KV_HEAD}",
         )
     settings = replace(settings, values={"head_dim": settings.get("head_dim", hidden // heads)})
-    head_size = settings.integer("head_dim", most=MAX_HEAD_SIZE)
+    head_size = settings.integer("head_dim", most=WIDE_HEAD_SIZE if family.hybrid else MAX_HEAD_SIZE)
+    if MAX_HEAD_SIZE < head_size < WIDE_HEAD_SIZE:
+        raise settings.refuse("head_dim", f"cudarun needs {WIDE_HEAD_SIZE}, or at most {MAX_HEAD_SIZE}")
     if head_size % HEAD_SIZE_MULTIPLE:
         raise settings.refuse("head_dim", f"cudarun needs a multiple of {HEAD_SIZE_MULTIPLE}")
     return heads, kv_heads, head_size
 
 
 def _mlps(settings: Settings, family: Family, layers: int) -> list[BlockSpec]:
+    if family.shared_expert:  # every layer has experts, and there is no dense width
+        experts = _experts(settings, default_width=None)
+        shared_width = settings.integer("shared_expert_intermediate_size", most=MAX_WIDTH)
+        return [replace(experts, shared_width=shared_width)] * layers
     dense = DenseSpec(settings.integer("intermediate_size", most=MAX_WIDTH))
     if not family.sparse:
         return [dense] * layers
-    count_key = "num_experts" if settings.get("num_experts") is not None else "num_local_experts"
-    experts = settings.integer(count_key, most=MAX_EXPERTS)
-    sparse = ExpertsSpec(
-        experts=experts,
-        top_k=settings.integer("num_experts_per_tok", most=min(experts, MAX_EXPERTS_PER_TOKEN)),
-        width=settings.integer("moe_intermediate_size", dense.width, most=MAX_WIDTH),
-        renormalize=settings.flag("norm_topk_prob", True),
-    )
+    sparse = _experts(settings, default_width=dense.width)
     step = settings.integer("decoder_sparse_step", 1)
     sparse_layers = set(range(step - 1, layers, step)) - set(settings.integers("mlp_only_layers"))
     return [sparse if layer in sparse_layers else dense for layer in range(layers)]
+
+
+def _experts(settings: Settings, default_width: int | None) -> ExpertsSpec:
+    count_key = "num_experts" if settings.get("num_experts") is not None else "num_local_experts"
+    experts = settings.integer(count_key, most=MAX_EXPERTS)
+    return ExpertsSpec(
+        experts=experts,
+        top_k=settings.integer("num_experts_per_tok", most=min(experts, MAX_EXPERTS_PER_TOKEN)),
+        width=settings.integer("moe_intermediate_size", default_width, most=MAX_WIDTH),
+        renormalize=settings.flag("norm_topk_prob", True),
+    )
 
 
 def _full_attention_context(settings: Settings, family: Family, layers: int, context: int) -> int:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from cudarun.checkpoint.families import model_config
+from cudarun.checkpoint import hybrid_folder
+from cudarun.checkpoint.families import FAMILIES, family_name, model_config
 from cudarun.checkpoint.files import ADAPTER_CONFIG, read_json
-from cudarun.checkpoint.safetensors_file import INDEX, SINGLE, read_safetensors
+from cudarun.checkpoint.safetensors_file import INDEX, SINGLE, read_safetensors, weight_files
 from cudarun.checkpoint.settings import Settings
 from cudarun.checkpoint.stored import StoredTensor
 from cudarun.checkpoint.weights import Checkpoint, Naming, locate_tensors, random_tensors
@@ -21,26 +22,26 @@ NAMING = Naming("transformers", layer_prefix="model.layers.{layer}.")
 (_HEAD,) = HEAD_NAMES.transformers
 _RECOMPUTED = "rotary_emb.inv_freq"  # old checkpoints store it, and transformers ignores it too
 _COMPARED_ROWS = 1024
+_MERGE = "merge it into its base model with PEFT's merge_and_unload, and save the result"
 
 
 def open_folder(folder: Path, name: str, random_weights: bool) -> Checkpoint:
-    has_adapter = (folder / ADAPTER_CONFIG).exists()
-    merge = "merge it into its base model with PEFT's merge_and_unload, and save the result"
-    if has_adapter and not (folder / "config.json").exists():
-        raise CheckpointError(f"{name} is an adapter, not a whole model; {merge}")
     config, fp8_block = read_config(folder, name)
     if random_weights:
         return Checkpoint(name, config, random_tensors(config), folder)
     if not (folder / SINGLE).exists() and not (folder / INDEX).exists():
         raise _lacks(folder, name, f"{SINGLE} or {INDEX}")
-    if has_adapter:
+    if (folder / ADAPTER_CONFIG).exists():
         warnings.warn(
-            f"{name} has an {ADAPTER_CONFIG}, but the adapter is not applied; to use it, {merge}",
+            f"{name} has an {ADAPTER_CONFIG}, but the adapter is not applied; to use it, {_MERGE}",
             stacklevel=2,
         )
-    stored = read_safetensors(folder, fp8_block)
+    hybrid = FAMILIES[config.family].hybrid
+    stored = read_safetensors(folder, fp8_block, _skipped_prefixes(config.family))
     if not any(key.startswith("model.") for key in stored):  # saved from the base class, as AutoModel does
         stored = {key if key.startswith("lm_head.") else f"model.{key}": stored[key] for key in stored}
+    if hybrid:
+        stored = hybrid_folder.text_tensors(stored)
     tensors = {key: tensor for key, tensor in stored.items() if not key.endswith(_RECOMPUTED)}
     if config.tied_head and _HEAD in tensors:
         if _equal(tensors.setdefault(_EMBEDDING, tensors[_HEAD]), tensors[_HEAD]):
@@ -51,15 +52,32 @@ def open_folder(folder: Path, name: str, random_weights: bool) -> Checkpoint:
                 stacklevel=2,
             )
             config = replace(config, tied_head=False)
-    return Checkpoint(name, config, locate_tensors(config, tensors, NAMING, folder), folder)
+    checkpoint = Checkpoint(name, config, locate_tensors(config, tensors, NAMING, folder), folder)
+    return hybrid_folder.restore_values(checkpoint) if hybrid else checkpoint
+
+
+def needed_files(folder: Path, name: str) -> list[str]:
+    """The files of weights that `open_folder` reads. Only the settings and the index need be there yet."""
+    return weight_files(folder, _skipped_prefixes(family_name(_read_settings(folder, name))))
+
+
+def _skipped_prefixes(family: str) -> tuple[str, ...]:
+    return hybrid_folder.SKIPPED_PREFIXES if FAMILIES[family].hybrid else ()
+
+
+def _read_settings(folder: Path, name: str) -> Settings:
+    file = folder / "config.json"
+    if not file.exists():
+        if (folder / ADAPTER_CONFIG).exists():
+            raise CheckpointError(f"{name} is an adapter, not a whole model; {_MERGE}")
+        raise _lacks(folder, name, file.name)
+    settings = Settings(file, read_json(file))
+    return hybrid_folder.text_settings(settings) if FAMILIES[family_name(settings)].hybrid else settings
 
 
 def read_config(folder: Path, name: str) -> tuple[ModelConfig, tuple[int, int]]:
     """The model's settings, and the size of the blocks that share an FP8 scale."""
-    file, generation = folder / "config.json", folder / "generation_config.json"
-    if not file.exists():
-        raise _lacks(folder, name, file.name)
-    settings = Settings(file, read_json(file))
+    settings, generation = _read_settings(folder, name), folder / "generation_config.json"
     quantization = settings.section("quantization_config")
     if quantization.values and quantization.get("quant_method") != "fp8":
         raise quantization.refuse(
@@ -71,7 +89,7 @@ def read_config(folder: Path, name: str) -> tuple[ModelConfig, tuple[int, int]]:
     if generation.exists():
         more = Settings(generation, read_json(generation)).integers("eos_token_id")
         settings = Settings(
-            file, {**settings.values, "eos_token_id": settings.integers("eos_token_id") + more}
+            settings.file, {**settings.values, "eos_token_id": settings.integers("eos_token_id") + more}
         )
     return model_config(settings), (block[0], block[1])
 

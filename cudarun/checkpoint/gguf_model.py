@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from cudarun.checkpoint import hybrid_gguf
 from cudarun.checkpoint.families import DEFAULT_ROPE_THETA, FAMILIES, model_config
 from cudarun.checkpoint.gguf_file import read_gguf
 from cudarun.checkpoint.settings import Settings
@@ -21,6 +22,8 @@ ARCHITECTURES = {
     "qwen2": "qwen2",
     "qwen3": "qwen3",
     "qwen3moe": "qwen3_moe",
+    "qwen35": "qwen3_5",
+    "qwen35moe": "qwen3_5_moe",
     "granitemoe": "granitemoe",
 }
 _ADJACENT_PAIRS = ("llama", "granitemoe")
@@ -46,6 +49,12 @@ KEYS = {
     "embedding_multiplier": "embedding_scale",
     "residual_multiplier": "residual_scale",
     "logits_scaling": "logit_scale",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "full_attention_interval": "full_attention_interval",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
 }
 _ROPE_KEYS = {
     "factor": "rope.scaling.factor",
@@ -76,7 +85,13 @@ def open_gguf(path: Path, name: str, random_weights: bool) -> Checkpoint:
     architecture = stated.get("general.architecture")
     if not isinstance(architecture, str) or architecture not in ARCHITECTURES:
         raise stated.refuse("general.architecture", f"cudarun supports {', '.join(ARCHITECTURES)}")
-    config = model_config(_as_config_json(stated, architecture, tensors))
+    settings = _as_config_json(stated, architecture, tensors)
+    hybrid = FAMILIES[ARCHITECTURES[architecture]].hybrid
+    if hybrid:
+        config = hybrid_gguf.hybrid_config(settings, stated, architecture)
+        tensors = hybrid_gguf.trunk_tensors(tensors, stated, architecture)
+    else:
+        config = model_config(settings)
     for key, neutral in _NEUTRAL.items():
         stated.choice(f"{architecture}.{key}", *neutral)
     if stated.get("prism.hadamard.version"):
@@ -84,16 +99,17 @@ def open_gguf(path: Path, name: str, random_weights: bool) -> Checkpoint:
     if architecture != "granitemoe":
         for key in FAMILIES["granitemoe"].reads:
             stated.choice(f"{architecture}.{KEYS[key]}", 0)
-    attention = config.layers[0].mixer
-    assert isinstance(attention, AttentionSpec)  # in these architectures, the same one in every layer
-    for key in ("rope.dimension_count", "attention.value_length"):
-        stated.choice(f"{architecture}.{key}", attention.head_size)
-    if divisors := tensors.pop("rope_freqs.weight", None):
+    # In these architectures, every layer that has attention has the same.
+    attention = next(layer.mixer for layer in config.layers if isinstance(layer.mixer, AttentionSpec))
+    stated.choice(f"{architecture}.rope.dimension_count", 2 * len(attention.rope.frequencies))
+    stated.choice(f"{architecture}.attention.value_length", attention.head_size)
+    if not hybrid and (divisors := tensors.pop("rope_freqs.weight", None)):
         attention = replace(attention, rope=_divide_frequencies(attention.rope, divisors))
         config = replace(config, layers=tuple(layer._replace(mixer=attention) for layer in config.layers))
     sources = random_tensors(config) if random_weights else locate_tensors(config, tensors, NAMING, path)
     interleaved_head_size = attention.head_size if architecture in _ADJACENT_PAIRS else None
-    return Checkpoint(name, config, sources, None, metadata, interleaved_head_size)
+    checkpoint = Checkpoint(name, config, sources, None, metadata, interleaved_head_size)
+    return hybrid_gguf.restore_values(checkpoint) if hybrid and not random_weights else checkpoint
 
 
 def _as_config_json(stated: Settings, architecture: str, tensors: dict[str, StoredTensor]) -> Settings:

@@ -20,10 +20,11 @@ from huggingface_hub import (
 from huggingface_hub.utils.tqdm import tqdm
 
 from cudarun.checkpoint.files import ADAPTER_CONFIG, OTHER_TOKENIZER_FILES
+from cudarun.checkpoint.folder import needed_files
 from cudarun.checkpoint.gguf_file import shard_names
 from cudarun.checkpoint.hub_names import HubName, ask_to_choose, choose_gguf, gguf_models
 from cudarun.checkpoint.hub_preview import preview
-from cudarun.checkpoint.safetensors_file import INDEX, SINGLE, weight_files
+from cudarun.checkpoint.safetensors_file import INDEX, SINGLE
 from cudarun.errors import CheckpointError
 
 # Opens a folder or a GGUF file, and raises if it cannot be run. The flag says whether it has its tensors.
@@ -75,7 +76,7 @@ def _fetch_folder(repo: str, revision: str | None, check: Check, weights: bool) 
     folder = _fetch(repo, revision, _SMALL_FILES)
     if not weights:
         return folder
-    commit, shards = folder.name, weight_files(folder)  # the folder is named after its commit
+    commit, shards = folder.name, needed_files(folder, repo)  # the folder is named after its commit
     if not all((folder / shard).exists() for shard in shards):
         check(folder, False)
         settings = [path for name in _SETTINGS_FILES if (path := folder / name).exists()]

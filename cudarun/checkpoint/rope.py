@@ -20,8 +20,11 @@ _OUTER_KEYS = (
 )
 
 
-def read_rope(settings: Settings, head_size: int) -> tuple[Rope, int]:
+def read_rope(settings: Settings, head_size: int, *, partial: bool) -> tuple[Rope, int]:
     """Reads `rope_theta` with `rope_scaling` (transformers 4) or `rope_parameters` (5).
+
+    With `partial`, RoPE may turn only a part of each head, and may have sections for an image's rows and
+    columns (M-RoPE). A text token has the same position in every section, so they change nothing.
 
     Also returns how many positions the model supports with this scaling.
     """
@@ -30,14 +33,18 @@ def read_rope(settings: Settings, head_size: int) -> tuple[Rope, int]:
         raise settings.refuse("rope_parameters", "cudarun needs the same RoPE in every layer")
     outer = {key: settings.get(key) for key in _OUTER_KEYS}
     rope = replace(settings, values={**outer, "rope_type": inner.get("type"), **inner})
-    rope.choice("partial_rotary_factor", 1.0)
-    rope.choice("mrope_section", None)
+    if not partial:
+        rope.choice("partial_rotary_factor", 1.0)
+        rope.choice("mrope_section", None)
+    turned = int(head_size * rope.number("partial_rotary_factor", 1.0))
+    if turned % 2 or not 0 < turned <= head_size:
+        raise rope.refuse("partial_rotary_factor", f"it must select whole pairs of a head of {head_size}")
     kind = rope.choice("rope_type", "default", "linear", "llama3", "yarn")
     context = rope.integer("max_position_embeddings")
     theta = rope.number("rope_theta")
     if theta <= 1:
         raise rope.refuse("rope_theta", "cudarun needs a number above 1")
-    exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
+    exponents = np.arange(0, turned, 2, dtype=np.float32) / turned
     periods = (theta ** exponents.astype(np.float64)).astype(np.float32)  # positions per radian
     if kind == "yarn":
         return _yarn(rope, periods, theta, context)

@@ -28,8 +28,11 @@ _FP8 = {
 _DTYPES: dict[str, Any] = {**_FLOATS, **_FP8}
 
 
-def weight_files(folder: Path) -> list[str]:
-    """The names of the files that hold the weights. As in transformers, a single file beats an index."""
+def weight_files(folder: Path, skipped: tuple[str, ...]) -> list[str]:
+    """The names of the files that hold the weights, but for tensors whose names have a `skipped` prefix.
+
+    As in transformers, a single file beats an index.
+    """
     if (folder / SINGLE).exists() or not (folder / INDEX).exists():
         return [SINGLE]
     shards = read_json(folder / INDEX).get("weight_map")
@@ -40,13 +43,15 @@ def weight_files(folder: Path) -> list[str]:
             raise CheckpointError(
                 f"{folder / INDEX} names {name!r}; a shard must be a .safetensors file in the same folder"
             )
-    return sorted(set(shards.values()))
+    return sorted({file for tensor, file in shards.items() if not tensor.startswith(skipped)})
 
 
-def read_safetensors(folder: Path, fp8_block: tuple[int, int]) -> dict[str, StoredTensor]:
+def read_safetensors(
+    folder: Path, fp8_block: tuple[int, int], skipped: tuple[str, ...]
+) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
-    for file in weight_files(folder):
-        for name, tensor in _map_tensors(folder / file).items():
+    for file in weight_files(folder, skipped):
+        for name, tensor in _map_tensors(folder / file, skipped).items():
             if name in tensors:
                 raise CheckpointError(
                     f"{tensor.file}: the tensor {name} is also in {tensors[name].file.name}"
@@ -70,7 +75,7 @@ def fill_header(path: Path, fill: Callable[[int, int], None]) -> None:
             fill(0, _LENGTH_BYTES + length)
 
 
-def _map_tensors(path: Path) -> dict[str, StoredTensor]:
+def _map_tensors(path: Path, skipped: tuple[str, ...]) -> dict[str, StoredTensor]:
     data = map_file(path)
     try:
         # The library checks the header against the file, but it can only copy tensors, not view them.
@@ -82,6 +87,8 @@ def _map_tensors(path: Path) -> dict[str, StoredTensor]:
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():
+        if name.startswith(skipped):
+            continue
         if entry["dtype"] not in _DTYPES:
             raise CheckpointError(
                 f"{path}: the tensor {name} has type {entry['dtype']}; cudarun reads {', '.join(_DTYPES)}"

@@ -14,6 +14,9 @@ from cudarun.model.tensors import to_float32
 IDS = np.random.default_rng(0).integers(0, 259, 40).tolist()
 F32 = gguf.GGMLQuantizationType.F32
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
+ARCHITECTURES = {"qwen3_moe": "qwen3moe", "mistral": "llama", "mixtral": "llama"}
+ARCHITECTURES |= {"qwen3_5": "qwen35", "qwen3_5_moe": "qwen35moe"}
+HYBRID_ARCHITECTURES = ("qwen35", "qwen35moe")
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -61,6 +64,46 @@ def edit_tensors(folder, changes):
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
 
 
+def _convert_hybrid_tensor(name, array, config):
+    key_heads, size = config.linear_num_key_heads, config.linear_value_head_dim
+    heads = np.arange(config.linear_num_value_heads).reshape(key_heads, -1).T.ravel()
+    values = (heads[:, None] * size + np.arange(size)).ravel()
+    keys = np.arange(2 * key_heads * config.linear_key_head_dim)
+    channels = np.concatenate([keys, len(keys) + values])
+    name = name.replace(".language_model.", ".")
+    match name.partition("linear_attn.")[2].removesuffix(".weight"):
+        case "in_proj_qkv":
+            return name, array[channels]
+        case "conv1d":
+            return name, array[channels, 0]
+        case "in_proj_z":
+            return name, array[values]
+        case "out_proj":
+            return name, array[:, values]
+        case "in_proj_a" | "in_proj_b":
+            return name, array[heads]
+        case "A_log":
+            return name, -np.exp(array[heads])
+        case "dt_bias":
+            return name.replace("dt_bias", "dt_proj.bias"), array[heads]
+        case "" if name.endswith("norm.weight"):
+            return name, array + 1
+    return name, array
+
+
+def _add_hybrid_settings(writer, config):
+    writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
+    writer.add_ssm_state_size(config.linear_key_head_dim)
+    writer.add_ssm_group_count(config.linear_num_key_heads)
+    writer.add_ssm_time_step_rank(config.linear_num_value_heads)
+    writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
+    writer.add_rope_dimension_count(int(config.head_dim * config.rope_parameters["partial_rotary_factor"]))
+    recurrent = [kind == "linear_attention" for kind in config.layer_types]
+    writer.add_array(f"{writer.arch}.attention.recurrent_layers", recurrent)
+    if writer.arch == "qwen35moe":
+        writer.add_expert_shared_feed_forward_length(config.shared_expert_intermediate_size)
+
+
 def gguf_tensors(folder, config, architecture):
     """A folder's tensors, named and arranged as in llama.cpp."""
     arch = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
@@ -68,13 +111,17 @@ def gguf_tensors(folder, config, architecture):
     tensors, experts = {}, {}
     for name, tensor in read_tensors(folder).items():
         array = tensor.numpy()
+        if architecture in HYBRID_ARCHITECTURES:
+            name, array = _convert_hybrid_tensor(name, array, config)
         if architecture in ("llama", "granitemoe") and re.search("[qk]_proj", name):
             array = (
                 array.reshape(-1, 2, config.head_dim // 2, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
             )
-        if match := re.fullmatch(r"(.*experts)\.(\d+)(\..*)", name):
+        if match := re.fullmatch(r"model.layers.(\d+).mlp.experts.down_proj", name):
+            tensors[f"blk.{match[1]}.ffn_down_exps.weight"] = array
+        elif match := re.fullmatch(r"(.*experts)\.(\d+)(\..*)", name):
             experts.setdefault(match[1] + match[3], {})[int(match[2])] = array
-        elif match := re.fullmatch(r"model.layers.(\d+).*input_linear.weight", name):
+        elif match := re.fullmatch(r"model.layers.(\d+).*(input_linear.weight|experts.gate_up_proj)", name):
             for half, values in zip(("gate", "up"), np.split(array, 2, axis=1), strict=True):
                 tensors[f"blk.{match[1]}.ffn_{half}_exps.weight"] = values
         else:
@@ -87,10 +134,13 @@ def gguf_tensors(folder, config, architecture):
 
 
 def save_gguf(folder, model, *, settings=None, tensors=None, types=lambda name: F32, **writer_options):
-    """Converts a tiny checkpoint with the gguf package. `tensors` adds to or replaces its tensors."""
+    """Converts a tiny checkpoint with the gguf package.
+
+    `settings` and `tensors` add to or replace its own, and a value of None removes one.
+    """
     config = model.config
-    family = config.model_type
-    architecture = {"qwen3_moe": "qwen3moe", "mistral": "llama", "mixtral": "llama"}.get(family, family)
+    family = config.model_type.removesuffix("_text")
+    architecture = ARCHITECTURES.get(family, family)
     writer = gguf.GGUFWriter(folder / "model.gguf", architecture, **writer_options)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -103,9 +153,11 @@ def save_gguf(folder, model, *, settings=None, tensors=None, types=lambda name: 
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_tokenizer_model("none")
     if hasattr(config, "num_experts_per_tok"):
-        writer.add_expert_count(config.num_experts if family == "qwen3_moe" else config.num_local_experts)
+        writer.add_expert_count(config.num_experts if family.endswith("_moe") else config.num_local_experts)
         writer.add_expert_used_count(config.num_experts_per_tok)
-    if family == "qwen3_moe":
+    if architecture in HYBRID_ARCHITECTURES:
+        _add_hybrid_settings(writer, config)
+    if family.endswith("_moe"):
         writer.add_expert_feed_forward_length(config.moe_intermediate_size)
     if family == "granitemoe":
         writer.add_attention_scale(config.attention_multiplier)
@@ -113,10 +165,13 @@ def save_gguf(folder, model, *, settings=None, tensors=None, types=lambda name: 
         writer.add_residual_scale(config.residual_multiplier)
         writer.add_logit_scale(config.logits_scaling)
     for key, value in (settings or {}).items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        if value is None:
+            del writer.kv_data[0][key]
+        else:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, array in (gguf_tensors(folder, config, architecture) | (tensors or {})).items():
         if array is not None:
-            kind = types(name) if array.ndim > 1 else F32
+            kind = F32 if array.ndim == 1 or "conv1d" in name or "inp_shexp" in name else types(name)
             data = array if array.dtype == np.uint8 else gguf.quantize(np.ascontiguousarray(array), kind)
             writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()

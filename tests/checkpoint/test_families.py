@@ -9,10 +9,10 @@ import cudarun
 from cudarun import CheckpointError
 from cudarun.checkpoint import open_checkpoint
 from tests.checkpoint.helpers import IDS, LLAMA3_ROPE, YARN, assert_matches, edit_config
-from tests.tiny import FAMILIES, save_tiny
+from tests.tiny import ALL_FAMILIES, HYBRID_FAMILIES, save_tiny
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_family_matches_transformers(tmp_path, family):
     assert_matches(tmp_path, save_tiny(tmp_path, family))
 
@@ -67,12 +67,13 @@ def test_yarn_uses_its_stated_factor(tmp_path, positions):
 
 
 @pytest.mark.filterwarnings("ignore:.*sliding window")
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_absent_settings_take_the_defaults_of_transformers(tmp_path, family):
-    sizes = {"vocab_size": 99, "hidden_size": 512, "intermediate_size": 64, "num_hidden_layers": 2}
+    sizes = {"vocab_size": 99, "hidden_size": 512, "intermediate_size": 64, "num_hidden_layers": 4}
     sizes |= {"num_attention_heads": 8, "num_key_value_heads": 4, "bos_token_id": 1, "eos_token_id": 2}
     sizes |= {"num_local_experts": 4, "num_experts_per_tok": 2}
-    (tmp_path / "config.json").write_text(json.dumps(sizes | {"model_type": family}))
+    model_type = f"{family}_text" if family in HYBRID_FAMILIES else family
+    (tmp_path / "config.json").write_text(json.dumps(sizes | {"model_type": model_type}))
     sparse = open_checkpoint(tmp_path, random_weights=True).config
     transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
     assert open_checkpoint(tmp_path, random_weights=True).config == sparse

@@ -20,10 +20,10 @@ from tests.checkpoint.helpers import (
     gguf_tensors,
     save_gguf,
 )
-from tests.tiny import FAMILIES, save_tiny
+from tests.tiny import ALL_FAMILIES, save_tiny
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_gguf_matches_transformers(tmp_path, family):
     model = save_tiny(tmp_path, family, num_attention_heads=8, tie_word_embeddings=family == "granitemoe")
     assert_matches(save_gguf(tmp_path, model), model)

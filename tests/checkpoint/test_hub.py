@@ -18,6 +18,7 @@ import torch
 from cudarun.checkpoint import open_checkpoint
 from cudarun.text import load_tokenizer
 from tests.checkpoint.helpers import edit_config, edit_tensors, save_gguf
+from tests.checkpoint.published import OTHER_SHARD, TEXT_SHARD, save_published
 
 COMMIT, NEWER_COMMIT = "c" * 40, "d" * 40
 OPEN_EACH = """
@@ -143,6 +144,13 @@ def test_only_needed_files_are_fetched_and_then_load_offline(hub, tmp_path, llam
     (*families, uncached), progress = hub.open(*names, "owner/other")
     assert (families, progress) == (["llama", "llama"], "")
     assert "owner/other is not a local path, is not cached, and could not be downloaded" in uncached
+
+
+def test_a_shard_that_has_none_of_the_text_model_is_not_fetched(hub, tmp_path):
+    (tmp_path / "model.safetensors").unlink()
+    save_published(tmp_path, "qwen3_5_moe")
+    assert hub.open("owner/model")[0] == ["qwen3_5_moe"]
+    assert hub.fetched & {TEXT_SHARD, OTHER_SHARD} == {TEXT_SHARD}
 
 
 def test_a_mirror_that_names_a_newer_commit_gives_the_one_that_it_holds(hub, tmp_path, llama):

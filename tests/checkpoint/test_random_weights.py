@@ -24,11 +24,16 @@ def shrink(name, folder):
     )
 
 
-@pytest.mark.parametrize(("name", "billions"), [("qwen3-30b-a3b", 30.5), ("qwen3-8b", 8.2)])
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [("qwen3-30b-a3b", 30.5), ("qwen3-8b", 8.2), ("qwen3.5-35b-a3b", 34.7), ("qwen3.5-27b", 26.9)],
+)
 def test_benchmark_shape_needs_only_its_config(name, billions):
     checkpoint = open_checkpoint(WEIGHTS / name, random_weights=True)
     assert round(checkpoint.config.count_parameters() / 1e9, 1) == billions
-    drawn = [source for key, source in checkpoint.sources.items() if not key.name.endswith("norm")]
+    drawn = [
+        source for key, source in checkpoint.sources.items() if not key.name.endswith(("norm", "decay_rate"))
+    ]
     assert len({matrix.seed for matrix in drawn}) == len(drawn)
 
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -14,7 +16,7 @@ from cudarun.model.formats.q8_0 import quantize_q8_0, round_to_q8_0
 from cudarun.model.tensors import to_float32
 from cudarun.protocol import LAST_SAMPLE, PAGE_TOKENS, SAMPLE, RunnerOptions, SlotStart, Step
 from cudarun.sampling import Sampling
-from tests.tiny import FAMILIES, save_tiny
+from tests.tiny import ALL_FAMILIES, save_tiny
 
 TOKENS = np.random.default_rng(0).integers(0, 259, 150).tolist()
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
@@ -27,12 +29,17 @@ def ints(values):
 def open_runner(folder, **options):
     defaults = {"max_context": 256, "max_batch": 4, "sampled_vocab": 259, "weights": "bf16"}
     runner = CpuRunner(open_checkpoint(folder), RunnerOptions(**defaults | options))
-    assert runner.grow(16) == 16
+    pages = 16 + 4 * runner.state_pages
+    assert runner.grow(pages) == pages
     return runner
 
 
 def page_of(slot, index):
     return 15 - slot - 4 * index
+
+
+def state_pages_of(runner, slot):
+    return [16 + slot + 4 * index for index in range(runner.state_pages)]
 
 
 def run(runner, *chunks, target=0, sampling=None, copies=()):
@@ -43,9 +50,9 @@ def run(runner, *chunks, target=0, sampling=None, copies=()):
     starts = [SlotStart(s, sampling or Sampling(), 5, ints(t), ints([])) for s, at, t in chunks if at == 0]
     table = [(slot, index, page_of(slot, index)) for slot, _, _ in chunks for index in range(4)]
     targets = np.full_like(outputs, target)
-    runner.submit(
-        Step(starts, copies, table, slots, positions, tokens, outputs, slots[outputs], targets, True)
-    )
+    step = Step(starts, copies, table, slots, positions, tokens, outputs, slots[outputs], targets, True)
+    states = [(slot, state_pages_of(runner, slot)) for slot, _, _ in chunks if runner.state_pages]
+    runner.submit(replace(step, states=states))
     return runner.collect()
 
 
@@ -58,7 +65,7 @@ def moe(tmp_path_factory):
 @pytest.mark.parametrize(
     ("family", "overrides"),
     [
-        *((family, {}) for family in FAMILIES),
+        *((family, {}) for family in ALL_FAMILIES),
         ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [1]}),
         ("qwen3", {"tie_word_embeddings": True, "head_dim": 80, "rope_parameters": YARN}),
     ],
@@ -72,9 +79,12 @@ def test_logits_and_size_equal_those_of_transformers(tmp_path, family, overrides
     assert runner.weight_bytes == 4 * model.num_parameters()
 
 
-@pytest.mark.parametrize("kv_cache", ["f16", "int8"])
-def test_chunks_among_other_sequences_give_the_logits_of_one_pass(moe, kv_cache):
-    runner = open_runner(moe[0], kv_cache=kv_cache)
+@pytest.mark.parametrize(
+    ("family", "kv_cache"), [("qwen3_moe", "f16"), ("qwen3_moe", "int8"), ("qwen3_5", "f16")]
+)
+def test_chunks_among_other_sequences_give_the_logits_of_one_pass(tmp_path, family, kv_cache):
+    save_tiny(tmp_path, family, mlp_only_layers=[0])
+    runner = open_runner(tmp_path, kv_cache=kv_cache)
     expected, parts = run(runner, (0, 0, TOKENS)).logits, []
     for first, end in [(0, 63), (63, 64), (64, 65), (65, 150)]:
         result = run(runner, (2, first, TOKENS[::-1][first:end]), (1, first, TOKENS[first:end]))

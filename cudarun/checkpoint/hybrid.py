@@ -1,0 +1,77 @@
+"""What all files of Qwen3.5 and its successors have in common. Their layers are DeltaNet or attention."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from cudarun.checkpoint.settings import Settings
+from cudarun.checkpoint.stored import StoredTensor
+from cudarun.model.blocks import BlockSpec
+from cudarun.model.blocks.attention import AttentionSpec
+from cudarun.model.blocks.delta_net import DeltaNetSpec
+from cudarun.model.limits import DELTA_HEAD_SIZES, MAX_TAPS, MAX_WIDTH, MIN_TAPS
+
+DELTA_LAYER, ATTENTION_LAYER = "linear_attention", "full_attention"  # as `layer_types` names them
+_USUAL_INTERVAL = 4
+# Tensors that files may give one more axis than the specs do, by the end of their names.
+_UNIT_AXES = {".conv1d.weight": 1, ".shared_expert_gate.weight": 0, ".ffn_gate_inp_shexp.weight": 0}
+
+
+def hybrid_mixers(settings: Settings, attention: AttentionSpec, layers: int) -> list[BlockSpec]:
+    settings.choice("attn_output_gate", True)
+    settings.choice("output_gate_type", "silu", "swish")  # of DeltaNet; attention's gate is a sigmoid
+    delta_net, gated = _delta_net(settings), replace(attention, output_gate=True)
+    kinds = _layer_types(settings, layers)
+    if ATTENTION_LAYER not in kinds:
+        key = "full_attention_interval" if settings.get("layer_types") is None else "layer_types"
+        raise settings.refuse(key, "cudarun needs attention in at least one layer")
+    return [delta_net if kind == DELTA_LAYER else gated for kind in kinds]
+
+
+def _layer_types(settings: Settings, layers: int) -> list[str]:
+    kinds = settings.get("layer_types")
+    if kinds is None:
+        interval = settings.integer("full_attention_interval", _USUAL_INTERVAL)
+        return [DELTA_LAYER if (layer + 1) % interval else ATTENTION_LAYER for layer in range(layers)]
+    if not isinstance(kinds, list) or len(kinds) != layers:
+        raise settings.refuse("layer_types", f"cudarun needs an entry for each of the {layers} layers")
+    if any(kind not in (DELTA_LAYER, ATTENTION_LAYER) for kind in kinds):
+        raise settings.refuse("layer_types", f"cudarun supports only {DELTA_LAYER!r}, {ATTENTION_LAYER!r}")
+    return kinds
+
+
+def _delta_net(settings: Settings) -> DeltaNetSpec:
+    value_heads = settings.integer("linear_num_value_heads", most=MAX_WIDTH // max(DELTA_HEAD_SIZES))
+    key_heads = settings.integer("linear_num_key_heads")
+    if value_heads % key_heads:
+        raise settings.refuse("linear_num_key_heads", f"it must divide the {value_heads} value heads")
+    taps = settings.integer("linear_conv_kernel_dim")
+    if not MIN_TAPS <= taps <= MAX_TAPS:
+        raise settings.refuse("linear_conv_kernel_dim", f"cudarun needs {MIN_TAPS} to {MAX_TAPS}")
+    return DeltaNetSpec(
+        key_heads=key_heads,
+        value_heads=value_heads,
+        key_size=_head_size(settings, "linear_key_head_dim"),
+        value_size=_head_size(settings, "linear_value_head_dim"),
+        taps=taps,
+    )
+
+
+def _head_size(settings: Settings, key: str) -> int:
+    settings.choice(key, *DELTA_HEAD_SIZES)
+    return settings.integer(key)
+
+
+def without_unit_axes(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    tensors = dict(stored)
+    for name, tensor in stored.items():
+        for ending, axis in _UNIT_AXES.items():
+            has_axis = len(tensor.shape) == axis + 2 and tensor.shape[axis] == 1
+            if (
+                name.endswith(ending)
+                and has_axis
+                and tensor.array.shape == tensor.shape
+                and not tensor.decode
+            ):
+                array = tensor.array.squeeze(axis)
+                tensors[name] = replace(tensor, shape=array.shape, array=array)
+    return tensors

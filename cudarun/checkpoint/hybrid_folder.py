@@ -1,0 +1,52 @@
+"""How the safetensors releases of Qwen3.5 and its successors differ from those of other families."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from cudarun.checkpoint.hybrid import without_unit_axes
+from cudarun.checkpoint.settings import Settings
+from cudarun.checkpoint.stored import StoredTensor
+from cudarun.checkpoint.weights import Checkpoint
+from cudarun.model.tensors import Matrix, TensorKey
+
+# The vision tower, and the layer that drafts tokens (MTP). Neither changes what the model gives for text.
+SKIPPED_PREFIXES = ("model.visual.", "visual.", "model.mtp.", "mtp.")
+_TEXT_MODEL = "model.language_model."
+_STORED_LESS_ONE = ("attention_norm", "delta_norm", "mlp_norm", "q_norm", "k_norm", "final_norm")
+
+
+def text_settings(settings: Settings) -> Settings:
+    """A multimodal config.json has the text model's settings in a section, but for these few."""
+    text = settings.section("text_config")
+    if not text.values:
+        return settings
+    outer = {
+        "model_type": settings.get("model_type"),
+        "quantization_config": settings.get("quantization_config", text.get("quantization_config")),
+        "tie_word_embeddings": settings.flag("tie_word_embeddings") or text.flag("tie_word_embeddings"),
+        "eos_token_id": settings.integers("eos_token_id") + text.integers("eos_token_id"),
+    }
+    return replace(text, values={**text.values, **outer})
+
+
+def text_tensors(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """The tensors under the names and in the shapes that the specs give."""
+    tensors = {}
+    for name, tensor in stored.items():
+        short_name = name.replace(_TEXT_MODEL, "model.", 1)
+        # If both names are in use, the longer stays, and is refused as a tensor without a place.
+        tensors[name if short_name in stored else short_name] = tensor
+    return without_unit_axes(tensors)
+
+
+def restore_values(checkpoint: Checkpoint) -> Checkpoint:
+    """The files hold most norms' weights less one, and the logarithms of the decay rates."""
+    restored: dict[TensorKey, Matrix] = {}
+    for key in checkpoint.sources:
+        if key.name in _STORED_LESS_ONE:
+            restored[key] = 1 + checkpoint.floats(key.name, key.layer)
+        elif key.name == "decay_rate":
+            restored[key] = np.exp(checkpoint.floats(key.name, key.layer))
+    return replace(checkpoint, sources={**checkpoint.sources, **restored})
