@@ -18,6 +18,7 @@ from cudarun.text import Tokenizer, encode_chat
 from cudarun.text.calls.grammar import compile_with_calls
 from cudarun.text.calls.tools import ToolUse
 from cudarun.text.grammar import GrammarCompiler
+from cudarun.text.reply_parser import ReplyFormat
 from cudarun.text.thinking import find_thinking
 
 Prompt = str | Sequence[int] | NDArray[np.integer[Any]]
@@ -89,6 +90,8 @@ class PromptReader:
                     stops = self._check_settings(settings)
                     checked[id(settings)] = stops, self._rules(settings, stops, tool_use)
                 ids = self._token_ids(encode(prompt) if encode else prompt, settings.max_tokens > 0)
+                if tool_use and (tool_use.needs_grammar or settings.json_schema is not None):
+                    self._check_no_open_call(ids, tool_use)
             except RequestError as error:
                 raise RequestError(f"prompt {index}: {error}") from None
             max_tokens = min(settings.max_tokens, self.context - len(ids))
@@ -146,6 +149,14 @@ class PromptReader:
         self._check_characters(len(text))
         self._check_tokens(text)
         return self.tokenizer.encode(text)
+
+    def _check_no_open_call(self, ids: list[int], use: ToolUse) -> None:
+        """A grammar starts afresh with the reply, so it would not cover the rest of such a call."""
+        if self.tokenizer and ReplyFormat(self.tokenizer, ids, True, use).open_call:
+            raise RequestError(
+                "continue_final_message leaves a tool call open, and tool_choice, parallel_tool_calls, "
+                "'strict' and json_schema can be enforced only on whole calls; end the message before it"
+            )
 
     def _check_characters(self, characters: int) -> None:
         limit = self.context * MAX_CHARACTERS_PER_TOKEN

@@ -10,7 +10,6 @@ import contextlib
 import importlib
 import json
 import signal
-import subprocess
 import sys
 import threading
 from collections.abc import Mapping
@@ -24,6 +23,10 @@ _WAIT_SECONDS = 60  # for a system that cannot limit processor time
 
 def exceeded_limit(source: str, vocab_size: int, special_names: Mapping[int, str]) -> str | None:
     """What compiling the grammar would run out of, if anything. A grammar that is merely wrong passes."""
+    import subprocess  # which the child does not need
+
+    if "<" not in source:  # it names no token, and a vocabulary takes longer to build than most grammars
+        vocab_size, special_names = 0, {}
     job = [list(sys.modules["llguidance"].__path__), MAX_SECONDS, source, vocab_size, special_names]
     too_slow = f"takes over the limit of {MAX_SECONDS:g} seconds to compile"
     try:

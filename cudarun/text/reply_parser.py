@@ -17,12 +17,13 @@ from cudarun.text.calls.bodies import Function, ends_inside_value, read_body
 from cudarun.text.calls.tools import ToolUse
 from cudarun.text.marked_text import MarkedText, Signs
 from cudarun.text.stream import TextStream
-from cudarun.text.thinking import find_thinking
+from cudarun.text.thinking import begun_answer, find_thinking
 from cudarun.text.tokenizer import Tokenizer
 
 # Mistral's templates take only ids of nine letters and digits.
 _ID_LETTERS, _ID_LENGTH = string.ascii_letters + string.digits, 9
 _TOKENS_PER_SLICE = 128
+_CHARACTERS_PER_SLICE = 512  # each marker costs a copy of the rest of its slice
 
 
 @dataclass
@@ -94,6 +95,11 @@ class ReplyFormat:
         self.text_hides_thought = thinking is not None and (
             thinking.state == "open" or not self.new_decoder().push(thinking.open_id)
         )
+        self.open_call = ""  # the marked text of a call that the prompt has begun
+        if use:
+            decoder = TextStream(tokenizer, (), ())
+            begun = (signs.of_token.get(i) or decoder.push(i) for i in begun_answer(tokenizer, prompt_ids))
+            self.open_call = ReplyParser(self).call_left_open("".join(begun))
 
     def reasoning_tokens(self, token_ids: list[int]) -> int:
         """How many of a reply's tokens are its thought, with the markers."""
@@ -145,6 +151,7 @@ class _HeldCall:
     body: list[str] = field(default_factory=list)
     stretch: list[str] = field(default_factory=list)  # the rest of the body, since the last marker in it
     inside_value: bool = False  # at the end of `body`
+    in_prompt: int = 0  # how many of its characters are the prompt's, and so never content
 
 
 class ReplyParser:
@@ -166,23 +173,41 @@ class ReplyParser:
         self._call = _HeldCall(opener="")
         if form.thinking and form.thinking.state == "open":
             self._state = self._in_thought
+        elif form.open_call:
+            self._read_from_prompt(form.open_call)
+            self._call.in_prompt = len(form.signs.spell_out(form.open_call))
+
+    def call_left_open(self, marked: str) -> str:
+        """Reads the beginning of an answer, and returns the call in which that ends, if it does."""
+        self._read_from_prompt(marked)
+        call = self._call
+        if self._state != self._in_call:
+            return ""
+        return "".join([call.opener, *call.body, *call.stretch, self._unused])
 
     def push(self, token_ids: Iterable[int], text: str, last: bool = False, cut_off: bool = False) -> Parts:
         """Takes new tokens and their text. `cut_off` says that the reply has run out of tokens."""
         self._parts, self._last = Parts(), last
-        unused = self._unused + self._marked.push(token_ids, text, last)
-        while unused:
-            state, length = self._state, len(unused)
-            unused = state(unused)
-            if (self._state, len(unused)) == (state, length):
-                break
-        self._unused = unused
+        self._read(self._marked.push(token_ids, text, last))
         if last:
             if self._state == self._in_call:
                 self._close_call("", cut_off)
             if not self._ends_with_call:
                 self._parts.content += self._content.take_space()
         return self._parts
+
+    def _read_from_prompt(self, marked: str) -> None:
+        for start in range(0, len(marked), _CHARACTERS_PER_SLICE):
+            self._read(marked[start : start + _CHARACTERS_PER_SLICE])
+
+    def _read(self, marked: str) -> None:
+        unused = self._unused + marked
+        while unused:
+            state, length = self._state, len(unused)
+            unused = state(unused)
+            if (self._state, len(unused)) == (state, length):
+                break
+        self._unused = unused
 
     def _at_start(self, text: str) -> str:
         """Only the first thing in a reply can open a thought, and only the first after it a bare call."""
@@ -238,15 +263,16 @@ class ReplyParser:
         assert use
         body = self._form.signs.spell_out("".join(call.body + call.stretch))
         functions, rest = read_body(use, body)
+        own_text = self._form.signs.spell_out(call.opener + body + closer)[call.in_prompt :]
         text_may_follow = bool(call.opener) and not use.syntax.closer
         if not functions or (cut_off and use.syntax.closer) or (rest.strip() and not text_may_follow):
-            self._add_content(call.opener + body + closer)
+            self._add_content(own_text)
             return
         self._id_hash.update(body.encode())
         self._parts.calls += map(self._with_id, functions)
         self._content.follow_marker(is_empty=not self._has_content)
         self._ends_with_call = True
-        self._add_content(rest)
+        self._add_content(min(rest, own_text, key=len))
 
     def _with_id(self, function: Function) -> ToolCall:
         self._id_hash.update(b"\0")

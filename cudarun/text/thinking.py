@@ -34,6 +34,18 @@ def find_thinking(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> Thinking |
     return None
 
 
+def begun_answer(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> Sequence[int]:
+    """The prompt's last turn without its thought. With `continue_final_message`, the answer begins there."""
+    thinking = find_thinking(tokenizer, prompt_ids)
+    if thinking and thinking.state == "open":
+        return []
+    for end in range(len(prompt_ids), 0, -1):
+        token = prompt_ids[end - 1]
+        if token in tokenizer._markers.texts or (thinking and token == thinking.close_id):
+            return prompt_ids[end:]
+    return prompt_ids
+
+
 def _state(tokenizer: Tokenizer, prompt_ids: Sequence[int], open_id: int, close_id: int) -> ThoughtState:
     for token in reversed(prompt_ids):
         if token == open_id:

@@ -105,12 +105,14 @@ def test_a_lines_tools_are_enforced_as_chat_enforces_them(run, source, target, m
     assert "regex would rule out every tool call" in rows[2]["error"]
 
 
-def test_tools_that_cannot_be_enforced_in_an_unknown_syntax_get_error_rows(run, source, target):
+@pytest.mark.filterwarnings("always")
+def test_in_an_unknown_syntax_strict_gets_a_warning_and_a_schema_an_error_row(run, source, target, capsys):
     loose = {"messages": HI, "tools": [tool("f")]}
     write_lines(source, [STRICT_LINE, loose | {"json_schema": {"type": "integer"}}, loose])
     assert run() == 2
     strict, with_schema, plain = read_rows(target)
-    assert "'strict' cannot be enforced" in strict["error"]
+    assert strict["finish_reason"] == "length"
+    assert "'strict' is not enforced" in capsys.readouterr().err
     assert "json_schema would rule out every tool call" in with_schema["error"]
     assert plain["finish_reason"] == "length"
 
@@ -260,11 +262,16 @@ def test_an_output_of_the_first_release_still_resumes(run, target):
     assert job_digest(str(FROZEN / "model"), {}) == "8207ec3497f1e6d3"
 
 
-def test_an_output_of_the_first_release_goes_on_without_enforcing_strict_tools(run, source, target):
+def test_an_output_of_the_first_release_goes_on_without_enforcing_strict_tools(
+    run, source, target, monkeypatch
+):
+    runner = FakeRunner()
+    monkeypatch.setattr(cli.batch, "load", lambda **options: fake_llm(runner, template=TEMPLATES["Hermes"]))
     write_lines(source, [STRICT_LINE] * 2)
     write_lines(target, [{"line": 1, "fingerprint": "ad55fdb59b2295ac"}])  # as that release computed it
     assert run() == 0
     assert read_rows(target)[1]["finish_reason"] == "length"
+    assert "sample" not in runner.calls
 
 
 def test_an_output_of_the_first_release_with_undecodable_lines_still_resumes(run, source, target):

@@ -148,3 +148,25 @@ def test_a_format_becomes_a_schema_or_is_refused(start):
 def test_a_schema_beside_tools_of_an_unknown_syntax_is_refused(start):
     with pytest.raises(openai.BadRequestError, match="json_schema would rule out every tool call"):
         chat(start(), tools=TOOLS, response_format={"type": "json_object"})
+
+
+def test_a_strict_tool_in_an_unknown_syntax_runs_with_a_warning_and_its_call_stays_text(start):
+    server, strict = scripted(start, CALL, template="{{ tools }}{{ messages }}"), [tool("time", strict=True)]
+    with pytest.warns(UserWarning, match="'strict' is not enforced"):
+        (out,) = server.llm.chat(HI, tools=strict)
+    assert (out.content, out.tool_calls) == (CALL, [])
+    with pytest.warns(UserWarning, match="'strict' is not enforced"):
+        message = chat(server, tools=strict).choices[0].message
+    assert (message.content, message.tool_calls) == (CALL, None)
+
+
+def test_a_call_that_the_final_message_opens_is_read_but_cannot_be_enforced(start):
+    server = scripted(start, CALL[30:])
+    messages = [*HI, {"role": "assistant", "content": f"Wait. {CALL[:30]}"}]
+    (out,) = server.llm.chat(messages, tools=TOOLS, continue_final_message=True)
+    assert (out.content, out.tool_calls[0].arguments) == ("", {"city": "Tromsø"})
+    fields = {"model": "fake", "messages": messages, "extra_body": {"continue_final_message": True}}
+    (choice,) = server.client.chat.completions.create(tools=TOOLS, **fields).choices
+    assert choice.message.tool_calls[0].id == out.tool_calls[0].id
+    with pytest.raises(openai.BadRequestError, match="leaves a tool call open"):
+        server.client.chat.completions.create(tools=[tool("time", strict=True)], **fields)

@@ -153,7 +153,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(tokenizer, c
             {"tokenizer": tokenizer_with("{{ tools }}"), "choice": "required"},
             "tool_choice cannot be enforced",
         ),
-        ({"tokenizer": tokenizer_with("{{ tools }}"), "tools": STRICT}, "'strict' cannot be enforced"),
+        ({"tokenizer": tokenizer_with("{{ tools }}"), "parallel": False}, "parallel_tool_calls cannot be"),
     ],
 )
 def test_bad_demands_are_refused_by_name(arguments, message):

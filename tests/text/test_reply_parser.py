@@ -202,3 +202,33 @@ def test_random_markup_without_a_call_loses_no_text(name):
     for _ in range(100):
         ids = tokenizer.encode("".join(draw.choices(words, k=12)))
         assert parse(tokenizer, ids) == Parts(content=spelt(tokenizer, ids))
+
+
+_OBJECT = '{"name": "time", "arguments": {"city": "a</tool_call>"}}'
+
+
+@pytest.mark.parametrize(
+    ("syntax", "opener", "rest"),
+    [
+        ("Hermes", "<think>so</think>Wait. <tool_call>", f"\n{_OBJECT}\n</tool_call>"),
+        ("Llama 3", "{", _OBJECT[1:]),
+        ("Granite 3", "<tool_call>", f"[{_OBJECT}]"),
+    ],
+)
+def test_a_call_may_begin_in_the_prompt_and_go_on_from_any_token(syntax, opener, rest):
+    tokenizer = tokenizer_with(TEMPLATES[syntax])
+    ids = tokenizer.encode(rest)
+    for cut in range(len(ids)):
+        prompt, own = f"<|eot_id|>{opener}{tokenizer.decode(ids[:cut])}", ids[cut:]
+        parts = parse(tokenizer, own, prompt=prompt)
+        assert (parts.content, calls_of(parts)) == ("", [("time", {"city": "a</tool_call>"})])
+        parts = parse(tokenizer, own[:-1], prompt=prompt, cut_off=True)
+        assert (parts.content, parts.calls) == (tokenizer.decode(own[:-1]), [])
+
+
+@pytest.mark.parametrize(
+    "prompt", ["<tool_call><|eot_id|>", "<think><tool_call></think>", "<tool_call>{}</tool_call>"]
+)
+def test_a_marker_in_an_earlier_turn_or_thought_opens_no_call(prompt):
+    parts = parse(HERMES, HERMES.encode(_OBJECT), prompt=prompt)
+    assert (parts.content, parts.calls) == (_OBJECT, [])

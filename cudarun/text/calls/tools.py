@@ -1,5 +1,6 @@
 """The tools that a request offers, and which calls it allows."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,8 @@ from cudarun.sampling import GRAMMAR_KEYWORDS, Sampling
 from cudarun.text.calls.syntaxes import CallSyntax, syntax_of
 from cudarun.text.messages import function_of, plain_tools
 from cudarun.text.tokenizer import Tokenizer
+
+_UNKNOWN_SYNTAX = "this model's chat template writes tool calls in no syntax that cudarun knows"
 
 
 @dataclass(frozen=True)
@@ -59,17 +62,17 @@ def read_tool_use(
         return None
     if syntax := syntax_of(tokenizer):
         return ToolUse(syntax, offered, required, parallel)
-    demands = {
-        "tool_choice": required,
-        "parallel_tool_calls": not parallel,
-        "a tool's 'strict'": any(tool.strict for tool in offered.values()),
-    }
-    for name, demanded in demands.items():
-        if demanded:
-            raise RequestError(
-                f"{name} cannot be enforced, because this model's chat template writes tool calls in no "
-                "syntax that cudarun knows; leave it out, and read the calls from the text"
-            )
+    if required or not parallel:
+        raise RequestError(
+            f"{'tool_choice' if required else 'parallel_tool_calls'} cannot be enforced, because "
+            f"{_UNKNOWN_SYNTAX}; leave it out, and read the calls from the text"
+        )
+    if any(tool.strict for tool in offered.values()):  # release 0.1.0 ran such requests
+        warnings.warn(
+            f"a tool's 'strict' is not enforced, because {_UNKNOWN_SYNTAX}; calls stay in the text, so "
+            "check their arguments as you read them",
+            stacklevel=1,
+        )
     return None
 
 
