@@ -96,15 +96,15 @@ def load(
     options = RunnerOptions(
         max_context=max_context or config.max_context,
         sampled_vocab=min(config.vocab_size, tokenizer.vocab_size) if tokenizer else config.vocab_size,
-        weights=_format_for(checkpoint) if weights == "auto" else weights,
+        **(automatic_formats(checkpoint) if weights == "auto" else {"weights": weights}),
         **settings,
     )
     runner = _make_runner(checkpoint, options, gpu)
     session = Session(checkpoint, tokenizer, runner, options, prefix_cache)
-    if checkpoint.converted:
+    if checkpoint.converted - options.stored.keys():
         warnings.warn(
-            f"{checkpoint.name} has quantised tensors other than Q8_0. Converted, its weights take "
-            f"{runner.weight_bytes / 1e9:.2f} GB of {'GPU' if gpu else 'host'} memory",
+            f"{checkpoint.name} has quantised tensors that are converted to {options.weights}, so its "
+            f"weights take {runner.weight_bytes / 1e9:.2f} GB of {'GPU' if gpu else 'host'} memory",
             stacklevel=_CALLER,
         )
     if max_context and session.context < max_context:
@@ -147,9 +147,11 @@ def model_name(model: Path | None) -> Path:
     return model
 
 
-def _format_for(checkpoint: Checkpoint) -> str:
-    """Q8_0 holds a quantised GGUF's blocks with no further rounding, or with the least."""
-    return "q8_0" if checkpoint.is_quantized_gguf else "int8"
+def automatic_formats(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What "auto" makes of RunnerOptions. A quantised GGUF keeps what it can, and Q8_0 takes the rest."""
+    if checkpoint.is_quantized_gguf:
+        return {"weights": "q8_0", "stored": checkpoint.stored_formats}
+    return {"weights": "int8"}
 
 
 def check_kernel_dir(folder: Path | None) -> str | None:

@@ -1,6 +1,6 @@
 """All that the engine knows of a runner."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -46,10 +46,12 @@ class RunnerOptions:
     kv_cache: str = "f16"
     gpu_memory_fraction: float = 0.9
     kernel_dir: str | None = None
+    # By name and layer, the matrices that keep their GGUF type. `weights` is the format of the others.
+    stored: Mapping[tuple[str, int | None], WeightFormat] = field(default_factory=dict)
 
     def format_of(self, name: str, layer: int | None) -> WeightFormat:
         """The format of one matrix. Runners ask for each, and assume nothing about the others."""
-        return WEIGHT_FORMATS[self.weights]
+        return self.stored.get((name, layer), WEIGHT_FORMATS[self.weights])
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from cudarun.cuda.driver.device import Architecture, Buffer
 from cudarun.cuda.launchers.heads import CHUNK_TOKENS
 from cudarun.cuda.runner import CudaRunner
 from cudarun.llm import LLM, session_of
+from cudarun.loading import automatic_formats
 from cudarun.protocol import SAMPLE, RunnerOptions, SlotStart, Step, mask_words
 from cudarun.session import Session
 from cudarun.text import load_tokenizer
@@ -33,6 +34,8 @@ def load_on(device, model, *, max_rows=4096, prefix_cache=False, random_weights=
         "max_batch": min(max_rows or 64, 64),
         "sampled_vocab": vocab,
     }
+    if options.get("weights") == "auto":
+        options |= automatic_formats(checkpoint)
     options = RunnerOptions(**(defaults | options))
     return LLM(
         Session(

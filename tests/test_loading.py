@@ -126,14 +126,17 @@ def test_generate_checks_its_keywords_before_it_loads(tmp_path, keywords, messag
         cudarun.generate("a", model=tmp_path / "absent", **keywords)
 
 
-@pytest.mark.parametrize(("kind", "notices"), [("Q8_0", 0), ("Q4_0", 1)])
-def test_converted_weights_get_one_notice_with_their_size(tmp_path, monkeypatch, kind, notices):
+@pytest.mark.parametrize(
+    ("kind", "weights", "notices"),
+    [("Q8_0", "auto", 0), ("Q4_0", "auto", 0), ("Q4_0", "q8_0", 1), ("Q4_1", "auto", 1)],
+)
+def test_converted_weights_get_one_notice_with_their_size(tmp_path, monkeypatch, kind, weights, notices):
     path = save_gguf(tmp_path, save_tiny(tmp_path, "llama"), types=lambda name: TensorType[kind])
     runner = FakeRunner()
     runner.weight_bytes = 32_500_000_000
     monkeypatch.setattr(loading, "CpuRunner", lambda *arguments: runner)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        cudarun.load(path, device="cpu")
+        cudarun.load(path, device="cpu", weights=weights)
     assert ["32.50 GB of host memory" in str(warning.message) for warning in caught] == [True] * notices
     assert all(warning.filename == __file__ for warning in caught)
 

@@ -179,4 +179,6 @@ class _Parser:
         def decode(expert: int | None, span: slice) -> NDArray[np.float32]:
             return gguf.dequantize(array[() if expert is None else expert][span].view(np.uint8), kind)
 
-        return StoredTensor(self.path, shape, array, None if kind in _NATIVE else decode)
+        if kind in _NATIVE:
+            return StoredTensor(self.path, shape, array)
+        return StoredTensor(self.path, shape, array, decode, kind.name)

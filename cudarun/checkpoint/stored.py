@@ -22,11 +22,14 @@ class StoredTensor:
     file: Path
     shape: tuple[int, ...]
     array: NDArray[Any]  # as `shape`, but the last axis counts blocks in a block format
-    decode: Decoder | None = None  # for the formats that runners do not read
+    decode: Decoder | None = None  # for all but floats and Q8_0
+    block_type: str | None = None  # GGUF's name for a type that has a decoder
 
-    def rows(self, start: int, count: int, expert: int | None = None) -> NDArray[Any]:
-        """A view of the file, or a decoded copy if the format needs one."""
-        if self.decode is None:
+    def rows(
+        self, start: int, count: int, expert: int | None = None, as_stored: bool = False
+    ) -> NDArray[Any]:
+        """A view of the file, or a decoded copy if the format needs one and it is not wanted `as_stored`."""
+        if self.decode is None or as_stored:
             return (self.array if expert is None else self.array[expert])[start : start + count]
         columns = self.shape[-1]
         dtype = np.float32 if count * columns <= _MAX_FLOAT32_VALUES else np.float16

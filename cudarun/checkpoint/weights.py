@@ -1,8 +1,9 @@
 """Checkpoint: the tensors that a ModelConfig calls for, found in the files or made up."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from numpy.typing import NDArray
 from cudarun.checkpoint.stored import StoredTensor
 from cudarun.errors import CheckpointError
 from cudarun.model.config import ModelConfig
+from cudarun.model.formats import WeightFormat
+from cudarun.model.formats.stored import STORED_FORMATS
 from cudarun.model.tensors import Q8_0, Matrix, RandomMatrix, TensorKey, TensorSpec, to_float32
 
 
@@ -49,9 +52,27 @@ class Checkpoint:
     interleaved_head_size: int | None = None
 
     @property
-    def converted(self) -> bool:
-        """Whether some tensors are in a quantised type other than Q8_0."""
-        return any(isinstance(source, Location) and source.tensor.decode for source in self.sources.values())
+    def converted(self) -> set[tuple[str, int | None]]:
+        """The names and layers of the matrices that `matrix` has to decode."""
+        return {key for key, tensors in self._stored_matrices.items() if any(t.decode for t in tensors)}
+
+    @property
+    def stored_formats(self) -> dict[tuple[str, int | None], WeightFormat]:
+        """Those of them that a format can keep instead. All of a layer's experts need the same type."""
+        formats = {}
+        for key, (first, *others) in self._stored_matrices.items():
+            if first.block_type in STORED_FORMATS and all(t.block_type == first.block_type for t in others):
+                formats[key] = STORED_FORMATS[first.block_type]
+        return formats
+
+    @cached_property
+    def _stored_matrices(self) -> dict[tuple[str, int | None], list[StoredTensor]]:
+        """Where each expert of each matrix lies."""
+        matrices = defaultdict(list)
+        for key, spec in self.config.every_tensor():
+            if spec.quantized and isinstance(source := self.sources[key], Location):
+                matrices[key.name, key.layer].append(source.tensor)
+        return matrices
 
     @property
     def is_quantized_gguf(self) -> bool:
@@ -60,11 +81,13 @@ class Checkpoint:
             tensor.decode or tensor.array.dtype == Q8_0 for tensor in stored
         )
 
-    def matrix(self, name: str, layer: int | None = None, expert: int | None = None) -> Matrix:
+    def matrix(
+        self, name: str, layer: int | None = None, expert: int | None = None, as_stored: bool = False
+    ) -> Matrix:
         source = self.sources[TensorKey(name, layer, expert)]
         if not isinstance(source, Location):
             return source
-        rows = source.tensor.rows(source.start, source.rows, source.expert)
+        rows = source.tensor.rows(source.start, source.rows, source.expert, as_stored)
         if self.interleaved_head_size and name in ("q", "k"):
             order = np.arange(len(rows)).reshape(-1, self.interleaved_head_size // 2, 2).swapaxes(1, 2)
             return rows.take(order.ravel(), axis=0)

@@ -1,5 +1,6 @@
 """A model's weights on the device."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -10,13 +11,16 @@ import numpy as np
 
 from cudarun.cuda.driver.device import Allocate, Buffer
 from cudarun.cuda.driver.launch import Kernels
-from cudarun.cuda.launchers.layout import MatrixShape, PackedMatrix, padded
+from cudarun.cuda.launchers.layout import MatrixShape, PackedMatrix, Stack, padded
 from cudarun.cuda.launchers.packing import Packer
 from cudarun.model.config import ModelConfig, Weights
-from cudarun.model.tensors import TensorSpec
+from cudarun.model.formats import WeightFormat
+from cudarun.model.formats.q8_0 import quantize_q8_0
+from cudarun.model.formats.stored import interleave_formats, share_inputs
+from cudarun.model.tensors import Matrix, TensorSpec, holds_floats, to_float32
 from cudarun.protocol import Floats, RunnerOptions
 
-_READER_THREADS = 8  # quantised types other than Q8_0 are slow to decode
+_READER_THREADS = 8  # quantised types that are converted are slow to decode
 
 ReadFloats = Callable[[str], Floats]  # a float32 tensor of the same layer, by name
 TrackLayers = Callable[[Sequence[int]], Iterable[int]]  # yields the layers, and may show how far it has come
@@ -50,13 +54,26 @@ class DeviceWeights:
         self._config, self._options, self._allocate = config, options, allocate
         self._loads: dict[int | None, list[_MatrixLoad | _FloatsLoad]] = defaultdict(list)
 
-    def matrix(self, layer: int | None, stage: str, names: Sequence[str], interleaved: bool) -> PackedMatrix:
-        """Fuses tensors into one matrix: one below the other, or with their rows `interleaved`."""
+    def matrix(self, layer: int | None, stage: str, name: str, alternating_with: str | None) -> PackedMatrix:
+        """One tensor, or two whose rows are interleaved."""
+        format = self._options.format_of(name, layer)
+        if alternating_with is None:
+            return self._fuse(layer, stage, [name], format, interleaved=False)
+        format = interleave_formats(format, self._options.format_of(alternating_with, layer))
+        return self._fuse(layer, stage, [name, alternating_with], format, interleaved=True)
+
+    def stack(self, layer: int | None, stage: str, names: Sequence[str]) -> Stack:
+        """Tensors one below the other. Neighbours that have the same format become one matrix."""
+        formats = share_inputs([self._options.format_of(name, layer) for name in names])
+        runs = itertools.groupby(names, dict(zip(names, formats, strict=True)).__getitem__)
+        return tuple(self._fuse(layer, stage, list(run), format, interleaved=False) for format, run in runs)
+
+    def _fuse(
+        self, layer: int | None, stage: str, names: Sequence[str], format: WeightFormat, interleaved: bool
+    ) -> PackedMatrix:
         specs: dict[str, TensorSpec] = {tensor.name: tensor for tensor in self._config.tensors(layer)}
-        formats = {self._options.format_of(name, layer) for name in names}
-        assert len(formats) == 1, f"only equal formats can be fused, and those of {names} differ"
         heights, first = [specs[name].shape[0] for name in names], specs[names[0]]
-        shape = MatrixShape(formats.pop(), sum(heights), first.shape[1], first.experts)
+        shape = MatrixShape(format, sum(heights), first.shape[1], first.experts)
         target = PackedMatrix(stage, shape, self._allocate(shape.nbytes))
         for index, name in enumerate(names):
             offset, stride = (index, len(names)) if interleaved else (sum(heights[:index]), 1)
@@ -84,5 +101,11 @@ class DeviceWeights:
                 kernels.device.upload(load.target, load.values(partial(source.floats, layer=layer)))
             else:
                 experts = range(load.target.shape.experts) or [None]
-                matrices = readers.map(partial(source.matrix, load.name, layer), experts)
+                matrices = readers.map(partial(self._read, source, load, layer), experts)
                 packer.fill(load.target, matrices, load.offset, load.stride)
+
+    def _read(self, source: Weights, load: _MatrixLoad, layer: int | None, expert: int | None) -> Matrix:
+        matrix = source.matrix(load.name, layer, expert, as_stored=(load.name, layer) in self._options.stored)
+        if len(load.target.shape.format.keeps) > 1 and holds_floats(matrix):
+            return quantize_q8_0(to_float32(matrix))  # a format of two types takes only blocks
+        return matrix

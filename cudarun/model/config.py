@@ -83,8 +83,10 @@ class Weights(Protocol):
     @property
     def config(self) -> ModelConfig: ...
 
-    def matrix(self, name: str, layer: int | None = None, expert: int | None = None) -> Matrix:
-        """A tensor that runners quantise, in its stored precision."""
+    def matrix(
+        self, name: str, layer: int | None = None, expert: int | None = None, as_stored: bool = False
+    ) -> Matrix:
+        """A tensor that runners quantise. Blocks other than Q8_0's are decoded, unless `as_stored`."""
 
     def floats(self, name: str, layer: int | None = None) -> NDArray[np.float32]:
         """A tensor that stays in float32: a norm, a bias or a router."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -59,8 +60,14 @@ class RandomMatrix:
 
 
 # float32, float16 or bfloat16 [rows, columns], or Q8_0 [rows, columns / 32]. C-contiguous, and a
-# read-only view of the mapped file wherever no conversion is needed.
+# read-only view of the mapped file wherever no conversion is needed. One that was asked for as stored may
+# hold the blocks of another GGUF type, as opaque bytes.
 Matrix = NDArray[Any] | RandomMatrix
+
+
+def holds_floats(matrix: Matrix) -> bool:
+    """Otherwise it holds a file's blocks."""
+    return isinstance(matrix, RandomMatrix) or matrix.dtype in (np.float32, np.float16, ml_dtypes.bfloat16)
 
 
 def to_float32(matrix: Matrix) -> NDArray[np.float32]:

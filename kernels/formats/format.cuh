@@ -18,12 +18,15 @@
 // A weight format has:
 //   Inputs, kUnitWords                      the format that it multiplies, and the size of a unit
 //   Half, load_half                         a lane's share of half a unit
+//   kHalvesShareWords                       if so, the first Half gives the other as second()
 //   multiply, and perhaps multiply_dp4a     the product of two such halves, into term half % kTerms
 //   kTerms, add_terms                       how a unit's terms join the total
-//   store, load                             a row of a unit, from floats and back
-//   kHoldsQ8, and if so store_q8            whether Q8_0 blocks from a file are kept as they are
+//   store, keep, or both                    a row of a unit, from floats or from a file's blocks
+//   load                                    the same row, as floats
 #pragma once
 #include "common.cuh"
+
+using Byte = unsigned char;
 
 constexpr int kTileRows = 16;
 constexpr int kSliceColumns = 256;
@@ -37,6 +40,33 @@ template <class Format, int kRowSlices, class Word>
 __device__ __forceinline__ Word* input_row(Word* rows, size_t row) {
   return rows + row * kInputRowWords<Format, kRowSlices>;
 }
+
+// For load_half, where a unit is in shared memory or is needed at once.
+struct LoadPlainly {
+  __device__ int4 operator()(const int4* address) const { return *address; }
+};
+
+// One slice of one row of a matrix as a file has it.
+struct SourceSlice {
+  const void* matrix;
+  int columns;  // of the matrix
+  int row;
+  int first_column;
+
+  __device__ __forceinline__ int width() const {
+    return min(columns - first_column, kSliceColumns);
+  }
+
+  // Counts the matrix's values row by row.
+  __device__ __forceinline__ size_t first_index() const {
+    return static_cast<size_t>(row) * columns + first_column;
+  }
+
+  template <int kBlockColumns, int kBlockBytes>
+  __device__ __forceinline__ const Byte* blocks() const {
+    return static_cast<const Byte*>(matrix) + first_index() / kBlockColumns * kBlockBytes;
+  }
+};
 
 // For formats whose one term is the sum over the slice, taken half by half from zero.
 struct SumsEachSlice {

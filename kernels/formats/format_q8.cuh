@@ -13,10 +13,16 @@ __device__ __forceinline__ int sum_rows_over_quad(int even_row, int odd_row) {
   return dot + __shfl_xor_sync(kAllLanes, dot, 2);
 }
 
+__device__ __forceinline__ int dot_octets(int2 a, int2 b) {
+  return dp4a(a.x, b.x, dp4a(a.y, b.y, 0));
+}
+
+constexpr int kQ8BlockBytes = 34;  // in a file: an f16 scale, then 32 values
+
 struct Q8Weights : SumsEachSlice {
   using Inputs = Q8Inputs;
   static constexpr int kUnitWords = 8 * 32 + 16;
-  static constexpr bool kHoldsQ8 = true;
+  static constexpr bool kHalvesShareWords = false;
 
   // An integer dot product that starts from the bits of 1.5 * 2^23 ends as the float of that bias
   // plus the product. One fma then removes the bias and applies the weight scale, with one
@@ -46,20 +52,26 @@ struct Q8Weights : SumsEachSlice {
     sum = fmaf(scaled, input_scale, sum);
   }
 
+  static __device__ __forceinline__ int4 biased_dots(const int4& fragment, int2 values) {
+    const int bias = __float_as_int(kDotBias);
+    return mma_int8(fragment, values.x, values.y, {bias, bias, bias, bias});
+  }
+
   // sum is {row 2g even token, row 2g odd token, row 2g + 1 even token, row 2g + 1 odd token}.
+  static __device__ __forceinline__ void add_blocks(float4& sum, const int4& dots, float2 scales,
+                                                    const Inputs::Half& inputs, int block) {
+    add_block(sum.x, dots.x, scales.x, element(inputs.even_scales, block));
+    add_block(sum.y, dots.y, scales.x, element(inputs.odd_scales, block));
+    add_block(sum.z, dots.z, scales.y, element(inputs.even_scales, block));
+    add_block(sum.w, dots.w, scales.y, element(inputs.odd_scales, block));
+  }
+
   static __device__ __forceinline__ void multiply(float4& sum, const Half& weights,
                                                   const Inputs::Half& inputs) {
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
-      const int2 values = inputs.block_values(block);
-      const int bias = __float_as_int(kDotBias);
-      const int4 dot =
-          mma_int8(weights.fragment[block], values.x, values.y, {bias, bias, bias, bias});
-      const float2 scale = unpack_f16(element(weights.scales, block));
-      add_block(sum.x, dot.x, scale.x, element(inputs.even_scales, block));
-      add_block(sum.y, dot.y, scale.x, element(inputs.odd_scales, block));
-      add_block(sum.z, dot.z, scale.y, element(inputs.even_scales, block));
-      add_block(sum.w, dot.w, scale.y, element(inputs.odd_scales, block));
+      const int4 dots = biased_dots(weights.fragment[block], inputs.block_values(block));
+      add_blocks(sum, dots, unpack_f16(element(weights.scales, block)), inputs, block);
     }
   }
 
@@ -71,8 +83,8 @@ struct Q8Weights : SumsEachSlice {
     for (int block = 0; block < 4; ++block) {
       const int4 fragment = weights.fragment[block];
       const int2 values = inputs.block_values(block);
-      const int dot = sum_rows_over_quad(dp4a(fragment.x, values.x, dp4a(fragment.z, values.y, 0)),
-                                         dp4a(fragment.y, values.x, dp4a(fragment.w, values.y, 0)));
+      const int dot = sum_rows_over_quad(dot_octets({fragment.x, fragment.z}, values),
+                                         dot_octets({fragment.y, fragment.w}, values));
       const float2 scale = unpack_f16(element(weights.scales, block));
       add_block(own, dot + __float_as_int(kDotBias), quad_lane() % 2 ? scale.y : scale.x,
                 element(inputs.even_scales, block));
@@ -90,12 +102,20 @@ struct Q8Weights : SumsEachSlice {
     return (8 * 32 + octet / 16 * 8 + row / 2) * 8 + octet / 4 % 4 * 2 + row % 2;
   }
 
-  // The three functions below move one row of a unit; lane i holds octet i.
+  // The functions below move one row of a unit; lane i holds octet i.
   static __device__ __forceinline__ void store_q8(int4* unit, int row, int2 bytes, Bits16 scale) {
     int* destination = reinterpret_cast<int*>(unit) + octet_offset(row, lane_index());
     destination[0] = bytes.x;
     destination[2] = bytes.y;
     if (quad_lane() == 0) reinterpret_cast<Bits16*>(unit)[scale_offset(row, lane_index())] = scale;
+  }
+
+  static __device__ __forceinline__ void keep(int4* unit, int row, const SourceSlice& source) {
+    if (lane_index() * 8 >= source.width()) return;
+    const Byte* bytes = source.blocks<32, kQ8BlockBytes>() + quad_index() * kQ8BlockBytes;
+    const Bits16* block = reinterpret_cast<const Bits16*>(bytes);
+    const Bits16* pairs = block + 1 + quad_lane() * 4;
+    store_q8(unit, row, {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16}, block[0]);
   }
 
   // Rounds as llama.cpp does, so that safetensors and their Q8_0 GGUF give the same weights.

@@ -21,7 +21,7 @@ struct Bf16Inputs {
   };
 
   static __device__ __forceinline__ Half load_half(const int4* values, const int4*, const int4*,
-                                                   int half) {
+                                                   const int4*, int half) {
     const int4* own = values + half * 16 + quad_lane() * 2;
     return {{own[0], own[1], own[8], own[9]}};
   }

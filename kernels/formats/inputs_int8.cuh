@@ -60,7 +60,7 @@ struct Int8Inputs {
   };
 
   static __device__ __forceinline__ Half load_half(const int4* values, const int4*, const int4*,
-                                                   int half) {
+                                                   const int4*, int half) {
     const int4* own = values + half * 8 + quad_lane();
     return {{own[0], own[4]}};
   }

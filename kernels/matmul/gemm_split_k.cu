@@ -63,14 +63,15 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
 #pragma unroll
     for (int column = 0; column < kColumns; ++column) {
       if (!kSharesInputs && column > 0 && column * 8 >= group.size) break;
-      const int4* values = token_row(column * 8 + quad_index()) + slice * kValueWords;
+      const int4* row = token_row(column * 8 + quad_index());
+      const int4* values = row + slice * kValueWords;
       const int4* even = token_row(column * 8 + quad_lane() * 2) + scales;
       const int4* odd = token_row(column * 8 + quad_lane() * 2 + 1) + scales;
       float4 own[Weights::kTerms] = {};
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         Weights::multiply(own[half % Weights::kTerms], halves[half],
-                          Inputs::load_half(values, even, odd, half));
+                          Inputs::load_half(values, row + scales, even, odd, half));
       }
 #pragma unroll
       for (int i = 0; i < Weights::kTerms; ++i)

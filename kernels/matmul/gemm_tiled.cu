@@ -15,10 +15,6 @@ constexpr int kSteps = kPasses * kSlices;
 
 using Sums = float4[kWarpTiles][kWarpColumns];
 
-struct LoadShared {
-  __device__ int4 operator()(const int4* address) const { return *address; }
-};
-
 __device__ __forceinline__ int4* stage_of(unsigned step) {
   return dynamic_shared() + step % kStages * kStageWords;
 }
@@ -96,13 +92,14 @@ __device__ __forceinline__ void multiply_stage(Sums& total, const int4* units, c
     Weights::Half weights[kWarpTiles];
 #pragma unroll
     for (int tile = 0; tile < kWarpTiles; ++tile) {
-      weights[tile] = Weights::load_half(units + tile * kUnitWords, half, LoadShared());
+      weights[tile] = Weights::load_half(units + tile * kUnitWords, half, LoadPlainly());
     }
 #pragma unroll
     for (int column = 0; column < kColumns; ++column) {
       const int4* values = tokens + (column * 8 + quad_index()) * kTokenWords;
       const int4* even = tokens + (column * 8 + quad_lane() * 2) * kTokenWords + kValueWords;
-      const Inputs::Half inputs = Inputs::load_half(values, even, even + kTokenWords, half);
+      const Inputs::Half inputs =
+          Inputs::load_half(values, values + kValueWords, even, even + kTokenWords, half);
 #pragma unroll
       for (int tile = 0; tile < kWarpTiles; ++tile) {
         Weights::multiply(terms[tile][column][half % Weights::kTerms], weights[tile], inputs);

@@ -30,7 +30,7 @@ struct GemvShared {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         Weights::multiply_dp4a(own[half % Weights::kTerms], halves[half],
-                               Inputs::load_half(values, scales, scales, half));
+                               Inputs::load_half(values, scales, scales, scales, half));
       }
 #pragma unroll
       for (int i = 0; i < Weights::kTerms; ++i) {

@@ -3,6 +3,7 @@
 //   inputs   matmul input rows
 //   counts   the tokens of each expert; for a dense matrix (kExperts = 0), the one token count
 //   members  [kExperts, capacity]: each token's output row. Its input row is that / kFanOut.
+// Results are written for the first kWrittenRows rows: all of them, unless another matrix's follow.
 // A group is up to kGroupSize tokens that use the same matrix.
 #pragma once
 #include "format.cuh"

@@ -18,6 +18,16 @@ struct LoadStreaming {
   __device__ int4 operator()(const int4* address) const { return load_streaming(address); }
 };
 
+template <class Format>
+__device__ __forceinline__ void load_unit(typename Format::Half (&halves)[2], const int4* unit) {
+  halves[0] = Format::load_half(unit, 0, LoadStreaming());
+  if constexpr (Format::kHalvesShareWords) {
+    halves[1] = halves[0].second();
+  } else {
+    halves[1] = Format::load_half(unit, 1, LoadStreaming());
+  }
+}
+
 // A warp's share of the thread block's kUnits units. address_of(unit) says where one lies.
 template <int kUnits, class AddressOf>
 class UnitRing {
@@ -48,9 +58,7 @@ class UnitRing {
 
   __device__ __forceinline__ void fetch(int round) {
     if (round >= kRounds || !has_unit(round)) return;
-    const int4* unit = address_of_(round * kWarps + warp_index());
-    halves_[round % kDepth][0] = Weights::load_half(unit, 0, LoadStreaming());
-    halves_[round % kDepth][1] = Weights::load_half(unit, 1, LoadStreaming());
+    load_unit<Weights>(halves_[round % kDepth], address_of_(round * kWarps + warp_index()));
   }
 
   AddressOf address_of_;

@@ -43,10 +43,11 @@ struct Writer {
                                       const float4& sum) const {
     const int token = quad_lane() * 2;
     const int pair = (first_tile + tile) * 8 + quad_index();  // of rows
+    const bool is_written = kWrittenRows == kRows || 2 * pair < kWrittenRows;
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
       const int more = column * 8 + odd;
-      const bool live = more < group.size - token;
+      const bool live = is_written && more < group.size - token;
       const float2 rows = odd ? float2{sum.y, sum.w} : float2{sum.x, sum.z};
       const float2 scaled = {rows.x * operands.scale, rows.y * operands.scale};
       if (kEpilogue == kStore) {

@@ -220,10 +220,12 @@ def test_any_damaged_header_byte_gives_no_other_error(tmp_path, llama):
 
 
 @pytest.mark.parametrize(
-    ("kind", "chosen"), [("F32", "int8"), ("BF16", "int8"), ("Q8_0", "q8_0"), ("Q4_0", "q8_0")]
+    ("kind", "chosen"),
+    [("F32", "int8"), ("BF16", "int8"), ("Q8_0", "q8_0"), ("Q4_1", "q8_0"), ("Q4_0", "bf16")],
 )
 @pytest.mark.filterwarnings("ignore:.*has quantised tensors")
-def test_by_default_only_a_quantised_file_is_kept_in_q8_0(tmp_path, kind, chosen):
+def test_by_default_floats_become_int8_and_blocks_are_kept_or_become_q8_0(tmp_path, kind, chosen):
+    """On the CPU, bf16 keeps the values that the file holds."""
     path = save_gguf(tmp_path, save_tiny(tmp_path, "qwen3"), types=lambda name: TensorType[kind])
     for model, weights in (path, chosen), (tmp_path, "int8"):
         with (

@@ -71,6 +71,26 @@ class Q8:
         return values.reshape(len(values), -1, 4, 4, 8).swapaxes(2, 3).reshape(len(values), -1)
 
 
+class Summed(Q8):
+    """Q8_0's inputs, with each block's sum as two bf16."""
+
+    def encode(self, values):
+        levels, scales = to_levels(values, 32)
+        sums = in_blocks(levels, 32).sum(-1).astype(np.float32) * scales
+        rounded = sums.astype(ml_dtypes.bfloat16)
+        parts = np.stack([rounded, (sums - rounded).astype(ml_dtypes.bfloat16)], -1).view(np.float32)[..., 0]
+        both = np.stack([in_blocks(scales, 8), in_blocks(parts, 8)], -2)
+        return [self._swap_blocks_and_lanes(levels), both.reshape(len(values), -1)]
+
+    def decode(self, data, width):
+        """It also checks the sums."""
+        scales, parts = np.moveaxis(data[:, width : width + width // 4].reshape(len(data), -1, 2, 32), 2, 0)
+        values = super().decode(np.hstack([data[:, :width], scales.reshape(len(data), -1)]), width)
+        sums = parts.copy().view(ml_dtypes.bfloat16).astype(np.float64).reshape(len(data), -1, 2).sum(-1)
+        np.testing.assert_allclose(sums, in_blocks(values, 32).sum(-1), rtol=2**-16, atol=1e-30)
+        return values
+
+
 class Int8:
     def store(self, weights):
         rotated = rotate(weights)
@@ -95,27 +115,30 @@ class Int8:
         assert_close(rotate(actual), rotate(expected), tolerance + half_step)
 
 
-REFERENCES = {"bf16": Bf16(), "q8_0": Q8(), "int8": Int8()}
+# By the format of the inputs.
+REFERENCES = {"Bf16Inputs": Bf16(), "Q8Inputs": Q8(), "SummedInputs": Summed(), "Int8Inputs": Int8()}
 
 
 def as_stored(format, weights):
     """The weights after their rounding, with their padding. A rotated format's is not quite zero."""
-    return REFERENCES[format.name].store(pad_columns(weights))
+    return REFERENCES[format.inputs.struct].store(pad_columns(weights))
 
 
 def encode_inputs(format, values):
     """The bytes of matmul input rows."""
-    data = np.hstack([array.view(np.uint8) for array in REFERENCES[format.name].encode(pad_columns(values))])
+    data = np.hstack(
+        [array.view(np.uint8) for array in REFERENCES[format.inputs.struct].encode(pad_columns(values))]
+    )
     return np.pad(data, [(0, 0), (0, input_row_bytes(format.inputs, values.shape[1]) - data.shape[1])])
 
 
 def decode_inputs(format, data, columns):
     """The float64 values of matmul input rows, with their padding."""
-    return REFERENCES[format.name].decode(data, padded(columns))
+    return REFERENCES[format.inputs.struct].decode(data, padded(columns))
 
 
 def assert_inputs_close(format, data, expected, tolerance):
     """The rows are `expected`, give or take `tolerance`, padded with zeros and rounded to the nearest."""
     actual = decode_inputs(format, data, expected.shape[1])
     tolerance = pad_columns(np.broadcast_to(tolerance, expected.shape))
-    REFERENCES[format.name].check(actual, pad_columns(expected), tolerance)
+    REFERENCES[format.inputs.struct].check(actual, pad_columns(expected), tolerance)

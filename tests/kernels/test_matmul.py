@@ -63,14 +63,19 @@ def random_choices(rng, count, experts, top_k):
 class Product:
     """A matrix on the device, to be multiplied with any tiling and compared with float64."""
 
-    def __init__(self, kernels, format, epilogue, weights):
-        self.kernels, self.format, self.epilogue = kernels, format, epilogue
-        self.matrix = pack(kernels, format, weights)
-        self.weights = as_stored(format, weights).astype(np.float64)
+    def __init__(self, kernels, matrix, epilogue, values):
+        self.kernels, self.matrix, self.format, self.epilogue = kernels, matrix, matrix.shape.format, epilogue
+        self.weights = values.astype(np.float64)
+
+    @classmethod
+    def rounding(cls, kernels, format, epilogue, weights):
+        return cls(kernels, pack(kernels, format, weights), epilogue, as_stored(format, weights))
 
     @classmethod
     def random(cls, kernels, format, epilogue, *shape):
-        return cls(kernels, format, epilogue, uneven(np.random.default_rng(0), *shape) * shape[-1] ** -0.5)
+        return cls.rounding(
+            kernels, format, epilogue, uneven(np.random.default_rng(0), *shape) * shape[-1] ** -0.5
+        )
 
     def check(self, tilings, count, *, spare=0, choices=None, seed=1, values=None):
         """Every tiling is right on `count` rows, with the same bits, and leaves the `spare` rows alone."""
@@ -209,7 +214,7 @@ def test_every_tiling_that_can_be_chosen_gives_the_same_bits(kernels, format, na
 @pytest.mark.gpu
 def test_an_input_row_may_lie_beyond_4_gib(kernels):
     format, columns, device = WEIGHT_FORMATS["bf16"], 4096, kernels.device
-    product = Product(kernels, format, Epilogue.STORE, np.ones((1, 128, columns), np.float32))
+    product = Product.rounding(kernels, format, Epilogue.STORE, np.ones((1, 128, columns), np.float32))
     row_bytes = input_row_bytes(format.inputs, columns)
     row = (4 << 30) // row_bytes + 1
     inputs, output = device.allocate((row + 1) * row_bytes), device.allocate((row + 1) * padded(128) * 4)
@@ -235,7 +240,9 @@ def test_an_input_row_may_lie_beyond_4_gib(kernels):
 def test_the_largest_dot_products_and_blocks_of_zeros_are_right(kernels, format):
     weights = np.repeat(np.float32([1, -1, 0]), [100, 100, 59])[:, None] * np.ones(576, np.float32)
     values = np.float32([1e5, -1e-6, 0])[:, None] * np.ones(576, np.float32)
-    Product(kernels, format, Epilogue.STORE, weights).check(every_kernel(kernels, format), 3, values=values)
+    Product.rounding(kernels, format, Epilogue.STORE, weights).check(
+        every_kernel(kernels, format), 3, values=values
+    )
 
 
 def test_swiglu_of_huge_gates_is_finite(kernels, format):

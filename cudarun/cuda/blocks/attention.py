@@ -13,7 +13,7 @@ from cudarun.cuda.launchers.attention_plan import (
     plan_attention,
 )
 from cudarun.cuda.launchers.heads import CHUNK_PAGES, CHUNK_TOKENS, Heads
-from cudarun.cuda.launchers.matmul import Epilogue, matmul
+from cudarun.cuda.launchers.matmul import Epilogue, matmul, matmul_stack
 from cudarun.cuda.launchers.tables import TableWriter
 from cudarun.cuda.tables import StepSize, Tables
 from cudarun.cuda.weights import ReadFloats
@@ -31,9 +31,9 @@ class Attention:
         heads = Heads(spec.heads, spec.kv_heads, spec.head_size, int8_cache, spec.qk_norm, spec.qkv_bias)
         self._kernels, self._residual = builder.kernels, builder.residual
         self._residual_scale = builder.config.residual_scale
-        self._qkv = builder.matrix("qkv", "q", "k", "v")
+        self._qkv = builder.stack("qkv", "q", "k", "v")
         self._out = builder.matrix("out", "out")
-        self.norm = builder.norm("attention_norm", self._qkv)
+        self.norm = builder.norm("attention_norm", self._qkv[0])
         self._projected = builder.rows("qkv", heads.qkv_columns)
         self._attended = builder.inputs("attended", self._out)
         rounds_alone = heads.rounds_alone(self._attended.format)
@@ -57,7 +57,7 @@ class Attention:
 
     def __call__(self, tables: Tables) -> None:
         kernels, rows, residual = self._kernels, tables.rows, self._residual.buffer
-        matmul(kernels, self._projected, self._qkv, self.norm.output, rows)
+        matmul_stack(kernels, self._projected, self._qkv, self.norm.output, rows)
         self._attend(self._attended, self._projected, tables.work[self._planner], self._planner.partials)
         matmul(
             kernels,
@@ -72,7 +72,7 @@ class Attention:
     def costs(self, workload: Workload) -> list[Cost]:
         heads = self._attend.heads
         return [
-            matmul_cost(self._qkv, workload),
+            *(matmul_cost(matrix, workload) for matrix in self._qkv),
             Cost("attention_prefill", 0, 4 * workload.rows * workload.prefill_context * heads.columns),
             Cost(
                 "attention_decode",

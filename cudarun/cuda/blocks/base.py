@@ -8,7 +8,7 @@ from cudarun.cuda.cache import Pages
 from cudarun.cuda.driver.device import Allocate, Buffer
 from cudarun.cuda.driver.launch import Kernels, ceil_div
 from cudarun.cuda.launchers.feed_forward import Hidden
-from cudarun.cuda.launchers.layout import Inputs, PackedMatrix, padded
+from cudarun.cuda.launchers.layout import Inputs, PackedMatrix, Stack, padded
 from cudarun.cuda.launchers.residual import Norm, Residual
 from cudarun.cuda.launchers.routing import Routing
 from cudarun.cuda.tables import Planner, Tables
@@ -96,8 +96,12 @@ class Builder:
         residual = self.rows("residual", config.hidden_size)
         self.residual = Residual(kernels, config.hidden_size, config.norm_epsilon, residual)
 
-    def matrix(self, stage: str, *names: str, interleaved: bool = False) -> PackedMatrix:
-        return self.weights.matrix(self.layer, stage, names, interleaved)
+    def matrix(self, stage: str, name: str, *, alternating_with: str | None = None) -> PackedMatrix:
+        return self.weights.matrix(self.layer, stage, name, alternating_with)
+
+    def stack(self, stage: str, *names: str) -> Stack:
+        """For `matmul_stack`. All its matrices take the same inputs, so any may stand for them."""
+        return self.weights.stack(self.layer, stage, names)
 
     def floats(self, count: int, values: Callable[[ReadFloats], Floats]) -> Buffer:
         return self.weights.floats(self.layer, count, values)

@@ -12,10 +12,8 @@ class Dense:
     routing = None
 
     def __init__(self, spec: DenseSpec, builder: Builder) -> None:
-        gate_up, down = (
-            builder.matrix("gate_up", "gate", "up", interleaved=True),
-            builder.matrix("down", "down"),
-        )
+        gate_up = builder.matrix("gate_up", "gate", alternating_with="up")
+        down = builder.matrix("down", "down")
         self._residual = builder.residual
         self._norm = builder.norm("mlp_norm", gate_up)
         self._network = FeedForward(

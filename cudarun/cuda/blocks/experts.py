@@ -16,7 +16,7 @@ class Experts:
     def __init__(self, spec: ExpertsSpec, builder: Builder) -> None:
         hidden = builder.config.hidden_size
         self._spec, self._residual = spec, builder.residual
-        gate_up = builder.matrix("experts gate_up", "gate", "up", interleaved=True)
+        gate_up = builder.matrix("experts gate_up", "gate", alternating_with="up")
         down = builder.matrix("experts down", "down")
         self._norm = builder.norm("mlp_norm", gate_up)
         # The router reads the residual stream itself, so it takes in the norm's weights.

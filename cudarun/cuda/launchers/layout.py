@@ -80,3 +80,7 @@ class PackedMatrix:
     name: str  # of its stage in a profile
     shape: MatrixShape
     buffer: Buffer  # zeroed before it is filled
+
+
+# Matrices that multiply the same inputs, and whose results lie side by side in one row.
+Stack = tuple[PackedMatrix, ...]

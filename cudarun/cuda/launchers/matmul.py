@@ -10,6 +10,7 @@ from cudarun.cuda.launchers.layout import (
     MatrixShape,
     PackedMatrix,
     Rows,
+    Stack,
     padded,
     slices,
     struct_of,
@@ -47,6 +48,7 @@ def matmul_constants(
         "kGroupSize": tiling.group_size,
         "kResidentBlocks": tiling.resident_blocks,
         "kRows": shape.padded_rows,
+        "kWrittenRows": shape.padded_rows,
         "kSlices": slices(shape.columns),
         "kExperts": shape.experts,
         "kFanOut": 1,
@@ -66,11 +68,12 @@ def matmul(
     scale: float = 1.0,
     routing: Routing | None = None,
     tiling: Tiling | None = None,
+    stacked_rows: int | None = None,
 ) -> None:
     """Multiplies each row by the matrix, or with `routing` by each of its experts' matrices.
 
     With experts there is an output row per row and rank. SwiGLU reads an input per row, and the other
-    epilogues one per row and rank.
+    epilogues one per row and rank. `stacked_rows` is for `matmul_stack`.
     """
     shape, architecture, tokens = matrix.shape, kernels.device.architecture, count_tokens(rows, routing)
     rounds = epilogue is Epilogue.SWIGLU
@@ -91,6 +94,8 @@ def matmul(
         "kFanOut": routing.top_k if routing and epilogue.is_swiglu else 1,
         "kSharedBytes": shared_bytes,
     }
+    if stacked_rows:
+        constants |= {"kOutputWidth": padded(stacked_rows), "kWrittenRows": shape.rows}
     kernels.launch(
         tiling.kernel,
         constants,
@@ -102,3 +107,15 @@ def matmul(
         shared_bytes=shared_bytes,
         stage=matrix.name,
     )
+
+
+def matmul_stack(kernels: Kernels, output: Buffer, stack: Stack, inputs: Inputs, rows: Rows) -> None:
+    """Stores float32 rows, as one matrix with all the stack's rows would."""
+    if len(stack) == 1:
+        matmul(kernels, output, stack[0], inputs, rows)
+        return
+    stacked_rows, first = sum(matrix.shape.rows for matrix in stack), 0
+    for matrix in stack:
+        assert first % 2 == matrix.shape.rows % 2 == 0, "results are written in pairs"
+        matmul(kernels, output.region(4 * first), matrix, inputs, rows, stacked_rows=stacked_rows)
+        first += matrix.shape.rows

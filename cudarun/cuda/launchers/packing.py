@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.driver.launch import Kernels, ceil_div
 from cudarun.cuda.launchers.layout import WARP_LANES, Inputs, PackedMatrix, Rows, slices, struct_of
-from cudarun.model.tensors import Q8_0, Matrix, RandomMatrix
+from cudarun.model.formats import WeightFormat
+from cudarun.model.tensors import Q8_0, Matrix, RandomMatrix, holds_floats
 
 # pack.cu's kSource
 _SOURCES = {np.dtype(np.float32): 0, np.dtype(np.float16): 1, np.dtype(ml_dtypes.bfloat16): 2, Q8_0: 3}
 _RANDOM = 4
+_KEPT = 5
 _PACK_WARPS = 8
 
 
@@ -34,6 +36,10 @@ def round_inputs(
         _PACK_WARPS * WARP_LANES,
         *(target.buffer, values, rows.count),
     )
+
+
+def _source_kind(source: NDArray[Any], format: WeightFormat) -> int:
+    return _KEPT if format.keeps and not holds_floats(source) else _SOURCES[source.dtype]
 
 
 class Packer:
@@ -66,7 +72,7 @@ class Packer:
             else:
                 count = sum(map(len, pieces))
                 self._kernels.device.upload(self._staging, *pieces)
-                pack(_SOURCES[pieces[0].dtype], first, count, rows)
+                pack(_source_kind(pieces[0], shape.format), first, count, rows)
             first += count
 
     def _batches(self, sources: Iterable[Matrix]) -> Iterator[tuple[int, list[NDArray[Any]] | RandomMatrix]]:

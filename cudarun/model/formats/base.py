@@ -26,13 +26,14 @@ class InputFormat:
 class WeightFormat:
     """How a matrix is stored."""
 
-    name: str  # as `load` takes it
+    name: str  # as `load` takes it, or else a GGUF type's
     header: str  # the kernel file that defines `struct`
     struct: str
     unit_bytes: int  # of one slice of one tile, with their scales
     inputs: InputFormat
     # The values with which the CPU runner multiplies, in float32.
     round: Callable[[Matrix], NDArray[np.float32]] = field(repr=False)
+    keeps: tuple[str, ...] = ()  # the GGUF types that it holds as stored: of every row, or of rows in turn
     terms: int = 1  # that a unit adds to each output
     has_dp4a: bool = False  # whether one token can be multiplied without the tensor cores
     has_wgmma: bool = False  # whether gemm_wgmma.cu reads it

@@ -50,6 +50,7 @@ Q8_WEIGHTS = WeightFormat(
     struct="Q8Weights",
     unit_bytes=TILE_ROWS * (SLICE_COLUMNS + 8 * 2),
     inputs=Q8_INPUTS,
+    keeps=("Q8_0",),
     has_dp4a=True,
     round=round_to_q8_0,
 )
