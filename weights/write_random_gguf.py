@@ -1,6 +1,6 @@
-"""Writes a Q8_0 GGUF of random weights that cudarun and llama-batched-bench both load.
+"""Writes a GGUF of random weights that cudarun and llama-batched-bench both load.
 
-    python weights/write_random_gguf.py weights/qwen3-30b-a3b /dev/shm/qwen3-30b-a3b.gguf
+    python weights/write_random_gguf.py weights/qwen3-30b-a3b /dev/shm/qwen3-30b-a3b.gguf [--type Q4_K_M]
 
 The file has no vocabulary. Its spreads are those of `random_weights=True`, so tokens route
 independently. Drawing 30 billion values would take minutes, so matrices are cut from a pool of
@@ -20,6 +20,7 @@ from typing import Any
 import gguf
 import numpy as np
 from numpy.typing import NDArray
+from random_blocks import random_blocks
 
 from cudarun.checkpoint import Checkpoint, open_checkpoint
 from cudarun.checkpoint.files import read_json
@@ -29,10 +30,12 @@ from cudarun.model.blocks.attention import AttentionSpec
 from cudarun.model.blocks.experts import ExpertsSpec
 from cudarun.model.config import ModelConfig
 from cudarun.model.formats.q8_0 import quantize_q8_0
+from cudarun.model.formats.stored import STORED_FORMATS
 from cudarun.model.tensors import Q8_BLOCK, RandomMatrix
 
 POOL_BLOCKS = 1_000_003  # a prime, so that no two rows of a matrix start at the same block
 PIECE_BLOCKS = 1 << 16
+FILE_TYPES = ("Q8_0", "Q4_K_M", *STORED_FORMATS)  # all but Q4_K_M give every matrix the same type
 Piece = tuple[int, NDArray[Any]]  # an offset in the tensor data, and what goes there
 
 
@@ -66,32 +69,54 @@ def metadata(config: ModelConfig, dense_width: int) -> dict[str, Any]:
     return settings
 
 
+def matrix_type(file_type: str, config: ModelConfig, name: str, layer: int | None) -> str:
+    """As in llama-quantize, Q4_K_M has Q6_K for the head, and for V and down in half of the layers."""
+    if file_type != "Q4_K_M":
+        return file_type
+    if layer is None:
+        return "Q6_K" if name == "head" or config.tied_head else "Q4_K"
+    first, last = len(config.layers) // 8, 7 * len(config.layers) // 8
+    is_chosen = not first <= layer < last or (layer - first) % 3 == 2
+    return "Q6_K" if is_chosen and name in ("v", "down") else "Q4_K"
+
+
 class Pool:
-    """A ring of random Q8_0 blocks, kept once for each spread."""
+    """A ring of random blocks for each type and spread."""
 
     def __init__(self) -> None:
-        random = np.random.default_rng(0)
-        blocks = quantize_q8_0(random.standard_normal((POOL_BLOCKS, Q8_BLOCK), dtype=np.float32)).ravel()
-        self.unit = np.concatenate([blocks, blocks[:PIECE_BLOCKS]])
-        self.starts = random.permutation(POOL_BLOCKS)
-        self.scaled: dict[float, NDArray[Any]] = {}
+        self.random = np.random.default_rng(0)
+        self.normal = quantize_q8_0(self.random.standard_normal((POOL_BLOCKS, Q8_BLOCK), dtype=np.float32))
+        self.starts = self.random.permutation(POOL_BLOCKS)
+        self.rings: dict[tuple[str, float], NDArray[Any]] = {}
 
-    def cut(self, matrix: RandomMatrix) -> list[NDArray[Any]]:
-        """The matrix, as consecutive views of the ring."""
-        if matrix.shape[1] % Q8_BLOCK:
-            raise CheckpointError(f"a width of {matrix.shape[1]} is not a multiple of {Q8_BLOCK}")
-        if matrix.std not in self.scaled:
-            self.scaled[matrix.std] = self.unit.copy()
-            self.scaled[matrix.std]["scale"] = self.unit["scale"].astype(np.float32) * matrix.std
-        ring, start = self.scaled[matrix.std], int(self.starts[matrix.seed])
-        blocks = math.prod(matrix.shape) // Q8_BLOCK
+    def draw(self, kind: str, std: float) -> NDArray[Any]:
+        """Q8_0 gets normal values, and the other types uniform codes."""
+        if kind == "Q8_0":
+            blocks = self.normal.flatten()
+            blocks["scale"] = blocks["scale"].astype(np.float32) * std
+            return blocks
+        columns, nbytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+        return random_blocks(self.random, kind, (POOL_BLOCKS, columns), std).view(f"V{nbytes}")
+
+    def cut(self, matrix: RandomMatrix, kind: str) -> list[NDArray[Any]]:
+        """The matrix, as consecutive views of a ring."""
+        columns, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+        if matrix.shape[1] % columns:
+            raise CheckpointError(
+                f"{kind} needs widths that are multiples of {columns}, not {matrix.shape[1]}"
+            )
+        if (kind, matrix.std) not in self.rings:
+            ring = self.draw(kind, matrix.std)
+            self.rings[kind, matrix.std] = np.concatenate([ring, ring[:PIECE_BLOCKS]])
+        ring, start = self.rings[kind, matrix.std], int(self.starts[matrix.seed])
+        blocks = math.prod(matrix.shape) // columns
         return [
             ring[(start + done) % POOL_BLOCKS :][: min(PIECE_BLOCKS, blocks - done)]
             for done in range(0, blocks, PIECE_BLOCKS)
         ]
 
 
-def lay_out(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> list[Piece]:
+def lay_out(checkpoint: Checkpoint, writer: gguf.GGUFWriter, file_type: str) -> list[Piece]:
     """Declares each tensor to the writer, and returns the data."""
     pool, pieces, offset = Pool(), [], 0
     for (name, layer, expert), tensor in checkpoint.config.every_tensor():
@@ -99,12 +124,15 @@ def lay_out(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> list[Piece]:
             continue
         if tensor.quantized:
             matrices = [checkpoint.matrix(name, layer, each) for each in range(tensor.experts) or [None]]
-            kind, arrays = gguf.GGMLQuantizationType.Q8_0, [a for each in matrices for a in pool.cut(each)]
+            kind = matrix_type(file_type, checkpoint.config, name, layer)
+            arrays = [array for matrix in matrices for array in pool.cut(matrix, kind)]
         else:
-            kind, arrays = gguf.GGMLQuantizationType.F32, [checkpoint.floats(name, layer)]
+            kind, arrays = "F32", [checkpoint.floats(name, layer)]
         shape = (tensor.experts, *tensor.shape) if tensor.experts else tensor.shape
         size = sum(array.nbytes for array in arrays)
-        writer.add_tensor_info(NAMING.patterns(tensor, layer)[0], shape, arrays[0].dtype, size, kind)
+        writer.add_tensor_info(
+            NAMING.patterns(tensor, layer)[0], shape, arrays[0].dtype, size, gguf.GGMLQuantizationType[kind]
+        )
         for array in arrays:
             pieces.append((offset, array.reshape(-1).view(np.uint8)))
             offset += array.nbytes
@@ -138,7 +166,7 @@ def write_pieces(path: Path, start: int, pieces: list[Piece]) -> None:
         list(threads.map(copy, (pieces[index : index + 32] for index in range(0, len(pieces), 32))))
 
 
-def write_random_gguf(folder: Path, out: Path) -> None:
+def write_random_gguf(folder: Path, out: Path, file_type: str = "Q8_0") -> None:
     checkpoint = open_checkpoint(folder, random_weights=True)
     config = checkpoint.config
     settings = metadata(config, read_json(folder / "config.json")["intermediate_size"])
@@ -149,9 +177,9 @@ def write_random_gguf(folder: Path, out: Path) -> None:
         add = writer.add_float32 if isinstance(value, float) else writer.add_uint32
         add(f"{architecture}.{KEYS[key]}", value)
     writer.add_value_length(settings["head_dim"])
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+    writer.add_file_type(getattr(gguf.LlamaFileType, f"MOSTLY_{file_type}", gguf.LlamaFileType.GUESSED))
     writer.add_tokenizer_model("none")
-    pieces = lay_out(checkpoint, writer)
+    pieces = lay_out(checkpoint, writer, file_type)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -164,11 +192,12 @@ def write_random_gguf(folder: Path, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Write a Q8_0 GGUF of random weights.")
+    parser = argparse.ArgumentParser(description="Write a GGUF of random weights.")
     parser.add_argument("folder", type=Path, help="a folder with the model's config.json")
     parser.add_argument("out", type=Path, help="the GGUF file to write")
+    parser.add_argument("--type", choices=FILE_TYPES, default="Q8_0", help="the quantisation")
     arguments = parser.parse_args()
     try:
-        write_random_gguf(arguments.folder, arguments.out)
+        write_random_gguf(arguments.folder, arguments.out, arguments.type)
     except (CudarunError, OSError) as error:
         sys.exit(f"error: {error}")

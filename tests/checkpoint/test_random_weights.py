@@ -1,11 +1,11 @@
 import json
-import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from write_random_gguf import write_random_gguf
 
 from cudarun import CheckpointError
 from cudarun.checkpoint import open_checkpoint
@@ -15,7 +15,6 @@ from tests.checkpoint.helpers import edit_config, logits
 WEIGHTS = Path(__file__).parents[2] / "weights"
 SMALL = {"num_hidden_layers": 3, "hidden_size": 128, "vocab_size": 2000, "num_attention_heads": 8}
 SMALL |= {"intermediate_size": 96, "moe_intermediate_size": 64, "num_experts": 16, "eos_token_id": None}
-write_random_gguf = runpy.run_path(str(WEIGHTS / "write_random_gguf.py"))["write_random_gguf"]
 
 
 def shrink(name, folder):
@@ -73,6 +72,20 @@ def test_random_gguf_runs_and_repeats_nothing(tmp_path, name):
     assert all((matrix["scale"] > 0).all() for matrix in matrices)
     assert len({row.tobytes() for row in checkpoint.matrix("embedding")}) == 2000
     assert 0.1 < logits(tmp_path / "random.gguf").std() < 1
+
+
+def test_random_q4_k_m_has_llama_quantizes_types_and_values_around_zero(tmp_path):
+    shrink("qwen3-30b-a3b", tmp_path)
+    edit_config(tmp_path, num_hidden_layers=8, hidden_size=256, moe_intermediate_size=256)
+    write_random_gguf(tmp_path, tmp_path / "random.gguf", "Q4_K_M")
+    checkpoint = open_checkpoint(tmp_path / "random.gguf")
+    types = {key: format.name for key, format in checkpoint.stored_formats.items()}
+    wider = {("head", None)} | {(name, layer) for name in ("v", "down") for layer in (0, 3, 6, 7)}
+    assert types == {key: "Q6_K" if key in wider else "Q4_K" for key in checkpoint.converted}
+    for key, spread in {("embedding",): 1, ("down", 0, 15): 0.002, ("down", 1, 15): 0.002}.items():
+        values = checkpoint.matrix(*key)
+        assert values.std() == pytest.approx(spread, rel=0.1)
+        assert abs(values.mean()) < 0.05 * spread
 
 
 def test_random_gguf_refuses_what_it_cannot_write(tmp_path):

@@ -3,6 +3,7 @@
 import gguf
 import numpy as np
 import pytest
+from random_blocks import random_blocks
 
 import cudarun
 from cudarun import CheckpointError
@@ -10,7 +11,6 @@ from cudarun.llm import session_of
 from tests.checkpoint.helpers import F32, gguf_tensors, save_gguf
 from tests.cuda.test_same_bits import SameBits
 from tests.devices import load_on
-from tests.gguf_blocks import random_blocks
 from tests.tiny import save_tiny
 
 TOKENS = np.random.default_rng(0).integers(0, 259, 40).tolist()

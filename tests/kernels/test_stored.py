@@ -1,7 +1,9 @@
 """The formats that keep a GGUF's blocks, against the gguf package."""
 
+import gguf
 import numpy as np
 import pytest
+from random_blocks import random_blocks
 
 from cudarun.cuda.launchers.layout import Inputs, input_row_bytes, padded
 from cudarun.cuda.launchers.matmul import Epilogue, matmul, matmul_stack
@@ -9,7 +11,7 @@ from cudarun.cuda.launchers.packing import Packer, round_inputs
 from cudarun.cuda.weights import pad_columns
 from cudarun.model.formats import WEIGHT_FORMATS
 from cudarun.model.formats.stored import STORED_FORMATS, SUMMED_INPUTS, interleave_formats, share_inputs
-from tests.gguf_blocks import as_stored, decode, random_blocks
+from cudarun.model.tensors import Q8_0
 from tests.kernels.buffers import assert_close, count_rows, get, is_poison, poisoned, put, uneven
 from tests.kernels.formats import decode_inputs, encode_inputs
 from tests.kernels.test_matmul import DP4A, EXPERTS, SPLIT_K, TILED, TOP_K, Product, random_choices
@@ -26,6 +28,12 @@ def width(kind):
     return 512 if "_K" in kind or "XS" in kind else 352
 
 
+def as_stored(kind, rows):
+    """As a checkpoint gives them."""
+    _, nbytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    return rows.view(Q8_0 if kind == "Q8_0" else f"V{nbytes}")
+
+
 def pack_blocks(kernels, kind, *shape, format=None, staging_bytes=1 << 20):
     """A matrix of random blocks, [rows, columns] or [experts, rows, columns], and its values."""
     (*experts, rows, columns), kinds, rng = shape, kind.split("+"), np.random.default_rng(len(kind))
@@ -35,7 +43,7 @@ def pack_blocks(kernels, kind, *shape, format=None, staging_bytes=1 << 20):
         blocks = random_blocks(rng, own, (*experts, rows // len(kinds), columns), columns**-0.5)
         sources = as_stored(own, blocks if experts else blocks[None])
         Packer(kernels, staging_bytes).fill(matrix, sources, offset, len(kinds))
-        values[..., offset :: len(kinds), :] = decode(own, blocks)
+        values[..., offset :: len(kinds), :] = gguf.dequantize(blocks, gguf.GGMLQuantizationType[own])
     return matrix, values
 
 
@@ -52,7 +60,7 @@ def test_unpacked_values_equal_the_gguf_packages(kernels, kind):
 
 @pytest.mark.parametrize("kind", STORED_FORMATS)
 def test_a_matrix_takes_the_bytes_that_it_has_in_the_file(kernels, kind):
-    blocks = random_blocks(np.random.default_rng(0), kind, (128, 512))
+    blocks = random_blocks(np.random.default_rng(0), kind, (128, 512), 1)
     assert empty(kernels, STORED_FORMATS[kind], 128, 512).shape.nbytes == blocks.nbytes
 
 
@@ -72,7 +80,7 @@ def test_expert_kernels_agree(kernels, kind):
 
 @pytest.mark.parametrize("kind", STORED_FORMATS)
 def test_a_damaged_scale_spoils_its_row_and_no_other(kernels, kind):
-    blocks = random_blocks(np.random.default_rng(0), kind, (134, width(kind)))
+    blocks = random_blocks(np.random.default_rng(0), kind, (134, width(kind)), 1)
     blocks[7] = 0xFF  # a NaN as f16, and MXFP4's code for one
     matrix = empty(kernels, STORED_FORMATS[kind], 134, width(kind))
     Packer(kernels, blocks.nbytes).fill(matrix, [as_stored(kind, blocks)])
