@@ -7,7 +7,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from cudarun.continuations import read_continuations
 from cudarun.display.tables import html_table, text_table
+from cudarun.engine.engine import Engine
 from cudarun.engine.request import Request
 from cudarun.errors import RequestError
 from cudarun.explore.describe import describe
@@ -92,10 +94,21 @@ class LLM:
         return self._session.run(requests)
 
     @checking_keywords()
-    def score(self, prompt: Prompts, top_logprobs: int = 0) -> list[Score]:
-        """The logprob of every token of each prompt, given the tokens before it."""
-        keywords = {"max_tokens": 0, "top_logprobs": top_logprobs}
-        requests = self._session.reader.requests(split_prompts(prompt), 1, None, keywords, scored=True)
+    def score(
+        self, prompt: Prompts, top_logprobs: int = 0, *, continuations: Prompts | None = None
+    ) -> list[Score]:
+        """The logprob of every token of each prompt, given the tokens before it.
+
+        With `continuations`, the one prompt is their context, which is computed once. There is then a Score
+        for each continuation, with a logprob for each of its own tokens.
+        """
+        reader = self._session.reader
+        if continuations is None:
+            keywords = {"max_tokens": 0, "top_logprobs": top_logprobs}
+            requests = reader.requests(split_prompts(prompt), 1, None, keywords, scored=True)
+        else:
+            context = self._read_one("score with continuations", prompt, top_logprobs)
+            requests = read_continuations(reader, context, continuations)
         self._session.complete(requests)
         return [request.score for request in requests]
 
@@ -121,6 +134,10 @@ class LLM:
         """Times a decode step of B different sequences of `context` tokens, stage by stage. Needs a GPU."""
         return run_profile(self._session, B, context)
 
+    def free_cache(self) -> None:
+        """Gives back the KV cache's memory, once the calls before it have ended. It grows again on demand."""
+        self._session.worker.call(Engine.free_cache)
+
     def close(self) -> None:
         """Frees the device's memory. Calls that are running in other threads fail."""
         self._session.close()
@@ -137,11 +154,13 @@ class LLM:
     def _repr_html_(self) -> str:
         return html_table(*describe(self._session))
 
-    def _read_one(self, method: str, prompt: Prompt) -> Request:
+    def _read_one(self, method: str, prompt: Prompts, top_logprobs: int = 0) -> Request:
         prompts = split_prompts(prompt)
         if len(prompts) != 1:
             raise RequestError(f"{method} takes one prompt, not {len(prompts):,}; call it once for each")
-        return self._session.reader.requests(prompts, 1, None, {"max_tokens": 0})[0]
+        return self._session.reader.requests(
+            prompts, 1, None, {"max_tokens": 0, "top_logprobs": top_logprobs}
+        )[0]
 
 
 def _split_replies(request: Request, use: ToolUse | None) -> None:

@@ -118,6 +118,9 @@ class Runner(Protocol):
         That may be more, since memory comes in slabs, or fewer if memory ran out.
         """
 
+    def free_pages(self) -> None:
+        """Gives back the memory of all pages, while no step is uncollected. `grow` starts again from none."""
+
     def submit(self, step: Step) -> None:
         """Starts a step without waiting for it. At most MAX_STEPS_IN_FLIGHT are uncollected.
 

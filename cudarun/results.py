@@ -86,7 +86,7 @@ class Delta:
 
 @dataclass
 class Score:
-    """A prompt's tokens, and the logprobs of all but the first."""
+    """A prompt's tokens, and the logprobs of all but the first. A continuation has one for each token."""
 
     token_ids: list[int]
     logprobs: list[float]

@@ -16,7 +16,7 @@ LAYERS = [
     "__init__",
     "loading",
     "llm",
-    "explore",
+    "continuations explore",
     "session",
     "progress prompts",
     "engine",

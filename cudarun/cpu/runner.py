@@ -74,6 +74,9 @@ class CpuRunner:
                 self._pages.append(np.zeros(self._model.page_floats, np.float32))
         return len(self._pages)
 
+    def free_pages(self) -> None:
+        self._pages.clear()
+
     def submit(self, step: Step) -> None:
         for start in step.starts:
             self._slots[start.slot] = _Slot(start, start.generated.tolist())

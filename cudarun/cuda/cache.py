@@ -63,6 +63,10 @@ class Pages:
                 self.pages += [slab.region(i * self.page_bytes, self.page_bytes) for i in range(count)]
         return len(self.pages)
 
+    def free(self) -> None:
+        """No queued work may still use the pages. The tables keep stale addresses, which no row reads."""
+        self.pages.clear()  # a slab is freed with its last page
+
     def prepare(self, step: Step) -> None:
         """Makes the step's page copies, and gives its slots their new pages."""
         if self.states:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from cudarun.cuda.blocks import BLOCKS
 from cudarun.cuda.budget import Budget
 from cudarun.cuda.driver.device import Device
 from cudarun.cuda.driver.launch import Kernels
@@ -40,6 +41,8 @@ class CudaRunner:
             raise CheckpointError(
                 f"hidden size is {config.hidden_size:,}; the kernels take {MAX_GPU_HIDDEN:,}"
             )
+        if unknown := [block for layer in config.layers for block in layer if type(block) not in BLOCKS]:
+            raise DeviceError(f"there are no kernels for {unknown[0].describe()[0]}; load with device='cpu'")
         self.device = device
         self.observer: Observer | None = None
         self.last_tables: Tables | None = None  # profiles replay the last step
@@ -70,6 +73,11 @@ class CudaRunner:
     def grow(self, pages: int) -> int:
         self.device.activate()
         return self.model.pages.grow(pages, self.max_pages)
+
+    def free_pages(self) -> None:
+        self.device.activate()
+        self.device.synchronize()
+        self.model.pages.free()
 
     def submit(self, step: Step) -> None:
         self.device.activate()

@@ -107,6 +107,12 @@ class Engine:
             self._recover(error)
             raise
 
+    def free_cache(self) -> None:
+        """Forgets every prefix, and frees the pages. Only while it is not busy."""
+        assert not self.busy
+        self.scheduler = self._new_scheduler(capacity=0)
+        self.runner.free_pages()
+
     def close(self, reason: CudarunError) -> None:
         """Fails the requests, and all later ones, with `reason`."""
         self.failure = reason
@@ -162,7 +168,7 @@ class Engine:
             score.top_logprobs += [result.top_logprobs[i] for i in range(run.outputs.start, run.outputs.stop)]
         if request.logits is not None and result.logits is not None:
             request.logits[position : position + len(logprobs)] = result.logits[run.outputs]
-        if not request.max_tokens and len(score.logprobs) == len(request.targets):
+        if not request.max_tokens and request.first_target + len(score.logprobs) == len(request.targets):
             self._finish_without_tokens(request)
 
     def _finish_without_tokens(self, request: Request) -> None:

@@ -42,6 +42,7 @@ class Request:
         self.score = Score(self.prompt_ids, [], [] if self.sampling.top_logprobs else None)
         self.logits: NDArray[np.float32] | None = None
         self.targets: Ints = self.prompt[1:] if self.scored else self.prompt[:0]  # by position
+        self.first_target = 0  # the rows before it are those of a context that other requests share
         self.targets_submitted = 0
         self.prefilled = 0
         self.cached_tokens: int | None = None  # of the prompt, found in the cache when it was first admitted
@@ -55,6 +56,16 @@ class Request:
         self.rules = rules
         for sequence in self.unfinished.values():
             sequence.constraint = Constraint(rules, thinking, sequence.token_ids)
+
+    def score_after(self, context: "Request") -> None:
+        """Scores only what follows the context's tokens, with which its prompt begins."""
+        self.first_target = self.targets_submitted = len(context.prompt) - 1
+        self.score.token_ids = self.prompt_ids[len(context.prompt) :]
+        self.salt = context.salt
+
+    def is_akin_to(self, other: "Request") -> bool:
+        """Whether their sequences can be forked from each other: it is the same, or has the same context."""
+        return self.salt == other.salt
 
     def keep_logits(self, logits: NDArray[np.float32]) -> None:
         """Has the engine fill in [prompt tokens, vocabulary]. Only for a request that generates nothing."""

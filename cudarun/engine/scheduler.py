@@ -22,7 +22,8 @@ WORK_BESIDE_DECODE = 6144
 class Scheduler:
     """A sequence is waiting, or holds a slot: as one of those being prefilled, or of those decoding.
 
-    Prompts are prefilled one after another, except that the next begins when one pauses for a snapshot.
+    Prompts are prefilled one after another, except that the next begins when one pauses: for a snapshot,
+    or for the continuations of its context to be forked.
     """
 
     def __init__(
@@ -120,18 +121,23 @@ class Scheduler:
                 self._decoding[sequence] = None
                 if sequence.samples_left:
                     plan.sample(sequence)
-                    self._fork(plan, sequence)
+                    self._fork_samples(plan, sequence)
             elif sequence.position != pause:
                 break
+            elif pause == sequence.request.first_target:
+                self._fork_continuations(plan, sequence)
         return prefilled
 
     def _prepare_chunk(self, plan: StepPlan, sequence: Sequence) -> int | None:
         """Takes the snapshot for which the sequence has paused, and returns where it has to pause next."""
-        if not self._snapshots:
-            return None
-        if self._snapshots.next_stop(sequence) == sequence.position:
-            self._snapshots.save_at_stop(plan, sequence, self._keys(sequence, sequence.position))
-        return self._snapshots.next_stop(sequence)
+        pause, fork_at = None, sequence.request.first_target
+        if self._snapshots:
+            if self._snapshots.next_stop(sequence) == sequence.position:
+                self._snapshots.save_at_stop(plan, sequence, self._keys(sequence, sequence.position))
+            pause = self._snapshots.next_stop(sequence)
+        if sequence.position < fork_at and self._next_sibling(sequence):
+            return min(pause or fork_at, fork_at)
+        return pause
 
     def _has_room(self, plan: StepPlan) -> bool:
         if plan.decode_rows and plan.prefill_work >= WORK_BESIDE_DECODE:
@@ -167,7 +173,7 @@ class Scheduler:
         if sequence is None or not self._free_slots or sequence.sample_in_flight:
             return None
         request, tokens = sequence.request, sequence.tokens()
-        if any(other.request is request for other in self._prefilling):
+        if any(other.request.is_akin_to(request) for other in self._prefilling):
             return None  # it will be forked from that one
         # A row whose logits are still wanted has to be computed, even if its page is cached.
         reusable = len(tokens) - 1
@@ -202,38 +208,55 @@ class Scheduler:
         if snapshot:
             plan.copy_pages(snapshot, sequence.state)
         # Without the prefix cache, only its siblings could use its snapshots.
-        if snapshots and (self.prefix_cache or sequence.request.count > 1):
+        if snapshots and (self.prefix_cache or self._next_sibling(sequence)):
             snapshots.begin(sequence, keys, snapshot)
         elif snapshot:
             self.pool.release(snapshot)
         return True
 
-    def _fork(self, plan: StepPlan, leader: Sequence) -> None:
-        """Lets the leader's waiting siblings sample from its prompt's last row, and share its pages.
+    def _next_sibling(self, leader: Sequence) -> Sequence | None:
+        """The first waiting sequence, if it has the leader's prompt or context."""
+        sequence = next(iter(self.waiting), None)
+        return sequence if sequence and sequence.request.is_akin_to(leader.request) else None
 
-        Those that do not fit now will find the full pages in the cache.
-        """
-        full, partial = divmod(leader.position, PAGE_TOKENS)
-        shared = leader.pages[:full]
-        # A sibling that goes on writing needs its own copy of the last page and of the state.
-        copied = leader.pages[full : full + bool(partial)] + leader.state if leader.samples_left else []
-        while self.waiting and self._free_slots and len(plan.owners) < self._runner.max_outputs:
-            sibling = next(iter(self.waiting))
+    def _fork_samples(self, plan: StepPlan, leader: Sequence) -> None:
+        """Lets the leader's waiting siblings sample from its prompt's last row."""
+        while (sibling := self._next_sibling(leader)) and len(plan.owners) < self._runner.max_outputs:
             fresh = sibling.samples_left == leader.request.max_tokens and not leader.token_ids
-            if sibling.request is not leader.request or not fresh:
+            if not fresh or not self._fork(plan, leader, sibling, writes=leader.samples_left > 0):
                 return
-            own = self._take(len(copied), spare=self.running if leader.samples_left else 0)
-            if own is None:
-                return
-            # The next step copies before it writes, so the source survives even if it is released.
-            self._page_copies += zip(copied, own, strict=True)
-            self.pool.share(shared)
-            sibling.page_keys = self._keys(leader, leader.position)
-            self._start(plan, sibling, shared, own, leader.position)
-            if self._snapshots:
-                self._snapshots.inherit(sibling, leader)
             self._decoding[sibling] = None
             plan.sample(sibling)
+
+    def _fork_continuations(self, plan: StepPlan, leader: Sequence) -> None:
+        """The leader has paused before its context's last row, where the others begin in the next step."""
+        while (sibling := self._next_sibling(leader)) and self._fork(plan, leader, sibling, writes=True):
+            self._prefilling[sibling] = None
+
+    def _fork(self, plan: StepPlan, leader: Sequence, sibling: Sequence, writes: bool) -> bool:
+        """Starts the sibling where the leader stands, on the same full pages, if there is room.
+
+        One that does not fit now will find those pages in the cache.
+        """
+        if not self._free_slots:
+            return False
+        full, partial = divmod(leader.position, PAGE_TOKENS)
+        count = pages_for(len(sibling.request.prompt)) - full + len(leader.state)
+        own = self._take(count, spare=self.running) if writes else []
+        if own is None:
+            return False
+        shared = leader.pages[:full]
+        self.pool.share(shared)
+        sibling.page_keys = self._keys(leader, leader.position)
+        self._start(plan, sibling, shared, own, leader.position)
+        if writes:
+            # The next step copies before it writes, so the sources survive even if they are released.
+            self._page_copies += zip(leader.state, sibling.state, strict=True)
+            if partial:
+                self._page_copies.append((leader.pages[full], sibling.pages[full]))
+        if self._snapshots:
+            self._snapshots.inherit(sibling, leader)
+        return True
 
     def _start(
         self, plan: StepPlan, sequence: Sequence, shared: list[int], own: list[int], position: int

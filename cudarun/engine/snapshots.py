@@ -145,7 +145,7 @@ def _likely_departures(request: Request) -> list[int]:
     Chat templates drop earlier thoughts once the user speaks again. After a chain of tool calls, the first
     of those thoughts can lie far before the end of the prompt.
     """
-    places = [max(len(request.prompt) - PROMPT_TAIL, 0)]
+    places = [request.first_target or max(len(request.prompt) - PROMPT_TAIL, 0)]
     if request.tokenizer and (thinking := find_thinking(request.tokenizer, [])):
         places += np.flatnonzero(request.prompt == thinking.open_id)[:1].tolist()
     return [place - place % PAGE_TOKENS for place in places]

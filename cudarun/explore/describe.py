@@ -30,6 +30,7 @@ def describe(session: Session) -> tuple[str, Cells]:
     cache = (
         f"{size(page / PAGE_TOKENS)} a token, {size(pages * page)} of at most {size(runner.max_pages * page)}"
     )
+    state = f"{size(runner.state_pages * page)} a sequence, out of the KV cache's memory"
     return title, [
         *rows,
         (
@@ -38,4 +39,5 @@ def describe(session: Session) -> tuple[str, Cells]:
         ),
         ("Weights", f"{options.weights}, {size(runner.weight_bytes)}"),
         ("KV cache", f"{options.kv_cache}, {cache}"),
+        *([("Recurrent state", state)] if runner.state_pages else []),
     ]

@@ -10,6 +10,7 @@ from cudarun import Sampling
 from cudarun.llm import session_of
 from cudarun.protocol import PAGE_TOKENS
 from tests.devices import FORMAT_PAIRS, load_on
+from tests.engine.fake_runner import frequent_snapshots
 from tests.harness import HarnessDevice
 
 SETTINGS = (
@@ -40,6 +41,12 @@ def without_overlap(llm):
     ):
         yield
         runner.device.synchronize()
+
+
+@contextlib.contextmanager
+def prefix_cache(llm):
+    with mock.patch.object(session_of(llm).engine.scheduler, "prefix_cache", True), frequent_snapshots():
+        yield
 
 
 class SameBits:
@@ -100,6 +107,12 @@ class SameBits:
             assert score.logprobs[-len(completion.logprobs) :] == completion.logprobs
         assert scores[0].top_logprobs[-len(alone[0].logprobs) :] == alone[0].top_logprobs
 
+    def test_continuations_against_each_alone(self, llm, alone):
+        context, ending = alone[3].prompt_token_ids, alone[3].token_ids
+        other, same = llm.score(context, continuations=[[5, 6], ending])
+        assert same.logprobs == alone[3].logprobs
+        assert other.logprobs == llm.score([*context, 5, 6])[0].logprobs[-2:]
+
     def test_graph_against_eager(self, llm, mixed_jobs, alone):
         assert session_of(llm).runner.graphs.captured
         with mock.patch.object(session_of(llm).runner.graphs, "enabled", False):
@@ -122,7 +135,7 @@ class SameBits:
         two_pages = prompt[: 2 * PAGE_TOKENS], sampling
         cold = run(llm, [two_pages])
         before = session_of(llm).engine.counters().cached_tokens
-        with mock.patch.object(session_of(llm).engine.scheduler, "prefix_cache", True):
+        with prefix_cache(llm):
             assert run(llm, [two_pages, mixed_jobs[0]]) == cold + alone[:1]
             assert run(llm, [mixed_jobs[0], two_pages]) == alone[:1] + cold
         assert session_of(llm).engine.counters().cached_tokens - before >= 4 * PAGE_TOKENS
@@ -131,7 +144,8 @@ class SameBits:
         jobs = [job(seed, PAGE_TOKENS - 2 - seed, 12) for seed in (1, 2, 3)]
         expected = run(llm, jobs)
         before = session_of(llm).engine.counters().preemptions
-        with mock.patch.object(session_of(llm).engine.scheduler.pool, "limit", 5):
+        limit = 5 + len(jobs) * session_of(llm).runner.state_pages
+        with mock.patch.object(session_of(llm).engine.scheduler.pool, "limit", limit):
             assert run(llm, jobs) == expected
         assert session_of(llm).engine.counters().preemptions > before
 
@@ -148,6 +162,14 @@ class TestTinyModel(SameBits):
         save_tiny(folder, "qwen3_moe", mlp_only_layers=[0])
         with load_on(device, folder, weights=request.param[0], kv_cache=request.param[1]) as llm:
             yield llm
+
+    def test_graphs_outlive_a_freed_cache(self, device, llm, mixed_jobs, alone):
+        runner = session_of(llm).runner
+        used, free = len(runner.model.pages.pages) * runner.page_bytes, device.memory()[0]
+        llm.free_cache()
+        assert not isinstance(device, HarnessDevice) or device.memory()[0] - free >= used > 0
+        assert runner.graphs.captured
+        assert run(llm, mixed_jobs[3:4]) == alone[3:4]
 
     def test_blocks_warps_and_lanes_in_reverse_order(self, device, llm, mixed_jobs, alone):
         if not isinstance(device, HarnessDevice):

@@ -115,6 +115,10 @@ class FakeRunner:
             self.pages.append([-1] * PAGE_TOKENS)
         return len(self.pages)
 
+    def free_pages(self):
+        assert not self._results
+        self.pages.clear()
+
     def submit(self, step):
         assert not self.closed
         self.before_submit(step)

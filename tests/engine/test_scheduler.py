@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from cudarun import DeviceError, Sampling
+from cudarun.continuations import read_continuations
 from cudarun.engine.engine import Engine
 from cudarun.engine.pages import CACHE_FLOOR_BYTES
 from cudarun.prompts import PromptReader
@@ -44,33 +45,49 @@ def random_request(rng, stems, capacity):
     return request
 
 
+def random_call(rng, stems, capacity):
+    """The requests that arrive together: one, or those for the continuations of a context."""
+    request = random_request(rng, stems, capacity)
+    if rng.random() < 0.8:
+        return [request]
+    (context,) = READER.requests([request.prompt_ids], 1, None, {"max_tokens": 0})
+    lengths = [
+        min(rng.choice([1, 2, 9, 70]), capacity - len(context.prompt)) for _ in range(rng.randint(1, 6))
+    ]
+    return read_continuations(READER, context, [ids(length, rng.random()) for length in lengths])
+
+
 def run_at_random(seed, state_pages=0):
     """Checks one history of arrivals and aborts, and returns its counters."""
     rng = random.Random(seed)
     max_batch = rng.choice([1, 2, 4, 8])
+    states = rng.choice([1, max_batch, max_batch, max_batch + 2]) if state_pages else 0  # that have room
     runner = FakeRunner(
         max_batch,
         max_rows=rng.choice([max_batch + 7, 64, 300]),
         max_outputs=max_batch + rng.choice([0, 3, 100]),
-        max_pages=rng.choice([3, 4, 5, 8, 12])
-        + (rng.choice([1, 2, 4, 12]) * state_pages if state_pages else 0),
+        max_pages=rng.choice([3, 4, 5, 8, 12]) + states * state_pages,
         page_bytes=rng.choice([1, CACHE_FLOOR_BYTES]),
         slab=rng.choice([1, 4]),
         state_pages=state_pages,
     )
     engine = Engine(runner, max_batch, prefix_cache=rng.random() < 0.8)
     stems = [ids(180, stem) for stem in range(2)]
-    arrivals = [random_request(rng, stems, (runner.max_pages - state_pages) * 64) for _ in range(12)]
+    arrivals = [random_call(rng, stems, (runner.max_pages - state_pages) * 64) for _ in range(12)]
+    requests = [request for call in arrivals for request in call]
     # Far more steps than running one row at a time would take, without reuse.
-    patience = 3 * sum(request.count * (len(request.prompt) + request.max_tokens) for request in arrivals)
-    live, ended, streamed = [], [], {request: {} for request in arrivals}
+    patience = 3 * sum(request.count * (len(request.prompt) + request.max_tokens) for request in requests)
+    live, ended, streamed = [], [], {request: {} for request in requests}
     while arrivals or engine.busy:
         while arrivals and rng.random() < 0.2:
-            live.append(arrivals.pop())
-            engine.add(live[-1])
+            for request in arrivals.pop():
+                live.append(request)
+                engine.add(request)
         if live and rng.random() < 0.02:
             engine.abort(live.pop(rng.randrange(len(live))))
         busy = engine.busy
+        if not busy and rng.random() < 0.02:
+            engine.free_cache()
         assert engine.step() == busy
         patience -= busy
         assert patience > 0, "a request starves"
@@ -84,7 +101,8 @@ def run_at_random(seed, state_pages=0):
     assert not live
     for request in ended:
         assert request.error is None
-        assert request.score.logprobs == (expected_scores(request.prompt_ids) if request.scored else [])
+        scores = expected_scores(request.prompt_ids)[request.first_target :]
+        assert request.score.logprobs == (scores if request.scored else [])
         for index, out in enumerate(request.completions):
             alone = expected_output(request.prompt_ids, request.sampling, out.seed)
             assert (out.token_ids, out.logprobs, out.top_logprobs) == alone
@@ -98,7 +116,7 @@ def run_at_random(seed, state_pages=0):
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_random_arrivals_and_aborts_in_a_tiny_cache_leak_nothing_and_equal_solo_runs(recurrent):
     with frequent_snapshots():
-        histories = [run_at_random(seed, state_pages=recurrent * (1 + seed % 3)) for seed in range(120)]
+        histories = [run_at_random(seed, state_pages=recurrent * (1 + seed % 2)) for seed in range(120)]
     for name in "preemptions", "cached_tokens", "aborted_requests":
         assert sum(getattr(counters, name) > 0 for counters in histories) > 20, f"too few had {name}"
 
