@@ -19,7 +19,8 @@ _FORMS = (
     re.compile(rf"{_REPO}/{_GGUF}"),
 )
 _SHARD_NUMBER = re.compile(r"-(\d{5})-of-\d{5}(?=\.gguf$)")
-_NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf$", re.IGNORECASE)  # image encoders, and calibration data
+# Image encoders, layers that draft tokens (MTP), and calibration data.
+_NOT_A_MODEL = re.compile(r"mmproj|(?:^|/)mtp-[^/]*$|imatrix\.gguf$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,7 @@ def save_published(folder, family, **text_overrides):
     index = {"metadata": {}, "weight_map": {name: file for file, shard in shards.items() for name in shard}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     config.architectures = [type(model).__name__]
+    config.text_config.full_attention_interval = text["full_attention_interval"]  # transformers drops it
     config.save_pretrained(folder)
     save_tokenizer(folder, byte_level(), bos_token=None, eos_token="<|im_end|>", chat_template=CHATML)
     return model

@@ -8,6 +8,7 @@ FILES = [
     "m-BF16.gguf",
     "m.f16.gguf",
     "mmproj-F16.gguf",
+    "mtp-m-BF16.gguf",
     "m-Q6_K.gguf",
     "m-Q6_K_L.gguf",
     "m-IQ4_XS-imat.gguf",
