@@ -160,7 +160,9 @@ def measure(llm: cudarun.LLM, port: int, clients: ProcessPoolExecutor, arguments
         )
 
     # The warm-up takes the cache's memory, and meets every batch size on its way down.
-    pages = count * (-(-(arguments.prompt_tokens + tokens) // PAGE_TOKENS) + 1)
+    pages = count * (
+        -(-(arguments.prompt_tokens + tokens) // PAGE_TOKENS) + 1 + session_of(llm).runner.state_pages
+    )
     session_of(llm).worker.call(lambda engine: engine.runner.grow(min(pages, engine.runner.max_pages)))
     generate([min(tokens, 2 + i // 2 + min(i, 8)) for i in reversed(range(count))])
     for streams in 1, count:

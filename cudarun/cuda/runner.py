@@ -78,6 +78,7 @@ class CudaRunner:
         self.device.activate()
         self.device.synchronize()
         self.model.pages.free()
+        self.last_tables = None
 
     def submit(self, step: Step) -> None:
         self.device.activate()

@@ -4,8 +4,13 @@ from collections import Counter
 from typing import Any
 
 from cudarun.display.tables import Cells, size
-from cudarun.protocol import PAGE_TOKENS
+from cudarun.protocol import PAGE_TOKENS, RunnerOptions
 from cudarun.session import Session
+
+
+def _weight_formats(options: RunnerOptions) -> str:
+    kept = [name for name, _ in Counter(format.name for format in options.stored.values()).most_common()]
+    return f"{', '.join(kept)} as stored, the rest {options.weights}" if kept else options.weights
 
 
 def describe(session: Session) -> tuple[str, Cells]:
@@ -37,7 +42,7 @@ def describe(session: Session) -> tuple[str, Cells]:
             "Device",
             runner.device.name if hasattr(runner, "device") else "CPU, with everything held in float32",
         ),
-        ("Weights", f"{options.weights}, {size(runner.weight_bytes)}"),
+        ("Weights", f"{_weight_formats(options)}, {size(runner.weight_bytes)}"),
         ("KV cache", f"{options.kv_cache}, {cache}"),
         *([("Recurrent state", state)] if runner.state_pages else []),
     ]
