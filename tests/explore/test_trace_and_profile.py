@@ -1,5 +1,7 @@
 import functools
+import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import cudarun
 from cudarun.explore import profile
 from cudarun.llm import session_of
+from cudarun.model.formats.stored import STORED_FORMATS
 from tests.devices import load_on
 from tests.tiny import save_tiny
 
@@ -69,6 +72,14 @@ def test_the_heat_maps_show_shares_and_gates(on_cpu):
     assert "".join(label.get_text() for label in ax.get_yticklabels()) == r"$a^$\n<|im_end|>"
     with pytest.raises(cudarun.RequestError, match="layer 1 is dense"):
         trace.plot(1)
+
+
+def test_the_display_names_the_types_that_are_kept_as_stored(on_cpu, monkeypatch):
+    assert re.search(r"Weights +bf16, ", repr(on_cpu))
+    stored = {("q", layer): STORED_FORMATS[name] for layer, name in enumerate(["Q6_K", "Q4_K", "Q4_K"])}
+    session = session_of(on_cpu)
+    monkeypatch.setattr(session, "options", replace(session.options, weights="q8_0", stored=stored))
+    assert "Q4_K, Q6_K as stored, the rest q8_0, " in repr(on_cpu)
 
 
 def test_a_dense_model_has_a_trace_but_no_heat_map(tmp_path):
