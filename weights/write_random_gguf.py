@@ -19,54 +19,26 @@ from typing import Any
 
 import gguf
 import numpy as np
+from gguf_settings import gguf_settings
 from numpy.typing import NDArray
 from random_blocks import random_blocks
 
 from cudarun.checkpoint import Checkpoint, open_checkpoint
+from cudarun.checkpoint.families import FAMILIES
 from cudarun.checkpoint.files import read_json
-from cudarun.checkpoint.gguf_model import ARCHITECTURES, KEYS, NAMING
+from cudarun.checkpoint.gguf_model import ARCHITECTURES, NAMING
+from cudarun.checkpoint.hybrid_folder import text_settings
+from cudarun.checkpoint.settings import Settings
 from cudarun.errors import CheckpointError, CudarunError
-from cudarun.model.blocks.attention import AttentionSpec
-from cudarun.model.blocks.experts import ExpertsSpec
 from cudarun.model.config import ModelConfig
 from cudarun.model.formats.q8_0 import quantize_q8_0
 from cudarun.model.formats.stored import STORED_FORMATS
-from cudarun.model.tensors import Q8_BLOCK, RandomMatrix
+from cudarun.model.tensors import Q8_BLOCK, RandomMatrix, TensorSpec
 
 POOL_BLOCKS = 1_000_003  # a prime, so that no two rows of a matrix start at the same block
 PIECE_BLOCKS = 1 << 16
 FILE_TYPES = ("Q8_0", "Q4_K_M", *STORED_FORMATS)  # all but Q4_K_M give every matrix the same type
 Piece = tuple[int, NDArray[Any]]  # an offset in the tensor data, and what goes there
-
-
-def metadata(config: ModelConfig, dense_width: int) -> dict[str, Any]:
-    """The model's settings, under the keys of config.json."""
-    attention, mlp = config.layers[0]
-    assert isinstance(attention, AttentionSpec)
-    frequencies, size = attention.rope.frequencies, attention.head_size
-    theta = float(f"{frequencies[-1] ** (size / (2 - size)):.5g}")
-    plain = theta ** -(np.arange(0, size, 2) / size)
-    if config.family not in ("qwen3", "qwen3_moe") or not np.allclose(frequencies, plain, 1e-4, 0):
-        raise CheckpointError("this script writes qwen3 and qwen3_moe models without RoPE scaling")
-    renormalized = [block for block in config.expert_blocks if block.renormalize]
-    if config.family == "qwen3_moe" and len(renormalized) < len(config.layers):
-        raise CheckpointError("llama.cpp's Qwen3-MoE needs norm_topk_prob, and experts in every layer")
-    settings = {
-        "vocab_size": config.vocab_size,
-        "hidden_size": config.hidden_size,
-        "num_hidden_layers": len(config.layers),
-        "intermediate_size": dense_width,
-        "max_position_embeddings": config.max_context,
-        "num_attention_heads": attention.heads,
-        "num_key_value_heads": attention.kv_heads,
-        "head_dim": size,
-        "rms_norm_eps": config.norm_epsilon,
-        "rope_theta": theta,
-    }
-    if isinstance(mlp, ExpertsSpec):
-        settings |= {"num_experts": mlp.experts, "num_experts_per_tok": mlp.top_k}
-        settings |= {"moe_intermediate_size": mlp.width}
-    return settings
 
 
 def matrix_type(file_type: str, config: ModelConfig, name: str, layer: int | None) -> str:
@@ -77,7 +49,14 @@ def matrix_type(file_type: str, config: ModelConfig, name: str, layer: int | Non
         return "Q6_K" if name == "head" or config.tied_head else "Q4_K"
     first, last = len(config.layers) // 8, 7 * len(config.layers) // 8
     is_chosen = not first <= layer < last or (layer - first) % 3 == 2
-    return "Q6_K" if is_chosen and name in ("v", "down") else "Q4_K"
+    return "Q6_K" if is_chosen and name in ("v", "delta_qkv", "down", "shared_down") else "Q4_K"
+
+
+def stored_name(config: ModelConfig, tensor: TensorSpec, layer: int | None) -> str:
+    names = NAMING.patterns(tensor, layer)
+    if tensor.name == "mlp_norm" and FAMILIES[config.family].hybrid:
+        return next(name for name in names if "post_attention" in name)
+    return names[0]
 
 
 class Pool:
@@ -127,11 +106,16 @@ def lay_out(checkpoint: Checkpoint, writer: gguf.GGUFWriter, file_type: str) -> 
             kind = matrix_type(file_type, checkpoint.config, name, layer)
             arrays = [array for matrix in matrices for array in pool.cut(matrix, kind)]
         else:
-            kind, arrays = "F32", [checkpoint.floats(name, layer)]
+            values = checkpoint.floats(name, layer)
+            kind, arrays = "F32", [-values if name == "decay_rate" else values]
         shape = (tensor.experts, *tensor.shape) if tensor.experts else tensor.shape
         size = sum(array.nbytes for array in arrays)
         writer.add_tensor_info(
-            NAMING.patterns(tensor, layer)[0], shape, arrays[0].dtype, size, gguf.GGMLQuantizationType[kind]
+            stored_name(checkpoint.config, tensor, layer),
+            shape,
+            arrays[0].dtype,
+            size,
+            gguf.GGMLQuantizationType[kind],
         )
         for array in arrays:
             pieces.append((offset, array.reshape(-1).view(np.uint8)))
@@ -169,14 +153,14 @@ def write_pieces(path: Path, start: int, pieces: list[Piece]) -> None:
 def write_random_gguf(folder: Path, out: Path, file_type: str = "Q8_0") -> None:
     checkpoint = open_checkpoint(folder, random_weights=True)
     config = checkpoint.config
-    settings = metadata(config, read_json(folder / "config.json")["intermediate_size"])
+    file = folder / "config.json"
+    settings = gguf_settings(config, text_settings(Settings(file, read_json(file))).get("intermediate_size"))
     architecture = next(own for own, family in ARCHITECTURES.items() if family == config.family)
     partial = out.with_name(f"{out.name}.{os.getpid()}.partial")
     writer = gguf.GGUFWriter(partial, architecture)
     for key, value in settings.items():
-        add = writer.add_float32 if isinstance(value, float) else writer.add_uint32
-        add(f"{architecture}.{KEYS[key]}", value)
-    writer.add_value_length(settings["head_dim"])
+        add = {float: writer.add_float32, int: writer.add_uint32, list: writer.add_array}[type(value)]
+        add(f"{architecture}.{key}", value)
     writer.add_file_type(getattr(gguf.LlamaFileType, f"MOSTLY_{file_type}", gguf.LlamaFileType.GUESSED))
     writer.add_tokenizer_model("none")
     pieces = lay_out(checkpoint, writer, file_type)

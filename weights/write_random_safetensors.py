@@ -22,7 +22,9 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from cudarun.checkpoint import open_checkpoint
+from cudarun.checkpoint.families import FAMILIES
 from cudarun.checkpoint.folder import NAMING
+from cudarun.checkpoint.hybrid_folder import STORED_LESS_ONE
 from cudarun.checkpoint.safetensors_file import INDEX
 from cudarun.errors import CudarunError
 from cudarun.model.config import ModelConfig
@@ -47,14 +49,26 @@ def draw(tensor: TensorSpec, random: np.random.Generator) -> NDArray[Any]:
     return ring[:size].reshape(tensor.shape) if size <= POOL_VALUES else np.resize(ring, tensor.shape)
 
 
+def as_hybrids_store(name: str, values: NDArray[Any]) -> NDArray[Any]:
+    if name in STORED_LESS_ONE:
+        return values - 1
+    if name == "decay_rate":
+        return np.log(values)
+    if name == "convolution":
+        return values[:, None]
+    return values[None] if name == "shared_router" else values
+
+
 def write_shard(config: ModelConfig, out: Path, shard: int) -> dict[str, str]:
     """Shard 0 has the tensors outside the layers. Returns the shard's part of the index."""
     layer, random = shard - 1 if shard else None, np.random.default_rng(shard)
-    arrays = {
-        NAMING.patterns(tensor, layer)[0].format(expert=expert): draw(tensor, random)
-        for tensor in config.tensors(layer)
-        for expert in range(tensor.experts or 1)
-    }
+    arrays = {}
+    for tensor in config.tensors(layer):
+        for expert in range(tensor.experts or 1):
+            values = draw(tensor, random)
+            if FAMILIES[config.family].hybrid:
+                values = as_hybrids_store(tensor.name, values)
+            arrays[NAMING.patterns(tensor, layer)[0].format(expert=expert)] = values
     name = f"model-{shard + 1:05}-of-{len(config.layers) + 1:05}.safetensors"
     safetensors.numpy.save_file(arrays, out / name)
     return dict.fromkeys(arrays, name)

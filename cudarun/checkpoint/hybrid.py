@@ -1,6 +1,5 @@
 """What all files of Qwen3.5 and its successors have in common. Their layers are DeltaNet or attention."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from cudarun.checkpoint.settings import Settings
@@ -61,17 +60,11 @@ def _head_size(settings: Settings, key: str) -> int:
     return settings.integer(key)
 
 
-def without_unit_axes(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    tensors = dict(stored)
-    for name, tensor in stored.items():
-        for ending, axis in _UNIT_AXES.items():
-            has_axis = len(tensor.shape) == axis + 2 and tensor.shape[axis] == 1
-            if (
-                name.endswith(ending)
-                and has_axis
-                and tensor.array.shape == tensor.shape
-                and not tensor.decode
-            ):
-                array = tensor.array.squeeze(axis)
-                tensors[name] = replace(tensor, shape=array.shape, array=array)
-    return tensors
+def without_unit_axis(name: str, tensor: StoredTensor) -> StoredTensor:
+    """The tensor in the shape that its spec gives. One that does not fit is left for the check of shapes."""
+    axis = next((axis for ending, axis in _UNIT_AXES.items() if name.endswith(ending)), None)
+    is_quantized = tensor.decode is not None or tensor.array.shape != tensor.shape
+    if axis is None or is_quantized or len(tensor.shape) != axis + 2 or tensor.shape[axis] != 1:
+        return tensor
+    array = tensor.array.squeeze(axis)
+    return replace(tensor, shape=array.shape, array=array)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cudarun.checkpoint.hybrid import without_unit_axes
+from cudarun.checkpoint.hybrid import without_unit_axis
 from cudarun.checkpoint.settings import Settings
 from cudarun.checkpoint.stored import StoredTensor
 from cudarun.checkpoint.weights import Checkpoint
@@ -14,7 +14,7 @@ from cudarun.model.tensors import Matrix, TensorKey
 # The vision tower, and the layer that drafts tokens (MTP). Neither changes what the model gives for text.
 SKIPPED_PREFIXES = ("model.visual.", "visual.", "model.mtp.", "mtp.")
 _TEXT_MODEL = "model.language_model."
-_STORED_LESS_ONE = ("attention_norm", "delta_norm", "mlp_norm", "q_norm", "k_norm", "final_norm")
+STORED_LESS_ONE = ("attention_norm", "delta_norm", "mlp_norm", "q_norm", "k_norm", "final_norm")
 
 
 def text_settings(settings: Settings) -> Settings:
@@ -37,15 +37,15 @@ def text_tensors(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
     for name, tensor in stored.items():
         short_name = name.replace(_TEXT_MODEL, "model.", 1)
         # If both names are in use, the longer stays, and is refused as a tensor without a place.
-        tensors[name if short_name in stored else short_name] = tensor
-    return without_unit_axes(tensors)
+        tensors[name if short_name in stored else short_name] = without_unit_axis(name, tensor)
+    return tensors
 
 
 def restore_values(checkpoint: Checkpoint) -> Checkpoint:
     """The files hold most norms' weights less one, and the logarithms of the decay rates."""
     restored: dict[TensorKey, Matrix] = {}
     for key in checkpoint.sources:
-        if key.name in _STORED_LESS_ONE:
+        if key.name in STORED_LESS_ONE:
             restored[key] = 1 + checkpoint.floats(key.name, key.layer)
         elif key.name == "decay_rate":
             restored[key] = np.exp(checkpoint.floats(key.name, key.layer))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from cudarun.checkpoint.families import model_config
-from cudarun.checkpoint.hybrid import ATTENTION_LAYER, DELTA_LAYER, without_unit_axes
+from cudarun.checkpoint.hybrid import ATTENTION_LAYER, DELTA_LAYER, without_unit_axis
 from cudarun.checkpoint.settings import Settings
 from cudarun.checkpoint.stored import StoredTensor
 from cudarun.checkpoint.weights import Checkpoint
@@ -14,15 +14,13 @@ from cudarun.model.limits import MAX_LAYERS
 
 
 def hybrid_config(settings: Settings, stated: Settings, architecture: str) -> ModelConfig:
-    """`settings` are those that a GGUF has as config.json has them, and `stated` is all of its metadata."""
+    """`stated` is the file's metadata, and `settings` the part of it that needed only config.json's keys."""
     return _with_tiled_heads(model_config(_all_settings(settings, stated, architecture)))
 
 
 def _all_settings(settings: Settings, stated: Settings, architecture: str) -> Settings:
-    kinds_key, turned_key = (
-        f"{architecture}.attention.recurrent_layers",
-        f"{architecture}.rope.dimension_count",
-    )
+    kinds_key = f"{architecture}.attention.recurrent_layers"
+    turned_key = f"{architecture}.rope.dimension_count"
     width_key = f"{architecture}.ssm.inner_size"
     layers = _trunk_layers(stated, architecture)
     value_heads = settings.integer("linear_num_value_heads")
@@ -77,7 +75,7 @@ def trunk_tensors(
     """The tensors but for those of the drafting layers, in the shapes that the specs give."""
     drafting = range(_trunk_layers(stated, architecture), stated.integer(f"{architecture}.block_count"))
     skipped = tuple(f"blk.{layer}." for layer in drafting)
-    return without_unit_axes({name: stored[name] for name in stored if not name.startswith(skipped)})
+    return {name: without_unit_axis(name, stored[name]) for name in stored if not name.startswith(skipped)}
 
 
 def restore_values(checkpoint: Checkpoint) -> Checkpoint:

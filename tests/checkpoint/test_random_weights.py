@@ -1,20 +1,25 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
 from write_random_gguf import write_random_gguf
+from write_random_safetensors import write_shard
 
 from cudarun import CheckpointError
 from cudarun.checkpoint import open_checkpoint
+from cudarun.checkpoint.safetensors_file import INDEX
 from cudarun.model.tensors import to_float32
-from tests.checkpoint.helpers import edit_config, logits
+from tests.checkpoint.helpers import assert_matches, edit_config, logits
 
 WEIGHTS = Path(__file__).parents[2] / "weights"
 SMALL = {"num_hidden_layers": 3, "hidden_size": 128, "vocab_size": 2000, "num_attention_heads": 8}
 SMALL |= {"intermediate_size": 96, "moe_intermediate_size": 64, "num_experts": 16, "eos_token_id": None}
+SMALL_HYBRID = {"full_attention_interval": 3, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 
 
 def shrink(name, folder):
@@ -72,6 +77,31 @@ def test_random_gguf_runs_and_repeats_nothing(tmp_path, name):
     assert all((matrix["scale"] > 0).all() for matrix in matrices)
     assert len({row.tobytes() for row in checkpoint.matrix("embedding")}) == 2000
     assert 0.1 < logits(tmp_path / "random.gguf").std() < 1
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-35b-a3b", "qwen3.5-27b"])
+def test_random_hybrid_gguf_has_its_shape_and_a_memory_that_fades(tmp_path, name):
+    shrink(name, tmp_path)
+    edit_config(tmp_path, **SMALL_HYBRID)
+    write_random_gguf(tmp_path, tmp_path / "random.gguf")
+    checkpoint = open_checkpoint(tmp_path / "random.gguf")
+    first, _, last = open_checkpoint(tmp_path, random_weights=True).config.layers
+    tiled = first._replace(mixer=replace(first.mixer, tiled_heads=True))
+    assert checkpoint.config.layers == (tiled, tiled, last)
+    assert checkpoint.floats("decay_rate", 1).tolist() == [1] * 4
+    assert 0.1 < logits(tmp_path / "random.gguf").std() < 1
+
+
+def test_random_hybrid_safetensors_are_the_same_model_to_transformers(tmp_path):
+    shrink("qwen3.5-35b-a3b", tmp_path)
+    edit_config(tmp_path, **SMALL_HYBRID)
+    config = open_checkpoint(tmp_path, random_weights=True).config
+    files = {name: file for shard in range(4) for name, file in write_shard(config, tmp_path, shard).items()}
+    (tmp_path / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    checkpoint = open_checkpoint(tmp_path)
+    assert {*checkpoint.floats("decay_rate", 0), *checkpoint.floats("q_norm", 2)} == {1}
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32")
+    assert_matches(tmp_path, model.requires_grad_(False))
 
 
 def test_random_q4_k_m_has_llama_quantizes_types_and_values_around_zero(tmp_path):
