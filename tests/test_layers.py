@@ -13,6 +13,7 @@ LAYERS = [
     "cli",
     "serve",
     "batch",
+    "openai_api",
     "__init__",
     "loading",
     "llm",

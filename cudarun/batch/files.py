@@ -22,8 +22,8 @@ from cudarun.batch.pins import Pins
 from cudarun.batch.resuming import check_rows
 from cudarun.errors import CudarunError, RequestError
 
-# Takes the lines and the format of the weights, and yields the JSON of each line's row.
-RowMaker = Callable[[Iterator[Line], str], Generator[str, None, None]]
+# Takes the lines and the job's pins, and yields the JSON of each line's row.
+RowMaker = Callable[[Iterator[Line], Pins], Generator[str, None, None]]
 
 
 def run_file(source: Path | None, target: Path | None, job: Job, pins: Pins, make_rows: RowMaker) -> None:
@@ -46,15 +46,10 @@ def run_file(source: Path | None, target: Path | None, job: Job, pins: Pins, mak
             digest, pins, length, unended = check_rows(target, lines, job, pins, tally.add)
             output.truncate(length)
             _write(output, target, b"\n" * unended)
-        date = pins.date or datetime.date.today().isoformat()
-        lines = (
-            line._replace(
-                fingerprint=fingerprint(digest, line.text), date=date, enforces_tools=pins.enforces_tools
-            )
-            for line in lines
-        )
+        pins = pins._replace(date=pins.date or datetime.date.today().isoformat())
+        lines = (line._replace(fingerprint=fingerprint(digest, line.text)) for line in lines)
         if first := next(lines, None):  # a finished output needs no model
-            rows = make_rows(itertools.chain([first], lines), pins.weights)
+            rows = make_rows(itertools.chain([first], lines), pins)
             stack.callback(rows.close)
             pause = 0.25 if sys.stderr.isatty() else 30  # a log gets a line now and then
             for row in tqdm(
@@ -84,9 +79,10 @@ class _Tally:
 
     def add(self, row: dict[str, object]) -> None:
         self.rows += 1
-        if "error" in row:
+        if (error := row.get("error")) is not None:
             self.errors += 1
-            self.first_error = self.first_error or f"line {row['line']}: {row['error']}"
+            message = error.get("message") if isinstance(error, dict) else error
+            self.first_error = self.first_error or f"line {row['line']}: {message}"
 
 
 def _lock(output: BinaryIO, target: Path) -> None:

@@ -19,8 +19,6 @@ class Line(NamedTuple):
     text: str
     fault: str | None  # why the text could not be read
     fingerprint: str = ""  # set once the job's digest is known
-    date: str = ""  # the job's, for a chat template; set with the fingerprint
-    enforces_tools: bool = True  # likewise the job's
 
 
 def read_lines(file: io.BufferedReader) -> Iterator[Line]:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from cudarun.errors import RequestError
 from cudarun.model.formats import WEIGHT_FORMATS
 from cudarun.session import Session
-from cudarun.text.chat import reads_date
 
 _KEY = "job"
 _FIRST_RELEASE_WEIGHTS = "q8_0"
@@ -22,10 +21,9 @@ class Pins(NamedTuple):
     enforces_tools: bool = True
 
 
-def record_pins(session: Session, date: str) -> dict[str, Any]:
-    """The first row's extra key. It has the date only if that can matter, so that other outputs repeat."""
-    dated = {"date": date} if reads_date(session.tokenizer) else {}
-    return {_KEY: {"weights": session.options.weights, **dated}}
+def record_pins(session: Session, date: str | None) -> dict[str, Any]:
+    """The first row's extra key. `date` is None unless it can matter, so that other outputs repeat."""
+    return {_KEY: {"weights": session.options.weights} | ({"date": date} if date else {})}
 
 
 def resume_pins(first_row: dict[str, Any], given: Pins) -> tuple[Pins, list[str | None]]:

@@ -12,7 +12,7 @@ from typing import IO, Any
 from cudarun.batch.lines import Line
 from cudarun.batch.ray_cluster import connected
 from cudarun.batch.ray_worker import Columns, RayWorker
-from cudarun.batch.rows import make_rows
+from cudarun.batch.rows import RowSettings, make_rows
 from cudarun.errors import CudarunError, DeviceError, RequestError
 
 _CHUNK_LINES_PER_SLOT = 8  # a worker takes up to this many lines at a time, times max_batch
@@ -21,9 +21,9 @@ _RETRIES = 8  # of a chunk whose worker died; Ray's own default is for ever
 
 
 def rows_from_workers(
-    lines: Iterator[Line], workers: int, address: str | None, keywords: dict[str, Any]
+    lines: Iterator[Line], workers: int, address: str | None, keywords: dict[str, Any], settings: RowSettings
 ) -> Generator[str, None, None]:
-    """As `make_rows`. Only this machine needs the input: its chunks reach the workers through Ray."""
+    """As `make_rows`, with the keywords of `load`. Only this machine needs the input, which Ray passes on."""
     with connected(address, workers) as ray, tempfile.NamedTemporaryFile(prefix="cudarun-") as spool:
         device = _choose_device(
             keywords.get("device", "auto"), workers, ray.cluster_resources(), may_grow=address is not None
@@ -55,6 +55,7 @@ def rows_from_workers(
             .map_batches(
                 _ChunkWorker,
                 fn_constructor_kwargs=keywords | {"device": device},
+                fn_constructor_args=[settings],
                 batch_size=1,
                 compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=1),
                 max_task_retries=_RETRIES,
@@ -72,11 +73,15 @@ def rows_from_workers(
 
 
 class _ChunkWorker(RayWorker):
+    def __init__(self, settings: RowSettings, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self._settings = settings
+
     def __call__(self, batch: Columns) -> dict[str, Any]:
         """Lines and rows travel as text, which no column type can alter."""
         lines = (Line(*json.loads(line)) for chunk in batch["lines"] for line in chunk.splitlines())
         try:
-            return {"rows": ["\n".join(make_rows(self._session, self._sampling, lines))], "failure": [""]}
+            return {"rows": ["\n".join(make_rows(self._session, self._settings, lines))], "failure": [""]}
         except CudarunError as error:
             return {"rows": [""], "failure": [str(error)]}
 

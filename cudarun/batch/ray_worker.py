@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cudarun.batch.records import FIELDS, run_records
+from cudarun.batch.records import FIELDS, record_task
+from cudarun.batch.tasks import run_tasks
 from cudarun.errors import RequestError
 from cudarun.keywords import check_keywords
 from cudarun.llm import session_of
@@ -37,12 +38,14 @@ class RayWorker:
             raise RequestError(f"the data needs a column 'prompt' or 'messages'; it has {list(batch)}")
         names = [name for name in FIELDS if name in batch]
         rows = zip(*(batch[name] for name in names), strict=True)
-        records = ((None, _plain(dict(zip(names, row, strict=True)))) for row in rows)
+        records = (_plain(dict(zip(names, row, strict=True))) for row in rows)
+        self._session.reader.grammars.compile(self._sampling)  # a bad one is no fault of each row
+        tasks = (record_task(self._session, self._sampling, record) for record in records)
         results = [
             ("", [], "", 0, str(o))
             if isinstance(o, RequestError)
             else (o.text, o.token_ids, o.finish_reason, o.seed, "")
-            for _, o in run_records(self._session, self._sampling, records)
+            for o in run_tasks(self._session, tasks)
         ]
         # Each column has one type whatever the rows hold, so that batches can be joined.
         return {

@@ -5,49 +5,95 @@ Rows are a stored format: a later release must resume what this one wrote.
 
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cudarun.batch.lines import Line, parse_line
-from cudarun.batch.pins import record_pins
-from cudarun.batch.records import PromptOnlyTools, Record, run_records
-from cudarun.errors import RequestError
+from cudarun.batch.pins import Pins, record_pins
+from cudarun.batch.records import Outcome, Record, record_task
+from cudarun.batch.tasks import Task, run_tasks
+from cudarun.errors import CudarunError, RequestError
 from cudarun.json_input import without_nulls
+from cudarun.openai_api.options import ApiOptions
 from cudarun.sampling import Sampling, sequence_seed
 from cudarun.session import Session
 from cudarun.text.chat import DATE_KEY, reads_date
 
+if TYPE_CHECKING:
+    from cudarun.batch.openai_lines import OpenAiLines
 
-def make_rows(session: Session, sampling: Sampling, lines: Iterable[Line]) -> Iterator[str]:
+Row = dict[str, Any]
+
+
+class RowSettings(NamedTuple):
+    """What a job's rows depend on, besides their lines and the model."""
+
+    pins: Pins
+    sampling_keywords: dict[str, Any]  # those that the flags gave
+    api: ApiOptions
+
+
+def make_rows(session: Session, settings: RowSettings, lines: Iterable[Line]) -> Iterator[str]:
     """The JSON of each line's row, in order."""
-    dated = reads_date(session.tokenizer)
-    for (line, label), outcome in run_records(
-        session, sampling, (_read(line, sampling, dated) for line in lines)
-    ):
-        row = {"line": line.number, "id": label}
-        if isinstance(outcome, RequestError):
-            row["error"] = str(outcome)
-        else:
-            names = ["text", "token_ids", "finish_reason", "seed"]
-            names += [] if outcome.top_logprobs is None else ["logprobs", "top_logprobs"]
-            row |= {name: getattr(outcome, name) for name in names}
-        if line.rank == 0:
-            row |= record_pins(session, line.date)
-        yield json.dumps(row | {"fingerprint": line.fingerprint})
+    return run_tasks(session, map(_Reader(session, settings).task, lines))
 
 
-def _read(line: Line, sampling: Sampling, dated: bool) -> tuple[tuple[Line, Any], Record | RequestError]:
-    """What the line's row needs, which is its id and all but its text, and the record to run."""
-    heading = line._replace(text="")
-    try:
-        if line.fault:
-            raise RequestError(line.fault)
-        record = without_nulls(parse_line(line.text))
-    except RequestError as error:
-        return (heading, None), error
-    if sampling.seed is None:
+class _Reader:
+    def __init__(self, session: Session, settings: RowSettings) -> None:
+        self._session, self._settings = session, settings
+        self._sampling = Sampling(**settings.sampling_keywords)
+        session.reader.grammars.compile(self._sampling)  # a bad one is the job's fault, and not each line's
+        self._date = settings.pins.date if reads_date(session.tokenizer) else None
+
+    def task(self, line: Line) -> Task[str]:
+        members = self._members(line)
+        head = {"line": line.number}
+        tail = record_pins(self._session, self._date) if line.rank == 0 else {}
+        tail["fingerprint"] = line.fingerprint
+        return Task(members.requests, lambda: json.dumps(head | members.result() | tail))
+
+    def _members(self, line: Line) -> Task[Row]:
+        """The task of what stands in a row between the line's number and its fingerprint."""
+        try:
+            if line.fault:
+                raise RequestError(line.fault)
+            record = without_nulls(parse_line(line.text))
+        except RequestError as error:
+            return Task([], _own_members(None, error).copy)
         # Each line gets its own seed, and gets the same one in any worker and after any restart.
-        record.setdefault("seed", sequence_seed(int(line.fingerprint, 16), line.rank + 1))
-    if dated and "messages" in record and isinstance(extras := record.get("template_kwargs", {}), dict):
-        record["template_kwargs"] = {DATE_KEY: line.date} | extras
-    label = record.pop("id", None)
-    return (heading, label), record if line.enforces_tools else PromptOnlyTools(record)
+        seed = sequence_seed(int(line.fingerprint, 16), line.rank + 1)
+        if "url" in record or "body" in record:
+            return self._openai_lines.task(record, f"{line.fingerprint}_{line.number}", seed)
+        return self._own_task(record, seed)
+
+    def _own_task(self, record: Record, seed: int) -> Task[Row]:
+        if self._sampling.seed is None:
+            record.setdefault("seed", seed)
+        if (
+            self._date
+            and "messages" in record
+            and isinstance(extras := record.get("template_kwargs", {}), dict)
+        ):
+            record["template_kwargs"] = {DATE_KEY: self._date} | extras
+        label = record.pop("id", None)
+        task = record_task(self._session, self._sampling, record, self._settings.pins.enforces_tools)
+        return Task(task.requests, lambda: _own_members(label, task.result()))
+
+    @cached_property
+    def _openai_lines(self) -> "OpenAiLines":
+        try:
+            from cudarun.batch.openai_lines import OpenAiLines
+        except ImportError as error:
+            raise CudarunError(
+                f"{error}; lines with a 'url' and a 'body' need cudarun's serve extra, so install that and "
+                "run the same command again"
+            ) from None
+        return OpenAiLines(self._session, self._settings.api, [*self._settings.sampling_keywords], self._date)
+
+
+def _own_members(label: object, outcome: Outcome) -> Row:
+    if isinstance(outcome, RequestError):
+        return {"id": label, "error": str(outcome)}
+    names = ["text", "token_ids", "finish_reason", "seed"]
+    names += [] if outcome.top_logprobs is None else ["logprobs", "top_logprobs"]
+    return {"id": label} | {name: getattr(outcome, name) for name in names}

@@ -10,7 +10,7 @@ from cudarun.batch.files import run_file
 from cudarun.batch.fingerprints import Job
 from cudarun.batch.lines import Line
 from cudarun.batch.pins import Pins
-from cudarun.batch.rows import make_rows
+from cudarun.batch.rows import RowSettings, make_rows
 from cudarun.checks import check_integer
 from cudarun.cli.flags import (
     add_load_flags,
@@ -22,6 +22,7 @@ from cudarun.cli.flags import (
 from cudarun.errors import RequestError
 from cudarun.llm import session_of
 from cudarun.loading import check_kernel_dir, load, model_name
+from cudarun.openai_api.options import ApiOptions
 from cudarun.sampling import Sampling
 from cudarun.text.chat import check_date
 
@@ -38,6 +39,7 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--date", metavar="YYYY-MM-DD", help="for chat templates (default: the job's first day)"
     )
+    parser.add_argument("--served-model-name", metavar="NAME", help="what OpenAI's lines call the model")
     add_load_flags(parser)
     add_sampling_flags(parser)
 
@@ -53,22 +55,26 @@ def run(arguments: Namespace) -> int:
     # "auto" is spelt out, as a fingerprint without --weights stands for Q8_0, the first release's default.
     options: dict[str, Any] = {"weights": "auto"} | load_keywords(arguments)
     settings = sampling_keywords(arguments)
-    sampling = Sampling(**settings)
+    Sampling(**settings)  # refuses a bad flag before there is an output
+    api = ApiOptions(served_model_name=arguments.served_model_name)
     model = os.fspath(model_name(options.get("model")))
 
-    def rows_of(lines: Iterator[Line], weights: str) -> Generator[str, None, None]:
-        options["weights"] = weights
+    def rows_of(lines: Iterator[Line], pins: Pins) -> Generator[str, None, None]:
+        options["weights"], row_settings = pins.weights, RowSettings(pins, settings, api)
         if arguments.workers:
             from cudarun.batch.ray_rows import rows_from_workers
 
             path = os.path.abspath(model) if os.path.exists(model) else model  # a worker starts elsewhere
             kernels = check_kernel_dir(options.get("kernel_dir"))  # an absolute path too
-            keywords = options | settings | {"model": path, "kernel_dir": kernels}
-            yield from rows_from_workers(lines, arguments.workers, arguments.ray_address, keywords)
+            keywords = options | {"model": path, "kernel_dir": kernels}
+            yield from rows_from_workers(
+                lines, arguments.workers, arguments.ray_address, keywords, row_settings
+            )
         else:
             with load(**options) as llm:
-                yield from make_rows(session_of(llm), sampling, lines)
+                yield from make_rows(session_of(llm), row_settings, lines)
 
-    job = Job(model, options | settings, neutral_values())
+    named = {"served_model_name": api.served_model_name} if api.served_model_name else {}
+    job = Job(model, options | settings | named, neutral_values())
     run_file(arguments.input, arguments.output, job, Pins(options["weights"], arguments.date), rows_of)
     return 0

@@ -21,15 +21,15 @@ from starlette.types import Receive, Scope, Send
 
 from cudarun.engine.engine import Engine
 from cudarun.errors import CudarunError
-from cudarun.serve.bodies import check_model
+from cudarun.openai_api.bodies import check_model
+from cudarun.openai_api.errors import Refusal, error_body, status_of
+from cudarun.openai_api.queries import Compiling, Query, read_chat, read_completion, read_response
+from cudarun.openai_api.replies import Json, Reply
+from cudarun.openai_api.responses import ResponsesReply
 from cudarun.serve.dispatch import Dispatcher, Mailbox
-from cudarun.serve.errors import Refusal, error_body, status_of
-from cudarun.serve.intake import Compiling, Intake
+from cudarun.serve.intake import Intake
 from cudarun.serve.options import Options
 from cudarun.serve.pacing import Pacer
-from cudarun.serve.queries import Query, read_chat, read_completion, read_response
-from cudarun.serve.replies import Json, Reply
-from cudarun.serve.responses import ResponsesReply
 from cudarun.serve.tokens import detokenize, tokenize
 from cudarun.session import Session
 

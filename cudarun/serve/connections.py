@@ -8,7 +8,7 @@ from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from cudarun.serve.errors import Refusal, error_body
+from cudarun.openai_api.errors import Refusal, error_body
 
 MAX_OPEN_REQUESTS = 8192
 STALL_SECONDS = 60.0

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 from cudarun.engine.request import Event, Request
 from cudarun.engine.worker import Worker
+from cudarun.openai_api.errors import Refusal
+from cudarun.openai_api.queries import MAX_SEQUENCES
 from cudarun.results import Delta
-from cudarun.serve.errors import Refusal
-from cudarun.serve.queries import MAX_SEQUENCES
 
 MAX_PROMPT_TOKENS = 2**24  # of the requests that the server holds
 

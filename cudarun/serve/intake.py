@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import TypeVar
 
-from cudarun.serve.errors import Refusal
+from cudarun.openai_api.errors import Refusal
+from cudarun.openai_api.queries import Compiling
 from cudarun.serve.pacing import Pacer
 
 MAX_BODY_BYTES = 8 << 20
@@ -20,13 +20,6 @@ _GRAMMAR_THREADS = 2
 _REST_PER_SECOND = 4  # of a large body's parsing, which keeps the interpreter from everyone else
 
 _Result = TypeVar("_Result")
-
-
-@dataclass(frozen=True)
-class Compiling(Generic[_Result]):
-    """The rest of a body's parsing, which compiles a grammar. Even a short grammar may be slow."""
-
-    finish: Callable[[], _Result]
 
 
 class Intake:

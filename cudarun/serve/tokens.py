@@ -7,7 +7,7 @@ from pydantic import model_validator
 
 from cudarun.checks import brief, check_integer
 from cudarun.errors import RequestError
-from cudarun.serve.bodies import ConversationFields, Fields
+from cudarun.openai_api.bodies import ConversationFields, Fields
 from cudarun.serve.options import Options
 from cudarun.session import Session
 from cudarun.text import TextStream, Tokenizer

@@ -13,7 +13,8 @@ import pytest
 from cudarun import DeviceError, Sampling, cli
 from cudarun.batch import lines
 from cudarun.batch.fingerprints import Job
-from cudarun.batch.records import run_records
+from cudarun.batch.records import record_task
+from cudarun.batch.tasks import run_tasks
 from cudarun.llm import session_of
 from tests.batch.jsonl import read_rows, write_lines
 from tests.engine.fake_runner import EOS, NAN_TOKEN, FakeRunner, fake_llm
@@ -318,14 +319,16 @@ def test_a_device_fault_stops_the_run_and_blames_no_line(run, target, monkeypatc
 
 
 def test_an_endless_input_is_read_only_a_little_ahead_of_the_output():
-    runner, read = FakeRunner(max_batch=2), []
+    session, read = session_of(fake_llm(FakeRunner(max_batch=2))), []
 
-    def records():
+    def tasks():
         while True:
             read.append(None)
-            yield None, {"prompt": "a", "max_tokens": 900 if len(read) == 1 else 1}
+            yield record_task(
+                session, Sampling(), {"prompt": "a", "max_tokens": 900 if len(read) == 1 else 1}
+            )
 
-    results = run_records(session_of(fake_llm(runner)), Sampling(), records())
+    results = run_tasks(session, tasks())
     for written in range(200):
         next(results)
         assert len(read) - written <= 64

@@ -100,8 +100,23 @@ def test_workers_write_the_single_process_output_even_if_one_is_killed(ray, mode
     assert read_rows(spread) == read_rows(single)
 
 
+def test_a_worker_answers_openais_lines_as_a_single_process_does(ray, model, tmp_path):
+    body = {"model": "gpt", "messages": HI, "max_tokens": 4}
+    source = write_lines(
+        tmp_path / "in", [{"custom_id": c, "url": "/v1/chat/completions", "body": body} for c in "ab"]
+    )
+    answers = []
+    for name, flags in ("single", []), ("spread", ["--workers", "1"]):
+        flags += ["-m", model, "--random-weights", "--device", "cpu", "--served-model-name", "gpt"]
+        assert cli.main(["batch", str(source), str(tmp_path / name), *flags]) == 0
+        answers.append(
+            [(row["id"], row["response"]["body"]["choices"]) for row in read_rows(tmp_path / name)]
+        )
+    assert answers[0] == answers[1]
+
+
 def test_a_worker_that_always_dies_fails_the_job(ray, model, tmp_path, capsys, monkeypatch):
-    class Dying(RayWorker):
+    class Dying(ray_rows._ChunkWorker):
         def __call__(self, batch):
             os._exit(1)
 
@@ -143,7 +158,7 @@ def test_a_cluster_without_gpus_is_asked_for_them(ray, monkeypatch, device):
     map_batches = Mock(side_effect=KeyboardInterrupt)
     monkeypatch.setattr(ray.data.Dataset, "map_batches", map_batches)
     monkeypatch.setattr(ray, "cluster_resources", lambda: {"CPU": 2.0})
-    rows = ray_rows.rows_from_workers(iter([Line(1, 0, "{}", None)]), 2, "auto", {"device": device})
+    rows = ray_rows.rows_from_workers(iter([Line(1, 0, "{}", None)]), 2, "auto", {"device": device}, None)
     with (
         pytest.warns(UserWarning, match="waits for the cluster to grow to 2"),
         pytest.raises(KeyboardInterrupt),

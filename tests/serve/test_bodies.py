@@ -2,7 +2,7 @@ import pytest
 
 from cudarun import RequestError
 
-bodies = pytest.importorskip("cudarun.serve.bodies")
+bodies = pytest.importorskip("cudarun.openai_api.bodies")
 
 
 def test_a_fault_that_pydantic_finds_itself_names_its_field():

@@ -16,7 +16,8 @@ from tests.waiting import wait_until
 
 pytest.importorskip("fastapi")
 
-from cudarun.serve import app, connections, dispatch, intake, pacing, replies
+from cudarun.openai_api import replies
+from cudarun.serve import app, connections, dispatch, intake, pacing
 
 SMALL = {"prompt": "a", "max_tokens": 1}
 ENDLESS = {"prompt": "a", "n": 9, "max_tokens": 4000, "ignore_eos": True, "stream": True}

@@ -105,7 +105,7 @@ def test_too_many_waiting_grammars_get_429(start, monkeypatch):
 
 
 def test_a_request_without_a_grammar_does_not_wait_for_those_that_compile(start, monkeypatch):
-    from cudarun.serve import queries
+    from cudarun.openai_api import queries
 
     server, gate, arrived, compiling = start(), threading.Event(), [], queries.Compiling
     monkeypatch.setattr(queries, "Compiling", lambda finish: arrived.append(1) or compiling(finish))

@@ -19,8 +19,8 @@ from pydantic import (
 from cudarun.checks import brief, check_flag, check_integer
 from cudarun.errors import RequestError
 from cudarun.json_input import read_object, without_nulls
+from cudarun.openai_api.errors import Refusal
 from cudarun.sampling import GRAMMAR_KEYWORDS, KEYWORDS, MAX_TOP_LOGPROBS, Sampling
-from cudarun.serve.errors import Refusal
 from cudarun.session import Session
 
 MAX_N = 128

@@ -13,9 +13,9 @@ from json.encoder import encode_basestring_ascii as quote
 from typing import Any
 
 from cudarun.engine.request import Request
+from cudarun.openai_api.errors import error_body
+from cudarun.openai_api.queries import Query
 from cudarun.results import Delta
-from cudarun.serve.errors import error_body
-from cudarun.serve.queries import Query
 from cudarun.text import TextStream, Tokenizer
 from cudarun.text.reply_parser import Parts, ReplyParser, ToolCall
 from cudarun.text.tokenizer import decode_token

@@ -1,17 +1,17 @@
 """Turns the body of an HTTP request into a query: the engine's requests, and what the reply holds."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 from cudarun.engine.request import Request
 from cudarun.errors import RequestError
+from cudarun.openai_api.bodies import Body, ChatBody, CompletionBody
+from cudarun.openai_api.options import ApiOptions
+from cudarun.openai_api.responses_body import ResponsesBody
 from cudarun.prompts import split_prompts
 from cudarun.sampling import GRAMMAR_KEYWORDS
-from cudarun.serve.bodies import Body, ChatBody, CompletionBody
-from cudarun.serve.intake import Compiling
-from cudarun.serve.options import Options
-from cudarun.serve.responses_body import ResponsesBody
 from cudarun.session import Session
 from cudarun.text.calls.tools import ToolUse, check_room_for_calls, read_tool_use
 from cudarun.text.effort import with_effort
@@ -22,6 +22,15 @@ MAX_REPORTED = 2**24  # echoed tokens and logprobs in one reply
 
 # The fields of its request that a response repeats.
 _REPEATED = {"instructions", "max_output_tokens", "parallel_tool_calls", "tool_choice", "tools"}
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Compiling(Generic[_Result]):
+    """The rest of a body's parsing, which compiles a grammar. Even a short grammar may be slow."""
+
+    finish: Callable[[], _Result]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +49,7 @@ class Query:
     settings: str = ""  # the members of a response's JSON that repeat the request
 
 
-def read_completion(session: Session, options: Options, data: bytes) -> Query | Compiling[Query]:
+def read_completion(session: Session, options: ApiOptions, data: bytes) -> Query | Compiling[Query]:
     body = CompletionBody.read(data, options.model_name(session))
     keywords, logprobs = body.sampling_keywords(session.context), body.logprobs is not None
 
@@ -50,7 +59,7 @@ def read_completion(session: Session, options: Options, data: bytes) -> Query | 
     return Compiling(finish) if _has_grammar(keywords, None) else finish()
 
 
-def read_chat(session: Session, options: Options, data: bytes) -> Query | Compiling[Query]:
+def read_chat(session: Session, options: ApiOptions, data: bytes) -> Query | Compiling[Query]:
     body = ChatBody.read(data, options.model_name(session))
     tools = None if body.tool_choice == "none" else body.tools
     variables = with_effort(session.tokenizer, body.reasoning_effort, body.chat_template_kwargs)
@@ -67,7 +76,7 @@ def read_chat(session: Session, options: Options, data: bytes) -> Query | Compil
     return Compiling(finish) if _has_grammar(keywords, use) else finish()
 
 
-def read_response(session: Session, options: Options, data: bytes) -> Query | Compiling[Query]:
+def read_response(session: Session, options: ApiOptions, data: bytes) -> Query | Compiling[Query]:
     body = ResponsesBody.read(data, options.model_name(session))
     tools, choice = body.chat_tools(), body.chat_tool_choice()
     tools = [] if choice == "none" else tools
@@ -96,7 +105,7 @@ def _has_grammar(keywords: dict[str, Any], use: ToolUse | None) -> bool:
 
 
 def _reply_format(
-    options: Options, request: Request, tools: object, use: ToolUse | None
+    options: ApiOptions, request: Request, tools: object, use: ToolUse | None
 ) -> ReplyFormat | None:
     if tools:
         check_room_for_calls(request.sampling, use)
@@ -108,7 +117,7 @@ def _reply_format(
 
 def _query(
     session: Session,
-    options: Options,
+    options: ApiOptions,
     body: Body,
     prompt: object,
     keywords: dict[str, Any],

@@ -6,8 +6,8 @@ from pydantic import model_validator
 
 from cudarun.checks import brief
 from cudarun.json_input import without_nulls
-from cudarun.serve.bodies import IGNORED, Flag, Generating, format_schema
-from cudarun.serve.errors import Refusal
+from cudarun.openai_api.bodies import IGNORED, Flag, Generating, format_schema
+from cudarun.openai_api.errors import Refusal
 
 Json = dict[str, Any]
 

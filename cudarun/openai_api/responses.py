@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from cudarun.openai_api.errors import error_body
+from cudarun.openai_api.queries import Query
+from cudarun.openai_api.replies import Json, dumps, function_json
 from cudarun.results import Delta
-from cudarun.serve.errors import error_body
-from cudarun.serve.queries import Query
-from cudarun.serve.replies import Json, dumps, function_json
 from cudarun.text.reply_parser import Parts, ReplyParser, ToolCall
 
 
