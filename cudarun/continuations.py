@@ -32,7 +32,7 @@ def read_continuations(reader: PromptReader, context: Request, continuations: ob
 
 
 def _token_ids(reader: PromptReader, item: Any, context_tokens: int) -> list[int]:
-    ids = reader._token_ids(item, generates=False)
+    ids = reader.token_ids(item, generates=False)
     if isinstance(item, str):
         assert reader.tokenizer is not None
         ids = encode_continuation(reader.tokenizer, item)

@@ -89,7 +89,7 @@ class PromptReader:
                 if id(settings) not in checked:
                     stops = self._check_settings(settings)
                     checked[id(settings)] = stops, self._rules(settings, stops, tool_use)
-                ids = self._token_ids(encode(prompt) if encode else prompt, settings.max_tokens > 0)
+                ids = self.token_ids(encode(prompt) if encode else prompt, settings.max_tokens > 0)
                 if tool_use and (tool_use.needs_grammar or settings.json_schema is not None):
                     self._check_no_open_call(ids, tool_use)
             except RequestError as error:
@@ -102,7 +102,8 @@ class PromptReader:
             requests.append(request)
         return requests
 
-    def _token_ids(self, prompt: object, generates: bool) -> list[int]:
+    def token_ids(self, prompt: object, generates: bool) -> list[int]:
+        """A prompt's checked ids. With `generates`, they must leave room for one more."""
         tokens = self.text_ids(prompt) if isinstance(prompt, str) else _as_list(prompt)
         if tokens is None:
             raise RequestError(f"a prompt must be a string or a list of token ids, not {brief(prompt)}")

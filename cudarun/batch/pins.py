@@ -8,7 +8,7 @@ enforce strict tools.
 from typing import Any, NamedTuple
 
 from cudarun.errors import RequestError
-from cudarun.model.formats import WEIGHT_FORMATS
+from cudarun.loading import WEIGHT_CHOICES
 from cudarun.session import Session
 
 _KEY = "job"
@@ -16,14 +16,15 @@ _FIRST_RELEASE_WEIGHTS = "q8_0"
 
 
 class Pins(NamedTuple):
-    weights: str  # may be "auto" in a job that has no rows yet
+    weights: str  # "auto" in a job that has no rows yet, and in one that keeps a GGUF's tensors as stored
     date: str | None  # None is today
     enforces_tools: bool = True
 
 
 def record_pins(session: Session, date: str | None) -> dict[str, Any]:
     """The first row's extra key. `date` is None unless it can matter, so that other outputs repeat."""
-    return {_KEY: {"weights": session.options.weights} | ({"date": date} if date else {})}
+    weights = "auto" if session.options.stored else session.options.weights
+    return {_KEY: {"weights": weights} | ({"date": date} if date else {})}
 
 
 def resume_pins(first_row: dict[str, Any], given: Pins) -> tuple[Pins, list[str | None]]:
@@ -37,9 +38,9 @@ def resume_pins(first_row: dict[str, Any], given: Pins) -> tuple[Pins, list[str 
             return begun, [None, _FIRST_RELEASE_WEIGHTS]
         case None:
             return given._replace(enforces_tools=False), [given.weights]
-        case {"weights": str(weights), "date": str(date)} if weights in WEIGHT_FORMATS:
+        case {"weights": str(weights), "date": str(date)} if weights in WEIGHT_CHOICES:
             recorded = Pins(weights, date)
-        case {"weights": str(weights)} if weights in WEIGHT_FORMATS:
+        case {"weights": str(weights)} if weights in WEIGHT_CHOICES:
             recorded = Pins(weights, given.date)
         case _:
             raise RequestError(f"has a {_KEY!r} that this release cannot read")

@@ -17,7 +17,8 @@ from cudarun.json_input import without_nulls
 from cudarun.openai_api.options import ApiOptions
 from cudarun.sampling import Sampling, sequence_seed
 from cudarun.session import Session
-from cudarun.text.chat import DATE_KEY, reads_date
+from cudarun.text.chat import DATE_KEY
+from cudarun.text.tokenizer import reads_date
 
 if TYPE_CHECKING:
     from cudarun.batch.openai_lines import OpenAiLines

@@ -1,11 +1,10 @@
 """From text and conversations to token ids, and back."""
 
 from cudarun.checkpoint import Checkpoint
-from cudarun.text.chat import encode_chat
 from cudarun.text.from_folder import tokenizer_from_folder
 from cudarun.text.from_gguf import tokenizer_from_gguf
 from cudarun.text.stream import TextStream
-from cudarun.text.tokenizer import Tokenizer
+from cudarun.text.tokenizer import Tokenizer, encode_chat
 
 __all__ = ["TextStream", "Tokenizer", "encode_chat", "load_tokenizer"]
 

@@ -1,4 +1,4 @@
-"""From a conversation to the token ids of its prompt, for Python, the server and batch files alike."""
+"""From a conversation to the text of its prompt, for Python, the server and batch files alike."""
 
 import contextlib
 import secrets
@@ -12,34 +12,27 @@ from cudarun.errors import RequestError
 from cudarun.text.earlier_calls import render_with_calls, renders_the_same
 from cudarun.text.messages import as_json, plain_messages, plain_tools
 from cudarun.text.sandbox.seals import SEAL
-from cudarun.text.tokenizer import Tokenizer
+from cudarun.text.template import ChatTemplate
 
 DATE_KEY = "strftime_now"  # a template's clock, which template_kwargs may set to a date
 
 _IGNORES_TOOLS = "this model's chat template ignores 'tools'; leave them out, or use another model"
 
 
-def encode_chat(
-    tokenizer: Tokenizer | None,
+def render_chat(
+    template: ChatTemplate,
     messages: object,
-    tools: object = None,
-    template_kwargs: object = None,
+    tools: object,
+    template_kwargs: object,
     *,
-    continue_final_message: object = False,
-    refuse_ignored_tools: bool = False,
-    check_length: Callable[[str], None] | None = None,
-) -> list[int]:
-    """The ids up to where the model's reply begins. Markers in any of the arguments stay text.
-
-    Tools that the template ignores get a warning, unless they are refused. `check_length` gets the rendered
-    text before it is tokenised, and raises to refuse it.
-    """
-    if tokenizer is None:
-        raise RequestError("this model has no tokenizer, so it cannot chat; pass token ids to generate")
+    continue_final_message: object,
+    refuse_ignored_tools: bool,
+    check_length: Callable[[str], None] | None,
+) -> str:
+    """The text for `encode_chat`, with the template's own markers sealed."""
     conversation, schemas, extras = plain_messages(messages), plain_tools(tools), _extras(template_kwargs)
     now = check_date(DATE_KEY, extras.pop(DATE_KEY)) if DATE_KEY in extras else datetime.now()
     continues = _continues(continue_final_message, extras)
-    template = tokenizer._template
 
     def render(schemas: object) -> str:
         variables = {"tools": schemas, "documents": None, "add_generation_prompt": not continues} | extras
@@ -60,12 +53,7 @@ def encode_chat(
         if refuse_ignored_tools:
             raise RequestError(_IGNORES_TOOLS)
         warnings.warn(_IGNORES_TOOLS, stacklevel=1)
-    return tokenizer._merge(tokenizer._markers.encode(prompt))
-
-
-def reads_date(tokenizer: Tokenizer | None) -> bool:
-    """Whether a conversation's ids may depend on the day."""
-    return tokenizer is not None and tokenizer._template.mentions(DATE_KEY)
+    return prompt
 
 
 def check_date(name: str, value: object) -> datetime:

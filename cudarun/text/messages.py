@@ -8,7 +8,6 @@ from typing import Any
 from cudarun.checks import brief
 from cudarun.errors import RequestError
 from cudarun.json_input import read_object, without_nulls
-from cudarun.text.tokenizer import check_unicode
 
 Message = dict[str, Any]
 Function = dict[str, Any]  # the name and the arguments of a tool call
@@ -48,6 +47,17 @@ def as_json(name: str, value: object) -> Any:
     return copy
 
 
+def check_unicode(name: str, text: str) -> None:
+    """Refuses half of a surrogate pair, which Python and JSON allow in a string and UTF-8 does not."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"{name} holds a lone surrogate, U+{ord(text[error.start]):04X}, which is not a character; "
+            "remove it, or decode the source with its real encoding"
+        ) from None
+
+
 def function_of(call: dict[str, Any]) -> Function:
     """OpenAI's clients put a call's name and arguments under "function". Templates also take them bare."""
     function = call.get("function")
@@ -73,6 +83,8 @@ def _plain_message(name: str, message: object) -> Message:
         raise RequestError(f"{name} needs a role such as system, user, assistant or tool, not {brief(role)}")
     if "content" not in message and not calls:
         raise RequestError(f"{name} has no content")
+    if message.get("images"):  # as Ollama's clients send them
+        raise RequestError(f"{name} has 'images', and only text is supported; leave them out")
     if isinstance(content, list):
         content = "\n".join(_part_text(name, part) for part in content)
     if not isinstance(content, str | None):

@@ -1,7 +1,7 @@
 """Splits a reply into reasoning, content and tool calls, as its tokens arrive.
 
 Reasoning and content pass through at once. A call is held until it is whole, so that one that turns out to
-be cut off or malformed can still be given as content. The work is linear in the length of the reply.
+be cut off or malformed can still be given as text. The work is linear in the length of the reply.
 """
 
 import hashlib
@@ -89,6 +89,9 @@ class ReplyFormat:
         self.signs = signs = Signs(tokenizer, thought_ids, use.syntax.markers if use else ())
         openers = [signs[name] for name in (use.syntax.opener, *use.syntax.other_openers)] if use else []
         self.thought_end = _Search([signs.of_token[thinking.close_id]] if thinking else [])
+        # A grammar leaves a thought free, so it would not have enforced a call there.
+        free_openers = openers if use and not use.needs_grammar else []
+        self.thought_end_or_call = _Search([*self.thought_end.markers, *free_openers])
         self.call_start = _Search(openers)
         self.call_end = _Search([signs[use.syntax.closer]] if use and use.syntax.closer else openers)
         # The text alone cannot show a thought whose opener is in the prompt, or is a skipped token.
@@ -171,15 +174,16 @@ class ReplyParser:
         self._thought_opener = form.signs.of_token[form.thinking.open_id] if form.thinking else None
         self._id_hash = hashlib.blake2b(form.prompt_digest)
         self._call = _HeldCall(opener="")
+        self._held_thought: list[str] = []  # from the first opener of a call in it
         if form.thinking and form.thinking.state == "open":
             self._state = self._in_thought
         elif form.open_call:
-            self._read_from_prompt(form.open_call)
+            self._read_in_slices(form.open_call)
             self._call.in_prompt = len(form.signs.spell_out(form.open_call))
 
     def call_left_open(self, marked: str) -> str:
         """Reads the beginning of an answer, and returns the call in which that ends, if it does."""
-        self._read_from_prompt(marked)
+        self._read_in_slices(marked)
         call = self._call
         if self._state != self._in_call:
             return ""
@@ -190,13 +194,15 @@ class ReplyParser:
         self._parts, self._last = Parts(), last
         self._read(self._marked.push(token_ids, text, last))
         if last:
+            if self._held_thought:
+                self._end_in_thought(cut_off)
             if self._state == self._in_call:
                 self._close_call("", cut_off)
             if not self._ends_with_call:
                 self._parts.content += self._content.take_space()
         return self._parts
 
-    def _read_from_prompt(self, marked: str) -> None:
+    def _read_in_slices(self, marked: str) -> None:
         for start in range(0, len(marked), _CHARACTERS_PER_SLICE):
             self._read(marked[start : start + _CHARACTERS_PER_SLICE])
 
@@ -223,12 +229,34 @@ class ReplyParser:
         return rest
 
     def _in_thought(self, text: str) -> str:
-        before, closer, rest = self._form.thought_end.split(text, self._last)
-        self._parts.reasoning += self._reasoning.add(self._form.signs.spell_out(before))
-        if closer:
+        form = self._form
+        search = form.thought_end if self._held_thought else form.thought_end_or_call
+        before, marker, rest = search.split(text, self._last)
+        if self._held_thought:
+            self._held_thought.append(before)
+        else:
+            self._add_reasoning(before)
+        if marker in form.thought_end.markers:
+            self._add_reasoning("".join(self._held_thought))
             self._content.follow_marker(is_empty=True)
-            self._state, self._thought_opener = self._at_start, None
+            self._state, self._thought_opener, self._held_thought = self._at_start, None, []
+        elif marker:
+            self._held_thought.append(marker)
         return rest
+
+    def _end_in_thought(self, cut_off: bool) -> None:
+        """Models sometimes go from their thought straight to their calls, and stop without closing it."""
+        held, answer = "".join(self._held_thought), ReplyParser(self._form)
+        answer._state, answer._id_hash = answer._in_content, self._id_hash
+        answer._read_in_slices(held)
+        whole = Parts.joined([answer._parts, answer.push([], "", last=True)])
+        if whole.calls and not (whole.content or cut_off):
+            self._parts.calls += whole.calls
+        else:
+            self._add_reasoning(held)
+
+    def _add_reasoning(self, marked: str) -> None:
+        self._parts.reasoning += self._reasoning.add(self._form.signs.spell_out(marked))
 
     def _in_content(self, text: str) -> str:
         before, opener, rest = self._form.call_start.split(text, self._last)

@@ -3,13 +3,16 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import tokenizers
 
 from cudarun.checks import brief, check_integer, unwrap
 from cudarun.errors import CheckpointError, CudarunError, RequestError
 from cudarun.keywords import checking_keywords
+from cudarun.text.chat import DATE_KEY, render_chat
 from cudarun.text.markers import Markers
+from cudarun.text.messages import check_unicode
 from cudarun.text.template import ChatTemplate
 
 # Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 on.
@@ -62,6 +65,16 @@ class Tokenizer:
         return ids if ids[: len(self._bos_ids)] == self._bos_ids else self._bos_ids + ids
 
     @checking_keywords()
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The ids that `chat` uses for one conversation, up to where the reply begins."""
+        return encode_chat(self, messages, tools, template_kwargs)
+
+    @checking_keywords()
     def decode(self, ids: Iterable[int]) -> str:
         """The text of the ids. Special tokens, and ids beyond the tokenizer, have none."""
         ids = unwrap(ids)
@@ -98,6 +111,40 @@ class Tokenizer:
         return " ".join(tokens) if decoder is None else str(decoder.decode(tokens))
 
 
+def encode_chat(
+    tokenizer: Tokenizer | None,
+    messages: object,
+    tools: object = None,
+    template_kwargs: object = None,
+    *,
+    continue_final_message: object = False,
+    refuse_ignored_tools: bool = False,
+    check_length: Callable[[str], None] | None = None,
+) -> list[int]:
+    """The ids up to where the model's reply begins. Markers in any of the arguments stay text.
+
+    Tools that the template ignores get a warning, unless they are refused. `check_length` gets the rendered
+    text before it is tokenised, and raises to refuse it.
+    """
+    if tokenizer is None:
+        raise RequestError("this model has no tokenizer, so it cannot chat; pass token ids to generate")
+    prompt = render_chat(
+        tokenizer._template,
+        messages,
+        tools,
+        template_kwargs,
+        continue_final_message=continue_final_message,
+        refuse_ignored_tools=refuse_ignored_tools,
+        check_length=check_length,
+    )
+    return tokenizer._merge(tokenizer._markers.encode(prompt))
+
+
+def reads_date(tokenizer: Tokenizer | None) -> bool:
+    """Whether a conversation's ids may depend on the day."""
+    return tokenizer is not None and tokenizer._template.mentions(DATE_KEY)
+
+
 def decode_token(tokenizer: Tokenizer, token_id: int) -> tuple[bytes, str | None]:
     """The bytes that a token adds to a text, and its name if it is a special token, which adds none."""
     return tokenizer._piece(token_id), tokenizer._markers.texts.get(token_id)
@@ -107,17 +154,6 @@ def added_token_id(tokenizer: Tokenizer, name: str) -> int | None:
     """The id of a marker such as <tool_call>, special or not, if it was added to the vocabulary whole."""
     token_id: int | None = tokenizer._backend.token_to_id(name)
     return token_id if token_id in tokenizer._added else None
-
-
-def check_unicode(name: str, text: str) -> None:
-    """Refuses half of a surrogate pair, which Python and JSON allow in a string and UTF-8 does not."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise RequestError(
-            f"{name} holds a lone surrogate, U+{ord(text[error.start]):04X}, which is not a character; "
-            "remove it, or decode the source with its real encoding"
-        ) from None
 
 
 @contextmanager

@@ -66,7 +66,7 @@ def test_each_route_answers_as_the_server_does(run, start):
 def test_calls_are_parsed_and_a_format_is_enforced(run):
     integer = {"type": "json_schema", "json_schema": {"schema": {"const": 42}}}
     lines = [line(CHAT | {"tools": TOOLS, "max_tokens": 99}), line(CHAT | {"response_format": integer})]
-    _, rows = run(lines, reply=[*CALL.encode(), EOS], template=TEMPLATES["Hermes"])
+    _, rows = run(lines, reply=[*CALL.encode(), EOS], template=TEMPLATES["Hermes"], max_context=4096)
     called, formatted = (
         openai.types.chat.ChatCompletion(**row["response"]["body"]).choices[0] for row in rows
     )

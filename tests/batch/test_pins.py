@@ -4,13 +4,16 @@ import datetime
 from types import SimpleNamespace
 
 import pytest
+from gguf import GGMLQuantizationType
 
 import cudarun
 from cudarun import cli
 from cudarun.batch import files
 from cudarun.llm import session_of
 from tests.batch.jsonl import read_rows, write_lines
+from tests.checkpoint.helpers import save_gguf
 from tests.engine.fake_runner import fake_llm
+from tests.tiny import save_tiny
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 # By --weights: the fingerprint that release 0.1.0 gave the line {"prompt": "a"} under `run`'s flags.
@@ -85,9 +88,31 @@ def test_a_job_resumes_in_its_own_format_whatever_auto_means_by_then(
 ):
     run(*weights_flag(first))
     keep_first_row(target)
-    monkeypatch.setattr(cudarun.loading, "_format_for", lambda checkpoint: "q8_0" if first else "bf16")
+    monkeypatch.setattr(
+        cudarun.loading, "automatic_formats", lambda _: {"weights": "q8_0" if first else "bf16"}
+    )
     assert (run(*weights_flag(second)), formats) == (0, [first or "int8"] * 2)
     assert read_rows(target)[0]["job"] == {"weights": first or "int8"}
+
+
+@pytest.mark.filterwarnings("ignore:.*has quantised tensors")
+@pytest.mark.parametrize(("first", "second"), [("", ""), ("q8_0", ""), ("", "q8_0")])
+def test_a_gguf_resumes_as_stored_or_converted_as_it_began(run, target, tmp_path, monkeypatch, first, second):
+    model = save_tiny(tmp_path, "llama", num_hidden_layers=1)
+    file, kept = save_gguf(tmp_path, model, types=lambda name: GGMLQuantizationType.Q4_0), []
+
+    def load(weights, **options):
+        llm = cudarun.load(file, device="cpu", weights=weights)
+        kept.append(bool(session_of(llm).options.stored))
+        return llm
+
+    monkeypatch.setattr(cli.batch, "load", load)
+    records = [{"prompt": [1]}, {"prompt": [2]}]
+    run(*weights_flag(first), records=records)
+    keep_first_row(target)
+    assert read_rows(target)[0]["job"] == {"weights": first or "auto"}
+    assert run(*weights_flag(second), records=records) == (2 if second else 0)
+    assert kept == ([True] if second else [not first] * 2)
 
 
 def test_the_first_release_cannot_take_a_job_in_the_new_default_for_its_own(run, formats, target):

@@ -4,6 +4,7 @@ from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
 from cudarun.errors import RequestError
 from cudarun.text import encode_chat
+from tests.engine.fake_runner import fake_llm
 from tests.text.vocabularies import CHATML, adding_bos, byte_level, save_tokenizer, sentencepiece
 
 CONVERSATION = [
@@ -249,3 +250,23 @@ def test_the_date_that_a_template_sees_can_be_set(tmp_path, date, shown):
 def test_chat_needs_a_tokenizer():
     with pytest.raises(RequestError, match="no tokenizer"):
         encode_chat(None, user("Hello"))
+
+
+def test_the_tokenizers_encode_chat_gives_the_prompt_of_chat_to_the_other_methods():
+    messages, extras = user("Hi <eos>"), {"tools": TOOLS, "template_kwargs": {"tail": "!"}}
+    with fake_llm() as llm:
+        ids, (out,) = (
+            llm.tokenizer.encode_chat(messages, **extras),
+            llm.chat(messages, max_tokens=4, **extras),
+        )
+        assert ids == out.prompt_token_ids
+        assert "".join(delta.text for delta in llm.stream(ids, max_tokens=4)) == out.text
+        assert llm.score(ids + out.token_ids)[0].logprobs[-4:] == out.logprobs
+        with pytest.raises(RequestError, match="did you mean 'template_kwargs'"):
+            llm.tokenizer.encode_chat(messages, chat_template_kwargs={})
+
+
+def test_a_picture_beside_a_message_is_refused(chatml):
+    with pytest.raises(RequestError, match="message 0 has 'images'"):
+        chatml.encode_chat([user("a")[0] | {"images": ["AAAA"]}])
+    assert chatml.encode_chat([user("a")[0] | {"images": []}]) == chatml.encode_chat(user("a"))

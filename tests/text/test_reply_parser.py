@@ -107,6 +107,9 @@ def test_a_known_marker_around_another_body_is_not_taken_for_its_syntax():
         ("<think>unfinished", "unfinished", "", 0),
         ("a <think>b</think>", "", "a <think>b</think>", 0),
         (f"<think>{CALL}</think>", CALL, "", 0),
+        (f"<think>a\n{CALL}\n{CALL}\n", "a", "", 2),
+        (f"<think>a {CALL} or not", f"a {CALL} or not", "", 0),
+        ("<think>a <tool_call>{", "a <tool_call>{", "", 0),
         (f"<think>a</think>\n\n{CALL}\n{CALL}\n", "a", "", 2),
         (f"Before.\n{CALL}\nAfter.", "", "Before.\nAfter.", 1),
         (CALL.removesuffix("</tool_call>"), "", "", 1),
@@ -135,6 +138,12 @@ def test_the_letters_of_a_marker_are_not_its_token():
     reply = f"<think>a</think>{CALL}"
     ids = [token for letter in reply for token in HERMES.encode(letter)]
     assert parse(HERMES, ids) == Parts(content=reply)
+
+
+def test_a_call_that_ends_an_unclosed_thought_is_not_read_if_it_was_cut_off_or_had_to_be_enforced():
+    ids = HERMES.encode(f"<think>{CALL}")
+    assert parse(HERMES, ids, cut_off=True) == Parts(reasoning=CALL)
+    assert parse(HERMES, ids, [*TOOLS, tool("exact", strict=True)]) == Parts(reasoning=CALL)
 
 
 def test_a_prompt_may_leave_a_thought_open_or_closed():

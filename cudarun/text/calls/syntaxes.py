@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from cudarun.errors import RequestError
-from cudarun.text.chat import encode_chat
 from cudarun.text.stream import TextStream
-from cudarun.text.tokenizer import Tokenizer
+from cudarun.text.tokenizer import Tokenizer, encode_chat
 
 
 @dataclass(frozen=True, kw_only=True)
