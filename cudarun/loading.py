@@ -9,6 +9,8 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from cudarun.checkpoint import Checkpoint, open_checkpoint
+from cudarun.checkpoint.adapter import with_adapter
+from cudarun.checkpoint.adapter_files import open_adapter
 from cudarun.checks import brief, check_choice, check_flag, check_integer, check_number
 from cudarun.cpu.runner import CpuRunner
 from cudarun.cuda.driver.device import Device
@@ -55,15 +57,19 @@ def load(
     revision: str | None = None,
     random_weights: bool = False,
     kernel_dir: Path | None = None,
+    adapter: Path | None = None,
 ) -> LLM:
     """Loads a Hub id, a folder, a .gguf file or "owner/repo/file.gguf"; with none, the default model.
 
     `device` is "auto", "cuda", "cuda:N" or "cpu". Only "auto" falls back to the CPU, with a warning.
+    `adapter` is the folder or the Hub id of a PEFT LoRA adapter, which is merged before quantising.
     """
     if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", device):
         raise RequestError(f"device must be 'auto', 'cuda', 'cuda:N' or 'cpu', not {brief(device)}")
     if revision is not None and not isinstance(revision, str):
         raise RequestError(f"revision must be a branch, tag or commit, as a string, not {brief(revision)}")
+    if adapter is not None and not isinstance(adapter, str | os.PathLike):
+        raise RequestError(f"adapter must be a Hub id or a path, not {brief(adapter)}")
     if max_context is not None:
         max_context = check_integer("max_context", max_context, 1, 2**31 - 1)
     prefix_cache = check_flag("prefix_cache", prefix_cache)
@@ -86,9 +92,12 @@ def load(
             "kernel_dir has no effect on the CPU, which runs no kernels; use device='cuda'",
             stacklevel=_CALLER,
         )
+    lora = None if adapter is None else open_adapter(adapter)  # a bad one should not cost a download either
     checkpoint = open_checkpoint(
         model_name(model), revision=revision, random_weights=random_weights, before_download=load_tokenizer
     )
+    if lora:
+        checkpoint = with_adapter(checkpoint, lora)
     config = checkpoint.config
     if max_context and max_context > config.max_context:
         raise RequestError(f"max_context={max_context} is above this model's limit of {config.max_context}")

@@ -25,7 +25,7 @@ _SAMPLES, _SAMPLE_BYTES = 64, 4096  # how much of each model file is read
 
 
 class Job:
-    """A model and the flags that were given. A local model counts by its content, not its path.
+    """A model and the flags that were given. A local model or adapter counts by its content, not its path.
 
     `neutral` has, for each flag that has any, the values that mean the same as leaving it out.
     """
@@ -33,6 +33,8 @@ class Job:
     def __init__(self, model: str, flags: Mapping[str, Any], neutral: Mapping[str, Sequence[object]]) -> None:
         self._model = _identity(model)
         self._flags = {name: value for name, value in flags.items() if name not in _NOT_FINGERPRINTED}
+        if "adapter" in flags:
+            self._flags["adapter"] = _identity(flags["adapter"])
         self._neutral = {name: values for name, values in neutral.items() if name not in _NOT_FINGERPRINTED}
         self.digest = _digest([self._model, self._flags])
 

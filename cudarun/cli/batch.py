@@ -31,6 +31,11 @@ def _path(text: str) -> Path | None:
     return None if text == "-" else Path(os.path.expanduser(text))
 
 
+def _absolute(name: str) -> str:
+    """A Hub id as it is, and a path in a form that holds for a worker, which starts elsewhere."""
+    return os.path.abspath(name) if os.path.exists(name) else name
+
+
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("input", type=_path, help="JSON Lines of prompts or messages; - is standard input")
     parser.add_argument("output", type=_path, help="JSON Lines, resumed if unfinished; - is standard output")
@@ -64,9 +69,11 @@ def run(arguments: Namespace) -> int:
         if arguments.workers:
             from cudarun.batch.ray_rows import rows_from_workers
 
-            path = os.path.abspath(model) if os.path.exists(model) else model  # a worker starts elsewhere
-            kernels = check_kernel_dir(options.get("kernel_dir"))  # an absolute path too
-            keywords = options | {"model": path, "kernel_dir": kernels}
+            keywords = options | {
+                "model": _absolute(model),
+                "adapter": options.get("adapter") and _absolute(options["adapter"]),
+                "kernel_dir": check_kernel_dir(options.get("kernel_dir")),
+            }
             yield from rows_from_workers(
                 lines, arguments.workers, arguments.ray_address, keywords, row_settings
             )

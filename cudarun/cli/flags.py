@@ -37,6 +37,7 @@ _LOAD: Flags = {
     "revision": ("branch, tag or commit on the Hub", {}),
     "random_weights": ("draw the weights, reading only config.json", _SWITCH),
     "kernel_dir": ("folder whose files replace the shipped kernels", {}),
+    "adapter": ("folder or Hub id of a PEFT LoRA adapter to merge", {}),
 }
 _SAMPLING: Flags = {
     "max_tokens": ("most tokens to generate", _INTEGER),
