@@ -18,7 +18,7 @@
 // A weight format has:
 //   Inputs, kUnitWords                      the format that it multiplies, and the size of a unit
 //   Half, load_half                         a lane's share of half a unit
-//   kHalvesShareWords                       if so, the first Half gives the other as second()
+//   Unit, with fetch and half               a lane's share of a unit while its loads are in flight
 //   multiply, and perhaps multiply_dp4a     the product of two such halves, into term half % kTerms
 //   kTerms, add_terms                       how a unit's terms join the total
 //   store, keep, or both                    a row of a unit, from floats or from a file's blocks
@@ -44,6 +44,20 @@ __device__ __forceinline__ Word* input_row(Word* rows, size_t row) {
 // For load_half, where a unit is in shared memory or is needed at once.
 struct LoadPlainly {
   __device__ int4 operator()(const int4* address) const { return *address; }
+};
+
+// The Unit of a format whose halves can be multiplied as they are loaded.
+template <class Format>
+struct TwoHalves {
+  typename Format::Half halves[2];
+
+  template <class Load>
+  __device__ __forceinline__ void fetch(const int4* unit, Load load) {
+    halves[0] = Format::load_half(unit, 0, load);
+    halves[1] = Format::load_half(unit, 1, load);
+  }
+
+  __device__ __forceinline__ typename Format::Half half(int index) const { return halves[index]; }
 };
 
 // One slice of one row of a matrix as a file has it.

@@ -7,7 +7,7 @@
 struct Bf16Weights : SumsEachSlice {
   using Inputs = Bf16Inputs;
   static constexpr int kUnitWords = 16 * 32;
-  static constexpr bool kHalvesShareWords = false;
+  using Unit = TwoHalves<Bf16Weights>;
 
   struct Half {
     int4 fragment[8];

@@ -14,7 +14,7 @@ struct Int8Weights {
   static constexpr int kBlockWords = 4 * 32;
   static constexpr int kUnitWords = 2 * kBlockWords + 4;
   static constexpr int kTerms = 2;  // one for each block
-  static constexpr bool kHalvesShareWords = false;
+  using Unit = TwoHalves<Int8Weights>;
 
   struct Half {
     int4 even[2];

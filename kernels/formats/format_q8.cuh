@@ -22,7 +22,7 @@ constexpr int kQ8BlockBytes = 34;  // in a file: an f16 scale, then 32 values
 struct Q8Weights : SumsEachSlice {
   using Inputs = Q8Inputs;
   static constexpr int kUnitWords = 8 * 32 + 16;
-  static constexpr bool kHalvesShareWords = false;
+  using Unit = TwoHalves<Q8Weights>;
 
   // An integer dot product that starts from the bits of 1.5 * 2^23 ends as the float of that bias
   // plus the product. One fma then removes the bias and applies the weight scale, with one

@@ -17,44 +17,56 @@ struct StoredWeights : SumsEachSlice {
   static constexpr bool kHasMinimums = Even::kHasMinimums || Odd::kHasMinimums;
   using Inputs = BlockInputs<kHasMinimums>;
   static constexpr int kUnitWords = Even::kWords + Odd::kWords;
-  static constexpr bool kHalvesShareWords = true;
   // How many scales a block of 32 columns has.
   static constexpr int kGroups =
       EvenType::kGroupColumns == 16 || OddType::kGroupColumns == 16 ? 2 : 1;
 
-  // The whole unit, of which a caller that multiplies one half never loads the rest.
+  // Every pair is of the even row and the odd one.
   struct Half {
+    int4 fragment[4];
+    float2 scales[4][kGroups];
+    int2 minimums;  // of block t, in quad lane t: each as two bf16, for the two parts of a sum
+    float2 minimum_factors;
+  };
+
+  struct Unit {
     Even even;
     Odd odd;
-    int first_block;
 
-    __device__ __forceinline__ Half second() const { return {even, odd, 4}; }
-
-    // Of the even row and of the odd one.
-    __device__ __forceinline__ float2 scales(int block, int group) const {
-      const int column = (first_block + block) * 32 + group * 16;
-      return {even.scale(column), odd.scale(column)};
+    template <class Load>
+    __device__ __forceinline__ void fetch(const int4* unit, Load load) {
+      even.fetch(unit, lane_index(), load);
+      odd.fetch(unit + Even::kWords, lane_index(), load);
     }
 
-    // Lane t brings block t: its minimum twice, for the two parts of the inputs' sum.
-    __device__ __forceinline__ float4 minimums_times(const BlockInputsHalf& inputs) const {
-      const float of_even = even.minimum(first_block + quad_lane());
-      const float of_odd = odd.minimum(first_block + quad_lane());
-      const int4 minimums = {static_cast<int>(pack_bf16(of_even, of_even)),
-                             static_cast<int>(pack_bf16(of_odd, of_odd)), 0, 0};
-      float4 product = {};
-      mma_bf16(product, minimums, inputs.sum, 0);
-      return product;
+    __device__ __forceinline__ Half half(int index) const {
+      Half weights;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int block = index * 4 + i;
+        const int2 of_even = even.levels(block);
+        const int2 of_odd = odd.levels(block);
+        weights.fragment[i] = {of_even.x, of_odd.x, of_even.y, of_odd.y};
+#pragma unroll
+        for (int group = 0; group < kGroups; ++group) {
+          const int column = block * 32 + group * 16;
+          weights.scales[i][group] = {even.scale(column), odd.scale(column)};
+        }
+      }
+      const auto twice = [](float value) -> int { return pack_bf16(value, value); };
+      const int own_block = index * 4 + quad_lane();
+      weights.minimums = {twice(even.minimum(own_block)), twice(odd.minimum(own_block))};
+      weights.minimum_factors = {even.minimum_factor(), odd.minimum_factor()};
+      return weights;
     }
   };
 
+  // The compiler drops the loads that only the other half needs.
   template <class Load>
   static __device__ __forceinline__ Half load_half(const int4* unit, int half, Load load) {
-    Half weights;
-    weights.even.fetch(unit, lane_index(), load);
-    weights.odd.fetch(unit + Even::kWords, lane_index(), load);
-    weights.first_block = half * 4;
-    return weights;
+    Unit whole;
+    whole.fetch(unit, load);
+    return whole.half(half);
   }
 
   // A quad's first two lanes hold a block's first 16 columns.
@@ -62,26 +74,30 @@ struct StoredWeights : SumsEachSlice {
     return kGroups == 1 || quad_lane() / 2 == group ? value : 0;
   }
 
+  static __device__ __forceinline__ float4 minimums_times_sums(const Half& weights,
+                                                               const BlockInputsHalf& inputs) {
+    float4 product = {};
+    mma_bf16(product, {weights.minimums.x, weights.minimums.y, 0, 0}, inputs.sum, 0);
+    return product;
+  }
+
   static __device__ __forceinline__ void multiply(float4& sum, const Half& weights,
                                                   const BlockInputsHalf& inputs) {
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
-      const int2 even = weights.even.levels(weights.first_block + block);
-      const int2 odd = weights.odd.levels(weights.first_block + block);
       const int2 values = inputs.block_values(block);
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         const int2 own = {if_in_group(values.x, group), if_in_group(values.y, group)};
-        const int4 dots = Q8Weights::biased_dots({even.x, odd.x, even.y, odd.y}, own);
-        Q8Weights::add_blocks(sum, dots, weights.scales(block, group), inputs, block);
+        const int4 dots = Q8Weights::biased_dots(weights.fragment[block], own);
+        Q8Weights::add_blocks(sum, dots, weights.scales[block][group], inputs, block);
       }
     }
     if (kHasMinimums) {
-      const float4 product = weights.minimums_times(inputs);
-      const float even = -weights.even.minimum_factor();
-      const float odd = -weights.odd.minimum_factor();
-      sum = {fmaf(product.x, even, sum.x), fmaf(product.y, even, sum.y),
-             fmaf(product.z, odd, sum.z), fmaf(product.w, odd, sum.w)};
+      const float4 product = minimums_times_sums(weights, inputs);
+      const float2 factors = weights.minimum_factors;
+      sum = {fmaf(product.x, -factors.x, sum.x), fmaf(product.y, -factors.x, sum.y),
+             fmaf(product.z, -factors.y, sum.z), fmaf(product.w, -factors.y, sum.w)};
     }
   }
 
@@ -92,22 +108,20 @@ struct StoredWeights : SumsEachSlice {
     float own = sum.x;
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
-      const int2 values = inputs.block_values(block);
-      const int even = dot_octets(weights.even.levels(weights.first_block + block), values);
-      const int odd = dot_octets(weights.odd.levels(weights.first_block + block), values);
+      const int4 fragment = weights.fragment[block];
+      const int even = dot_octets({fragment.x, fragment.z}, inputs.block_values(block));
+      const int odd = dot_octets({fragment.y, fragment.w}, inputs.block_values(block));
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         const int dot = sum_rows_over_quad(if_in_group(even, group), if_in_group(odd, group));
         Q8Weights::add_block(own, dot + __float_as_int(Q8Weights::kDotBias),
-                             of_own_row(weights.scales(block, group)),
+                             of_own_row(weights.scales[block][group]),
                              element(inputs.even_scales, block));
       }
     }
     if (kHasMinimums) {
-      const float4 product = weights.minimums_times(inputs);
-      const float factor =
-          of_own_row({weights.even.minimum_factor(), weights.odd.minimum_factor()});
-      own = fmaf(of_own_row({product.x, product.z}), -factor, own);
+      const float4 product = minimums_times_sums(weights, inputs);
+      own = fmaf(of_own_row({product.x, product.z}), -of_own_row(weights.minimum_factors), own);
     }
     sum.x = own;
     sum.z = __shfl_xor_sync(kAllLanes, own, 1);

@@ -19,7 +19,7 @@ enum Levels {
 
 // All that a row's blocks in one slice have besides their codes, in the file's order.
 struct Scales {
-  uint4 words;
+  int4 words;
   unsigned tail;  // bytes 16 and 17
 
   __device__ __forceinline__ unsigned word(int index) const { return element(words, index); }

@@ -8,6 +8,13 @@
 #include "bytes.cuh"
 #include "gguf_types.cuh"
 
+// Half of a word that two lanes or two rows share. Choosing among values needs no branch.
+__device__ __forceinline__ int2 half_of(int4 word, bool second) {
+  const int first_int = second ? word.z : word.x;
+  const int second_int = second ? word.w : word.y;
+  return {first_int, second_int};
+}
+
 // Some bits of every code: those that belong at bit kShift of the code's byte. A lane's 16 fours
 // lie in 2 * kBits ints, one above the other, so a shift and a mask put a four in its place.
 template <int kBits, int kShift>
@@ -23,7 +30,8 @@ class Plane {
 
   __device__ __forceinline__ unsigned own_int(int lane, int index) const {
     if (kLaneInts < 4) {
-      return lane % 2 ? element(words_[0], 2 + index) : element(words_[0], index);
+      const int2 own = half_of(words_[0], lane % 2);
+      return index == 0 ? own.x : own.y;
     }
     return element(words_[index / 4], index % 4);
   }
@@ -164,12 +172,10 @@ class StoredRows {
   }
 
   __device__ __forceinline__ Scales scales() const {
-    const bool is_second = kHeadBytes == 8 && row() % 2;  // in the word that two rows share
-    const int4 own = is_second ? int4{heads_.z, heads_.w} : heads_;
-    const unsigned tails = kTailBytes > 0 ? element(tails_, row() / 2) : 0;
-    return {{static_cast<unsigned>(own.x), static_cast<unsigned>(own.y),
-             static_cast<unsigned>(own.z), static_cast<unsigned>(own.w)},
-            tails >> row() % 2 * 16};
+    const int2 first = half_of(heads_, kHeadBytes == 8 && row() % 2);
+    const int2 tails = kTailBytes > 0 ? half_of(tails_, row() / 4) : int2{};
+    return {{first.x, first.y, heads_.z, heads_.w},
+            __byte_perm(tails.x, tails.y, 0x10 + row() % 4 * 0x22)};
   }
 
   // Half of the octet at `column` of a file's block, a byte for each code. look_up takes nibbles in

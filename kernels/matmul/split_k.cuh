@@ -18,16 +18,6 @@ struct LoadStreaming {
   __device__ int4 operator()(const int4* address) const { return load_streaming(address); }
 };
 
-template <class Format>
-__device__ __forceinline__ void load_unit(typename Format::Half (&halves)[2], const int4* unit) {
-  halves[0] = Format::load_half(unit, 0, LoadStreaming());
-  if constexpr (Format::kHalvesShareWords) {
-    halves[1] = halves[0].second();
-  } else {
-    halves[1] = Format::load_half(unit, 1, LoadStreaming());
-  }
-}
-
 // A warp's share of the thread block's kUnits units. address_of(unit) says where one lies.
 template <int kUnits, class AddressOf>
 class UnitRing {
@@ -44,7 +34,9 @@ class UnitRing {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       if (!has_unit(round)) break;
-      visit(round * kWarps + warp_index(), halves_[round % kDepth]);
+      const Weights::Unit& unit = units_[round % kDepth];
+      const Weights::Half halves[2] = {unit.half(0), unit.half(1)};
+      visit(round * kWarps + warp_index(), halves);
       fetch(round + kDepth);
     }
   }
@@ -58,11 +50,11 @@ class UnitRing {
 
   __device__ __forceinline__ void fetch(int round) {
     if (round >= kRounds || !has_unit(round)) return;
-    load_unit<Weights>(halves_[round % kDepth], address_of_(round * kWarps + warp_index()));
+    units_[round % kDepth].fetch(address_of_(round * kWarps + warp_index()), LoadStreaming());
   }
 
   AddressOf address_of_;
-  Weights::Half halves_[kDepth][2];
+  Weights::Unit units_[kDepth];
 };
 
 template <int kUnits, class AddressOf>

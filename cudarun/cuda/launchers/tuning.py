@@ -1,8 +1,9 @@
 """Chooses a matmul kernel and the shape of its thread blocks. Every choice gives the same bits.
 
 The thresholds and costs were measured on an H200, with the matrices of Qwen3-30B-A3B and Qwen3-8B.
-Another architecture gets the same candidates, less those that do not fit its shared memory. On Hopper,
-a format that has wgmma takes those of tuning_hopper.py for all but a few tokens.
+Another architecture gets the same candidates, less those that do not fit its shared memory, and the
+stored GGUF types get Q8_0's. On Hopper, a format that has wgmma takes those of tuning_hopper.py for all
+but a few tokens.
 """
 
 from dataclasses import replace
@@ -62,7 +63,11 @@ def choose_tiling(shape: MatrixShape, tokens: int, swiglu: bool, architecture: A
     elif shape.experts:
         ranked = [*_for_experts(shape, tokens, swiglu), *_SMALLER]
     else:
-        tiled = [_shortened(tiling, shape, shared_limit) for tiling in _DENSE_TILINGS]
+        tiled = [
+            _shortened(tiling, shape, shared_limit)
+            for tiling in _DENSE_TILINGS
+            if tiling.warp_tiles == 1 or tiling.group_size <= shape.format.widest_group
+        ]
         tiled.sort(key=lambda tiling: _cost(tiling, shape, tokens, shared_limit, multiprocessors))
         ranked = [*_for_few_tokens(shape, tokens, swiglu, multiprocessors), *tiled]
     return next(tiling for tiling in ranked if fits(tiling, shape, swiglu, architecture))
@@ -169,7 +174,7 @@ def _for_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> list[Tiling]:
         plain = _split_k(shape, group_size=MMA_TOKENS, tiles=SWIGLU_TILES if swiglu else 8, most_warps=8)
         return [replace(plain, input_path=InputPath.COPIED), plain]
     # A narrow matrix has few steps to a pass, so a block makes several passes to keep its pipeline full.
-    group_size, most_steps = (32, 12) if tokens <= 24 * shape.experts else (64, 6)
+    group_size, most_steps = (32, 12) if tokens <= 24 * shape.experts else (shape.format.widest_group, 6)
     tiled = Tiled(warp_tiles=2, group_size=group_size, resident_blocks=2)
     blocks = row_blocks(tiled, shape)
     passes = [

@@ -15,6 +15,7 @@ from cudarun.model.tensors import to_float32
 class _Type(NamedTuple):
     slice_bytes: int  # of one row, in the file and on the GPU
     has_minimums: bool = False
+    widest_group: int = 48  # unpacking takes registers
 
 
 _TYPES = {
@@ -23,7 +24,7 @@ _TYPES = {
     "Q8_0": _Type(slice_bytes=272),
     "Q4_K": _Type(slice_bytes=144, has_minimums=True),
     "Q5_K": _Type(slice_bytes=176, has_minimums=True),
-    "Q6_K": _Type(slice_bytes=210),
+    "Q6_K": _Type(slice_bytes=210, widest_group=32),
     "IQ4_NL": _Type(slice_bytes=144),
     "IQ4_XS": _Type(slice_bytes=136),
     "MXFP4": _Type(slice_bytes=136),
@@ -43,6 +44,7 @@ def _stored_format(*names: str) -> WeightFormat:
         inputs=SUMMED_INPUTS if even.has_minimums or odd.has_minimums else Q8_INPUTS,
         round=to_float32,
         keeps=names,
+        widest_group=min(even.widest_group, odd.widest_group),
         has_dp4a=True,
     )
 
