@@ -121,16 +121,16 @@ def parse():
         parser.error("--identical does not apply to --rows; end a row in i, as in 8x128i")
     if options.peer and not shutil.which(options.peer):
         parser.error(f"--peer {options.peer} is not a program")
-    if options.peer:
-        formats = {"weights": "q8_0", "kv_cache": "f16"}
-        if formats | load_keywords(options) != load_keywords(options) | formats:
-            parser.error("--peer compares Q8_0 weights with an f16 cache; drop --weights and --kv-cache")
+    given = load_keywords(options)
+    if options.peer and (given.get("weights") in ("int8", "bf16") or given.get("kv_cache") == "int8"):
+        parser.error(
+            "--peer compares the file's own weights with an f16 cache; drop --weights and --kv-cache"
+        )
     return options
 
 
 def own_rows(options, works):
     keywords = {"device": "cuda", "max_batch": max(256, *(work.batch for work in works))}
-    keywords |= {"weights": "q8_0"} if options.peer else {}
     with cudarun.load(**keywords | load_keywords(options) | {"prefix_cache": False}) as llm:
         ceiling = read_ceiling(session_of(llm).runner.model.kernels)
         print(

@@ -1,5 +1,7 @@
 """Models whose GGUF files mix quantised types, which "auto" keeps as they are."""
 
+import struct
+
 import gguf
 import numpy as np
 import pytest
@@ -92,6 +94,16 @@ def test_a_damaged_block_is_an_error_and_not_a_token(device, tmp_path):
     path = save_mixed(tmp_path, "qwen3_moe", MIXED, damaged="blk.0.attn_v")
     with load_on(device, path, weights="auto") as llm, pytest.raises(CheckpointError, match="finite"):
         llm.generate(TOKENS, max_tokens=1)
+
+
+def test_a_width_that_its_type_cannot_have_is_refused_by_name(tmp_path):
+    path = save_mixed(tmp_path, "qwen3_moe", MIXED)
+    entry = b"blk.0.attn_v.weight" + struct.pack("<I", 2)  # its rank; its width comes next
+    path.write_bytes(
+        path.read_bytes().replace(entry + struct.pack("<Q", 256), entry + struct.pack("<Q", 224))
+    )
+    with pytest.raises(CheckpointError, match=r"Q6_K tensor blk\.0\.attn_v\.weight .*224"):
+        cudarun.load(path, device="cpu")
 
 
 class TestMixedFile(SameBits):

@@ -1,6 +1,7 @@
 """gemv_dp4a.cu, gemm_split_k.cu, gemm_tiled.cu and gemm_wgmma.cu."""
 
 from dataclasses import replace
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -182,8 +183,7 @@ def test_the_grid_covers_the_most_groups_that_experts_can_have(kernels, format):
     product.check([SPLIT_K], len(choices), choices=choices)
 
 
-@pytest.mark.parametrize("name", REAL_MATRICES)
-def test_every_tiling_that_can_be_chosen_gives_the_same_bits(kernels, format, name):
+def check_chosen_tilings(kernels, format, name, random_product):
     """The tilings of a real matrix, on one with its columns but few rows and experts."""
     rows, columns, experts, epilogue = REAL_MATRICES[name]
     shape, swiglu = MatrixShape(format, rows, columns, experts), epilogue is Epilogue.SWIGLU
@@ -200,7 +200,7 @@ def test_every_tiling_that_can_be_chosen_gives_the_same_bits(kernels, format, na
     ]
     tilings = [tiling for tiling in tilings if own.has_wgmma or not isinstance(tiling, Wgmma)]
     rows = int(np.lcm.reduce([128] + [tiling.tiles * TILE_ROWS for tiling in tilings]))
-    product = Product.random(kernels, format, epilogue, *([4] if experts else []), rows, columns)
+    product = random_product(epilogue, *([4] if experts else []), rows, columns)
 
     def check(tilings, count):
         others = 1 + (np.arange(count) % 5 == 0) * 2  # and expert 2 has none
@@ -209,6 +209,11 @@ def test_every_tiling_that_can_be_chosen_gives_the_same_bits(kernels, format, na
     check(tilings, 3)
     wide = [tiling for tiling in tilings if tiling.group_size > 1]
     check(wide, max(tiling.group_size for tiling in wide) + 1)
+
+
+@pytest.mark.parametrize("name", REAL_MATRICES)
+def test_every_tiling_that_can_be_chosen_gives_the_same_bits(kernels, format, name):
+    check_chosen_tilings(kernels, format, name, partial(Product.random, kernels, format))
 
 
 @pytest.mark.gpu

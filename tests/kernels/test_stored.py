@@ -1,20 +1,35 @@
 """The formats that keep a GGUF's blocks, against the gguf package."""
 
+from functools import partial
+
 import gguf
 import numpy as np
 import pytest
 from random_blocks import random_blocks
 
-from cudarun.cuda.launchers.layout import Inputs, input_row_bytes, padded
+from cudarun.cuda.driver.launch import Kernels
+from cudarun.cuda.launchers.layout import Inputs, Rows, input_row_bytes, padded
 from cudarun.cuda.launchers.matmul import Epilogue, matmul, matmul_stack
 from cudarun.cuda.launchers.packing import Packer, round_inputs
+from cudarun.cuda.launchers.tilings import Tiled
 from cudarun.cuda.weights import pad_columns
 from cudarun.model.formats import WEIGHT_FORMATS
 from cudarun.model.formats.stored import STORED_FORMATS, SUMMED_INPUTS, interleave_formats, share_inputs
 from cudarun.model.tensors import Q8_0
+from tests.devices import RecordingDevice
 from tests.kernels.buffers import assert_close, count_rows, get, is_poison, poisoned, put, uneven
 from tests.kernels.formats import decode_inputs, encode_inputs
-from tests.kernels.test_matmul import DP4A, EXPERTS, SPLIT_K, TILED, TOP_K, Product, random_choices
+from tests.kernels.test_compile import BUILDS, static_shared_bytes
+from tests.kernels.test_matmul import (
+    DP4A,
+    EXPERTS,
+    SPLIT_K,
+    TILED,
+    TOP_K,
+    Product,
+    check_chosen_tilings,
+    random_choices,
+)
 from tests.kernels.test_pack import assert_holds, embed, empty
 
 FORMATS = {"Q8_0": WEIGHT_FORMATS["q8_0"], **STORED_FORMATS}
@@ -76,6 +91,28 @@ def test_expert_kernels_agree(kernels, kind):
     product = random_product(kernels, kind, Epilogue.SWIGLU, EXPERTS, 128, width(kind))
     choices = random_choices(np.random.default_rng(0), 19, EXPERTS, TOP_K)
     product.check([SPLIT_K, TILED, DP4A], len(choices), choices=choices)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("Q4_K", "experts gate_up"), ("Q6_K", "experts down")])
+def test_every_tiling_that_can_be_chosen_gives_the_same_bits(kernels, kind, name):
+    check_chosen_tilings(kernels, FORMATS[kind], name, partial(random_product, kernels, kind))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_kernels_compile_with_nvrtc(kind):
+    """The types take the versions and the architectures in turn."""
+    version, architecture = BUILDS[KINDS.index(kind) % len(BUILDS)]
+    recorder = RecordingDevice(architecture)
+    kernels, unused = Kernels(recorder), recorder.allocate(1 << 20)
+    matrix, _ = pack_blocks(kernels, kind, 128, 256)
+    for tiling in (DP4A, SPLIT_K, Tiled(warp_tiles=1, group_size=8)):
+        inputs = Inputs(matrix.shape.format.inputs, unused)
+        matmul(kernels, unused, matrix, inputs, Rows(unused, 1), tiling=tiling)
+    assert len(recorder.compiled) == 4
+    for source, _, dynamic in recorder.compiled:
+        assert (
+            static_shared_bytes(version, architecture.target, source) + dynamic <= architecture.shared_limit
+        )
 
 
 @pytest.mark.parametrize("kind", STORED_FORMATS)
