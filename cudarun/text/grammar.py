@@ -13,7 +13,7 @@ from cudarun.errors import RequestError
 from cudarun.sampling import Sampling
 from cudarun.text.grammar_trial import exceeded_limit
 from cudarun.text.mask_cache import MaskCache
-from cudarun.text.outline import Outline
+from cudarun.text.outline import Outline, Reach
 from cudarun.text.schema import schema_for_llguidance
 from cudarun.text.tokenizer import Tokenizer, decode_token
 
@@ -70,6 +70,8 @@ class Vocabulary:
         )
         self.tokenizer = LLTokenizer(_Untokenizing(source))
         self.pieces = tokens
+        # An array's first item needs no comma.
+        self.reach = Reach(max(map(len, tokens)), items=1 + max(piece.count(b",") for piece in tokens))
         self.executor = LLExecutor()
         self.known_masks = MaskCache()
 
@@ -135,8 +137,10 @@ def _compile(keyword: str, lark: str, vocabulary: Vocabulary) -> Grammar | str:
         return f"cannot be used: {explain(matcher.get_error())}; correct or simplify it"
     if warnings := matcher.get_grammar_warnings():
         return f"would not be followed in full: {explain(warnings[0])}; remove that"
-    outline = Outline(json.loads(lark.removeprefix(_JSON_RULE))) if keyword == "json_schema" else None
-    return Grammar(keyword, matcher, vocabulary, outline)
+    if keyword != "json_schema":
+        return Grammar(keyword, matcher, vocabulary)
+    schema = json.loads(lark.removeprefix(_JSON_RULE))
+    return Grammar(keyword, matcher, vocabulary, Outline(schema, vocabulary.reach))
 
 
 def explain(error: str) -> str:

@@ -1,8 +1,7 @@
 """Follows the beginning of a JSON text through its schema's outline, and names the place that it has reached.
 
-Two texts at the same place have the same continuations, and so the same mask. llguidance cannot tell this, as
-it does not show its state. The cursor decides nothing about what is allowed, and reads only text that
-llguidance has allowed.
+Two texts at the same place have the same mask. llguidance cannot tell this, as it does not show its state.
+The cursor decides nothing about what is allowed, and reads only text that llguidance has allowed.
 """
 
 import re
@@ -32,20 +31,23 @@ class JsonCursor:
 
     def __init__(self, outline: Outline) -> None:
         self._outline = outline
-        self._containers: tuple[PlainArray | PlainObject, ...] = ()  # the open ones, from the outside in
-        self._path: tuple[int, ...] = ()  # two for each: its opener, and its commas or its last key's rank
+        self._containers: list[PlainArray | PlainObject] = []  # the open ones, from the outside in
+        self._commas: list[int] = []  # of each
+        # Two numbers for each: its opener, and the summary of its commas or the rank of its last key.
+        self._path: tuple[int, ...] = ()
         self._text = bytearray(b":")  # as after a key: a value comes next
         self._opaque_depth = 0
         self._in_string = self._in_key = self._escaped = False
         self._string: PlainString | None = None
-        self._length = -1  # of the plain string that is open
+        self._length = 0  # of the plain string that is open
 
     @property
     def place(self) -> Hashable | None:
         """None where it is not worth remembering."""
         if len(self._text) > _MAX_TEXT_BYTES:
             return None
-        return self._outline.serial, self._path, self._length, bytes(self._text)
+        length = self._string and self._string.bounds.summary(self._length)
+        return self._outline.serial, self._path, length, bytes(self._text)
 
     def read(self, piece: bytes) -> None:
         for byte in piece:
@@ -61,7 +63,8 @@ class JsonCursor:
             elif byte == _COMMA and not self._opaque_depth:
                 self._text[:] = b","
                 if isinstance(array := self._containers[-1], PlainArray):
-                    self._set_progress(min(self._path[-1] + 1, array.most))
+                    self._commas[-1] += 1
+                    self._set_progress(array.bounds.summary(self._commas[-1]))
 
     def _read_in_string(self, byte: int) -> None:
         if byte == _QUOTE and not self._escaped:
@@ -69,7 +72,7 @@ class JsonCursor:
             return
         self._escaped = byte == _BACKSLASH and not self._escaped
         if self._string and _CHARACTER.fullmatch(self._text):
-            self._length = min(self._length + 1, self._string.most)
+            self._length += 1
             self._text.clear()
 
     def _open_string(self) -> None:
@@ -83,7 +86,7 @@ class JsonCursor:
             self._text.clear()
 
     def _close_string(self) -> None:
-        self._in_string, self._string, self._length = False, None, -1
+        self._in_string, self._string = False, None
         if self._opaque_depth:
             return
         if self._in_key:
@@ -99,7 +102,8 @@ class JsonCursor:
         is_opaque = self._opaque_depth or len(self._containers) == _MAX_DEPTH
         container = None if is_opaque else self._plain_value(_KINDS[opener])
         if isinstance(container, PlainArray | PlainObject):
-            self._containers += (container,)
+            self._containers.append(container)
+            self._commas.append(0)
             self._path += (opener, 0 if isinstance(container, PlainArray) else -1)
             self._text[:] = [opener]
         else:
@@ -109,7 +113,8 @@ class JsonCursor:
         if self._opaque_depth:
             self._opaque_depth -= 1
         else:
-            self._containers, self._path = self._containers[:-1], self._path[:-2]
+            del self._containers[-1], self._commas[-1]
+            self._path = self._path[:-2]
         if not self._opaque_depth:
             self._text.clear()
 

@@ -7,9 +7,10 @@ in which two branches could take the same kind of value, makes a value opaque: t
 """
 
 import itertools
+import math
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from cudarun.text.schema import asserting_keywords, has_inner_ids, resolve
 
@@ -23,14 +24,38 @@ _ESCAPED = re.compile(r'["\\\x00-\x1f\x7f]')
 _serials = itertools.count()
 
 
+class Reach(NamedTuple):
+    """The most that one token of a vocabulary can add."""
+
+    characters: int
+    items: int
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """Of a number of characters or items."""
+
+    least: int
+    most: float
+    reach: int
+
+    def summary(self, count: int) -> int:
+        """The counts from which no token can reach a bound have the same mask, and so the same summary."""
+        if count + self.reach < self.least:
+            return 0
+        if self.least <= count < self.most - self.reach:
+            return self.least
+        return count
+
+
 @dataclass(frozen=True)
 class PlainString:
-    most: int  # from this many characters on, their number no longer matters
+    bounds: Bounds
 
 
 @dataclass(frozen=True)
 class PlainArray:
-    most: int  # likewise, of items
+    bounds: Bounds
     items: Any
 
 
@@ -46,8 +71,8 @@ Plain = PlainString | PlainArray | PlainObject
 class Outline:
     """A schema that llguidance has accepted. Its parts are examined when an answer first reaches them."""
 
-    def __init__(self, root: dict[str, Any]) -> None:
-        self.root = root
+    def __init__(self, root: dict[str, Any], reach: Reach) -> None:
+        self.root, self._reach = root, reach
         self.serial = next(_serials)  # tells it from all other outlines, without keeping it alive
         self._follows_references = not has_inner_ids(root)
         self._found: dict[tuple[int, str], Plain | None] = {}
@@ -57,7 +82,7 @@ class Outline:
         key = id(schema), kind
         if key not in self._found:
             branch = self._only_branch(schema, kind)
-            self._found[key] = None if branch is None else _describe(branch, kind)
+            self._found[key] = None if branch is None else _describe(branch, kind, self._reach)
         return self._found[key]
 
     def _only_branch(self, schema: Any, kind: str) -> dict[str, Any] | None:
@@ -81,15 +106,17 @@ class Outline:
         return branches[0] if len(branches) == 1 else None
 
 
-def _describe(schema: dict[str, Any], kind: str) -> Plain | None:
+def _describe(schema: dict[str, Any], kind: str, reach: Reach) -> Plain | None:
     if asserting_keywords(schema) - _DEFINITIONS - _PLAIN_KEYWORDS[kind]:
         return None
     if kind == "string":
-        return PlainString(schema.get("maxLength", schema.get("minLength", 0)))
+        return PlainString(
+            Bounds(schema.get("minLength", 0), schema.get("maxLength", math.inf), reach.characters)
+        )
     if kind == "array":
         items = schema.get("items", True)
-        most = schema.get("maxItems", schema.get("minItems", 0))
-        return None if isinstance(items, list) else PlainArray(most, items)
+        bounds = Bounds(schema.get("minItems", 0), schema.get("maxItems", math.inf), reach.items)
+        return None if isinstance(items, list) else PlainArray(bounds, items)
     properties = schema.get("properties", {})
     if any(map(_ESCAPED.search, properties)) or not properties.keys() >= set(schema.get("required", ())):
         return None

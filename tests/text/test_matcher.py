@@ -22,6 +22,7 @@ LONG_TOKENS = [
     *map("".join, itertools.product(SIGNS, repeat=2)),
     *map("".join, itertools.product(SIGNS[:8], repeat=3)),
     *('","b":', '"},{"', '"]}', "aaaa", "\\u00", "null", "true", "false"),
+    *("aaaaaa", 'aaaaa"', ",1,1,1", ",1,1]", "1,1,1,"),
 ]
 SHORT = {"type": "string", "maxLength": 3}
 
@@ -38,6 +39,8 @@ def closed(**properties):
 SCHEMAS = {
     "anything": {},
     "lengths": {"type": "array", "items": {"type": "string", "minLength": 2, "maxLength": 4}, "maxItems": 3},
+    "far lengths": {"type": "array", "items": {"type": "string", "minLength": 9, "maxLength": 19}},
+    "far counts": {"type": "array", "items": {"const": 1}, "minItems": 6, "maxItems": 13},
     "only minima": {"type": "array", "items": {"type": "string", "minLength": 3}, "minItems": 3},
     "optional keys": {"type": "object", "properties": {"a": SHORT, "b": {"type": "integer"}, "aa": True}},
     "other keys": {"type": "object", "properties": {"a": SHORT}, "additionalProperties": {"type": "string"}},
@@ -114,6 +117,24 @@ def test_a_shared_mask_is_the_answers_own_under_random_schemas(compiler, compute
         schema = random_schema(rng) | {"$defs": {"shared": SHORT}}
         compared += walk(compiler.compile(Sampling(json_schema=schema)), answers=24, steps=24)
     assert compared > 2 * sum(computed)
+
+
+@pytest.mark.parametrize(
+    ("schema", "opening", "unit"),
+    [
+        ({"type": "string", "minLength": 20, "maxLength": 50}, b'"', b"a"),
+        ({"type": "array", "items": {"const": 1}, "minItems": 20, "maxItems": 50}, b"[1", b",1"),
+    ],
+)
+def test_counts_share_a_mask_until_a_token_can_reach_a_bound(compiler, computed, schema, opening, unit):
+    grammar = compiler.compile(Sampling(json_schema=schema))
+    matcher, alone = Matcher(grammar), grammar.start.deep_copy()
+    for byte in opening + unit * 49:
+        matcher.consume(byte)
+        assert alone.consume_token(byte)
+        (mask,) = next_masks([matcher])
+        assert mask == alone.compute_bitmask()[: len(mask)]
+    assert sum(computed) < 49 / 2
 
 
 def test_different_texts_of_one_length_need_one_mask(compiler, computed):
