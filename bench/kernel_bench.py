@@ -58,15 +58,16 @@ def measure(llm, decode, prefill):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("-m", "--model", required=True, help="a model; only its config.json is used")
+    parser.add_argument("-m", "--model", required=True, help="a GGUF, or a folder for its config.json")
     parser.add_argument("--decode", type=shapes, default="1x128,8x128,32x128,128x128", help="B x context")
     parser.add_argument("--prefill", type=shapes, default="32x128", help="B x prompt")
     parser.add_argument("--weights", default="auto")
     parser.add_argument("--kv-cache", default="f16")
     options = parser.parse_args()
     formats = {"weights": options.weights, "kv_cache": options.kv_cache}
+    random = not options.model.endswith(".gguf")  # a GGUF's types decide the formats
     with cudarun.load(
-        options.model, device="cuda", random_weights=True, prefix_cache=False, **formats
+        options.model, device="cuda", random_weights=random, prefix_cache=False, **formats
     ) as llm:
         measure(llm, options.decode, options.prefill)
 
