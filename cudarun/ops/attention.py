@@ -55,7 +55,8 @@ class _Cache:
     def attend(self, qkv: Buffer, slots: Ints, positions: Ints, scale: float, format: str) -> Array:
         call, heads, rows = self._call, self._launcher.heads, len(slots)
         output = Inputs.allocate(call.allocate, check_format(format).inputs, rows, heads.columns)
-        plan = plan_attention(heads, heads.rounds_alone(output.format), slots, positions)
+        architecture = call.kernels.device.architecture
+        plan = plan_attention(heads, architecture, heads.rounds_alone(output.format), slots, positions)
         writer = TableWriter(call.allocate(AttentionPlan.table_bytes(rows, len(plan.decode_items))))
         work = plan.write(writer, plan.exact_capacity(most_decode_blocks=len(plan.decode_items)))
         writer.upload(call.kernels.device)

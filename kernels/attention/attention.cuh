@@ -8,6 +8,7 @@
 #pragma once
 #include "format.cuh"
 #include "kv_cache.cuh"
+#include "qkv_row.cuh"
 
 constexpr int kColumns = kHeads * kHeadSize;  // of the result, a matmul input row
 constexpr int kInputSlices = (kColumns + kSliceColumns - 1) / kSliceColumns;
@@ -82,16 +83,17 @@ __device__ __forceinline__ void multiply_words(float4& sum, int4 first, int4 sec
 // y for the first query and in z and w for the second.
 constexpr int kScoreWords = kPageTokens / 8;
 
-// query(which, group) and key(word, group) give the lane's words, for a group of 32 dimensions.
+// Adds one band's share to the scores; the first band starts them. query(which, group) and
+// key(word, group) give the lane's words, for a group of 32 of the band's dimensions.
 template <class Query, class Key>
-__device__ __forceinline__ void multiply_keys(float4* scores, Query query, Key key) {
+__device__ __forceinline__ void multiply_keys(float4* scores, int band, Query query, Key key) {
 #pragma unroll
   for (int group = 0; group < kKeyGroups; ++group) {
     const int4 first = query(0, group);
     const int4 second = query(1, group);
 #pragma unroll
     for (int word = 0; word < kScoreWords; ++word) {
-      if (group == 0) scores[word] = {};
+      if (band == 0 && group == 0) scores[word] = {};
       multiply_words(scores[word], first, second, key(word, group));
     }
   }

@@ -7,6 +7,9 @@
 // into registers. They share the values by dimension, so that each output is summed over the chunk
 // in the same order as in prefill, and copy them to shared memory. All of that starts before the
 // wait for the previous kernel, so the row's own key and value are put in afterwards.
+//
+// The bands of a wide head take those registers, and that shared memory, one after the other. Only
+// the first is loaded early, and the others are brought as far as L2.
 #include "attention_results.cuh"
 #include "rope.cuh"
 
@@ -77,21 +80,45 @@ __device__ __forceinline__ void load_keys(KeyWords& keys, const KeyTile& tile, i
   }
 }
 
-// `keys` were loaded before the row's own key, at position `last`, was written.
-__device__ __forceinline__ void score_tile(float4* scores, const Shared& shared, KeyWords& keys,
-                                           const KeyTile& tile, int last) {
+// Loads the first band of the warp's keys.
+__device__ __forceinline__ void start_keys(KeyWords& keys, const ChunkTiles& chunk,
+                                           const Item& item) {
+  const CacheTile* tile = chunk[warp_index()];
+  load_keys(keys, tile->keys[0], item.last() - warp_index() * kPageTokens);
+  for (int band = 1; band < kBands && warp_index() < item.tiles(); ++band) {
+    prefetch_to_l2(tile->keys + band, sizeof(KeyTile));
+    prefetch_to_l2(tile->values + band, sizeof(ValueTile));
+  }
+}
+
+// `keys` may have been loaded before the row's own key, at position `last`, was written.
+__device__ __forceinline__ void score_band(float4* scores, const Shared& shared, KeyWords& keys,
+                                           int band, int last) {
+  const int first = band * kBandSize;
 #pragma unroll
   for (int i = 0; i < kScoreWords * kKeyGroups; ++i) {
     const int word = i / kKeyGroups;
     if (word * 8 + quad_index() == last)
-      keys[word][i % kKeyGroups] = load_eight<CacheWord>(shared.new_entry.key + i % kKeyGroups * 32,
-                                                         [](int k) { return k; });
+      keys[word][i % kKeyGroups] = load_eight<CacheWord>(
+          shared.new_entry.key + first + i % kKeyGroups * 32, [](int k) { return k; });
   }
   multiply_keys(
-      scores,
-      [&](int query, int group) { return load_head_word(shared.queries, query, group * 32); },
+      scores, band,
+      [&](int query, int group) {
+        return load_head_word(shared.queries, query, first + group * 32);
+      },
       [&](int word, int group) { return keys[word][group]; });
-  finish_scores(scores, tile, {last, last});
+}
+
+// `keys` hold the tile's first band.
+__device__ __forceinline__ void score_tile(float4* scores, const Shared& shared, KeyWords& keys,
+                                           const CacheTile& tile, int last) {
+#pragma unroll
+  for (int band = 0; band < kBands; ++band) {
+    if (band > 0) load_keys(keys, tile.keys[band], last);
+    score_band(scores, shared, keys, band, last);
+  }
+  finish_scores(scores, tile.keys[kBands - 1], {last, last});
 }
 
 // Where an element of a run lies in WarpValues. In wgmma's order, the loads of rows 0 and 2 would
@@ -100,13 +127,14 @@ __device__ __forceinline__ int spread(int element) {
   return WGMMA_ORDER ? element ^ element / 64 % 2 * 16 : element;
 }
 
-__device__ __forceinline__ void copy_values(WarpValues& values, const ChunkTiles& chunk, int last) {
+__device__ __forceinline__ void copy_values(WarpValues& values, const ChunkTiles& chunk, int band,
+                                            int last) {
   constexpr int kWordElements = 16 / sizeof(CacheElement);
   const int first = warp_index() * kWarpWords * kRunElements + lane_index() * kWordElements;
   CacheElement* own = as_shared(&values[0][0][0] + spread(lane_index() * kWordElements));
 #pragma unroll
   for (int half = 0; half < kHalves; ++half) {
-    const CacheElement* source = &chunk[half / 2]->values.runs[half % 2][0][0] + first;
+    const CacheElement* source = &chunk[half / 2]->values[band].runs[half % 2][0][0] + first;
     if (half * 32 > last) break;
 #pragma unroll
     for (int done = 0; done < kWarpWords * kRunElements; done += 32 * kWordElements) {
@@ -120,15 +148,15 @@ __device__ __forceinline__ void copy_values(WarpValues& values, const ChunkTiles
 }
 
 // Waits for the warp's copies, and puts the row's own value among them if it is in this chunk.
-__device__ __forceinline__ void complete_values(WarpValues& values, const NewEntry& entry,
+__device__ __forceinline__ void complete_values(WarpValues& values, const NewEntry& entry, int band,
                                                 int last) {
   static_assert(kWarpWords * 8 <= 32, "a lane for each of the warp's dimensions");
   wait_for_copies<0>();
   __syncwarp();
   const int dimension = warp_index() * kWarpWords * 8 + lane_index();
-  if (last < kHalves * 32 && lane_index() < kWarpWords * 8 && dimension < kHeadSize) {
+  if (last < kHalves * 32 && lane_index() < kWarpWords * 8 && dimension < kBandSize) {
     values[last / 32][lane_index() / 8][spread(in_run(lane_index() % 8, value_slot(last)))] =
-        entry.value[dimension];
+        entry.value[band * kBandSize + dimension];
   }
 }
 
@@ -145,10 +173,9 @@ __device__ __forceinline__ void share_weights(Shared& shared, const TileWeights&
   }
 }
 
-// Works out the warp's dimensions of the chunk's output, and leaves them in shared.results.
+// Works out the warp's dimensions of a band of the output, and leaves them in shared.results.
 __device__ __forceinline__ void weigh_values(Shared& shared, const WarpValues& values,
-                                             ChunkSoftmax& softmax, float2 second_factor,
-                                             int last) {
+                                             ChunkSoftmax softmax, float2 second_factor, int last) {
   float4 output[kWarpWords] = {};
 #pragma unroll
   for (int half = 0; half < kHalves; ++half) {
@@ -181,13 +208,13 @@ __device__ __forceinline__ void weigh_values(Shared& shared, const WarpValues& v
 }
 
 __device__ __forceinline__ void write_results(const Destination& destination,
-                                              const Results<kGroup>& results, int row,
-                                              int partial) {
+                                              const Results<kGroup>& results, int row, int partial,
+                                              int band) {
   for (int first = warp_index() * 32; first < kGroup * kOutputWords; first += kChunkTiles * 32) {
     const bool live = first + lane_index() < kGroup * kOutputWords;
     const int head = live ? (first + lane_index()) / kOutputWords : 0;
     const int column = (first + lane_index()) % kOutputWords * 8;
-    destination.write(row, partial, blockIdx.y * kGroup + head, column,
+    destination.write(row, partial, blockIdx.y * kGroup + head, band * kBandSize + column,
                       load_octet(&results.outputs[head][column]), results.softmaxes[head], live);
   }
 }
@@ -209,11 +236,11 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, kResidentBlocks)
   Item item = items[blockIdx.x];
   ChunkTiles chunk(cache, item);
   KeyWords keys;
-  load_keys(keys, chunk[warp_index()]->keys, item.last() - warp_index() * kPageTokens);
-  copy_values(values, chunk, item.last());
+  start_keys(keys, chunk, item);
+  copy_values(values, chunk, 0, item.last());
   for (int partial = blockIdx.x; partial < count; partial += gridDim.x) {
     const bool has_tile = warp_index() < item.tiles();
-    const KeyTile& tile = chunk[warp_index()]->keys;
+    const CacheTile& tile = *chunk[warp_index()];
     CacheTile* newest = chunk[item.tiles() - 1];
     const Rotation rotation(parameters, angles, item.position);
     const bool has_next = partial + gridDim.x < count;
@@ -224,7 +251,7 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, kResidentBlocks)
         shared.queries[0], &shared.new_entry, item.last() < kHalves * 32 ? newest : nullptr,
         qkv + item.row * kQkvWidth, parameters, rotation, blockIdx.y, item.position, warp_index(),
         epsilon);
-    chunk = ChunkTiles(cache, next);
+    const ChunkTiles next_chunk(cache, next);
     __syncthreads();
 
     float4 scores[kScoreWords] = {};
@@ -235,8 +262,7 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, kResidentBlocks)
     }
     if (quad_lane() == 0) shared.maxima[warp_index()][quad_index()] = maximum;
     // The next item's keys and values start to load as soon as there is room for them.
-    if (has_next)
-      load_keys(keys, chunk[warp_index()]->keys, next.last() - warp_index() * kPageTokens);
+    if (has_next) start_keys(keys, next_chunk, next);
     __syncthreads();
 
     ChunkSoftmax softmax;
@@ -247,18 +273,28 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, kResidentBlocks)
     float2 lane_sum = {0.f, 0.f};
     if (has_tile) {
       maximum = warp_index() < kSpanTiles ? first_maximum : softmax.maximum;
-      const TileWeights weights = weigh_positions(scores, tile, maximum, to_exponent);
+      const TileWeights weights =
+          weigh_positions(scores, tile.keys[kBands - 1], maximum, to_exponent);
       share_weights(shared, weights);
       lane_sum = weights.lane_sum;
     }
     shared.lane_sums[warp_index()][lane_index()] = lane_sum;
-    complete_values(values, shared.new_entry, item.last());
-    __syncthreads();
 
-    weigh_values(shared, values, softmax, second_factor, item.last());
-    __syncthreads();
-    if (has_next) copy_values(values, chunk, next.last());
-    write_results({partial_outputs, partial_softmaxes, inputs}, shared.results, item.row, partial);
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      complete_values(values, shared.new_entry, band, item.last());
+      __syncthreads();
+      weigh_values(shared, values, softmax, second_factor, item.last());
+      __syncthreads();
+      if (band + 1 < kBands) {
+        copy_values(values, chunk, band + 1, item.last());
+      } else if (has_next) {
+        copy_values(values, next_chunk, 0, next.last());
+      }
+      write_results({partial_outputs, partial_softmaxes, inputs, qkv}, shared.results, item.row,
+                    partial, band);
+    }
     item = next;
+    chunk = next_chunk;
   }
 }

@@ -1,4 +1,5 @@
 // Folds each row's attention partials in order, and writes the result as a matmul input row.
+//   qkv    the rows of qkv_row.cuh, for their gates
 //   spans  [rows]: the row's first partial and how many it has; none if it is finished already
 // blockIdx.y is the row. A thread owns kThreadColumns columns: 8 for throughput, or 1 to spread a
 // few long rows over the GPU.
@@ -32,7 +33,7 @@ __device__ __forceinline__ void fold_partials(Softmax& softmax, Columns& own, in
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
     attention_merge(int4* inputs, const float* partial_outputs, const Softmax* partial_softmaxes,
-                    const int2* spans, const int* row_count) {
+                    const int2* spans, const int* row_count, const float* qkv) {
   let_next_kernel_start();
   const int row = blockIdx.y;
   if (row >= *row_count || spans[row].y == 0) return;
@@ -57,6 +58,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   const float inverse = partials > 0 ? fast_reciprocal(softmax.sum) : 0.f;
 #pragma unroll
   for (int c = 0; c < kThreadColumns; ++c) own.value[c] *= inverse;
+#pragma unroll
+  for (int c = 0; kOutputGate && partials > 0 && c < kThreadColumns; ++c) {
+    own.value[c] *= output_gate(qkv, row, column + c);
+  }
 
   __shared__ __align__(16) Columns merged[kThreads];
   merged[threadIdx.x] = own;

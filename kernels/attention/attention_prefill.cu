@@ -4,10 +4,12 @@
 // A thread block takes one item and one KV head. Its kWarps x 16 queries are the item's rows times
 // that head's query heads. Every warp walks the spans in order. The two teams take turns at the
 // exponentials, so that one's softmax overlaps the other's matrix products.
+//
+// There are registers for the outputs of one band only. So a wide head has a thread block for each
+// band, blockIdx.y, and they all work out the same scores.
 #include "attention_results.cuh"
 #include "attention_staged.cuh"
 
-static_assert(kWarps == 2 * kTeamWarps, "two teams");
 constexpr int kFirstTurn = 1;  // a named barrier for each team
 
 struct Item {
@@ -66,13 +68,27 @@ __device__ __forceinline__ void copy_queries(QueryTile& tile, const Bits16* quer
     const int4* own =
         reinterpret_cast<const int4*>(queries + (row * kHeads + head_of(query)) * kPaddedHead);
 #pragma unroll
-    for (int group = 0; group < kKeyGroups; ++group) {
+    for (int group = 0; group < kBands * kKeyGroups; ++group) {
       Bits16* run = tile.runs[warp_index() * 2 + half][group];
       copy_async(reinterpret_cast<int4*>(run + in_run(quad_index(), quad_lane() * 8)),
                  own + group * 4 + quad_lane());
     }
   }
   commit_copies();
+}
+
+// It works on a copy of the scores. With one array for both bands, NVRTC keeps it in local memory.
+__device__ __forceinline__ void add_second_band(SpanScores& scores, Loads& loads,
+                                                const QueryTile& queries, const Stage& keys,
+                                                int load, int team) {
+  SpanScores sums;
+#pragma unroll
+  for (int word = 0; word < kSpanTiles * kScoreWords; ++word) sums[word] = scores[word];
+  start_scores(sums, queries, keys, 1, team);
+  loads.refill(load);
+  finish_product(sums);
+#pragma unroll
+  for (int word = 0; word < kSpanTiles * kScoreWords; ++word) scores[word] = sums[word];
 }
 
 // Adds a span to the chunk that `softmax` and `output` hold or, with kStartsChunk, first folds that
@@ -82,24 +98,31 @@ template <bool kStartsChunk>
 __device__ __forceinline__ void attend_span(Total& total, ChunkSoftmax& softmax, Output& output,
                                             Loads& loads, const QueryTile& queries, int span,
                                             int2 positions, float to_exponent, int team) {
-  const Stage& keys = loads.wait(2 * span);
+  const int first_load = kSpanLoads * span;
+  const int value_load = first_load + kBands;
+  const Stage* keys = &loads.wait(first_load);
   SpanScores scores;
   if constexpr (kStartsChunk) {
     const Total::Folds folds = total.fold_softmax(softmax);
     softmax = {};
-    start_scores(scores, queries, keys, team);
+    start_scores(scores, queries, *keys, 0, team);
     total.fold_output(folds, output);
   } else {
-    start_scores(scores, queries, keys, team);
+    start_scores(scores, queries, *keys, 0, team);
   }
-  loads.refill(2 * span);
+  loads.refill(first_load);
   finish_product(scores);
+  if constexpr (kBands == 2) {
+    loads.release(first_load);
+    keys = &loads.wait(first_load + 1);
+    add_second_band(scores, loads, queries, *keys, first_load + 1, team);
+  }
 
   float2 maxima[kSpanTiles];
 #pragma unroll
   for (int tile = 0; tile < kSpanTiles; ++tile) {
     const int first = (span * kSpanTiles + tile) * kPageTokens;
-    finish_scores(scores + tile * kScoreWords, keys.keys[tile],
+    finish_scores(scores + tile * kScoreWords, keys->keys[tile],
                   {positions.x - first, positions.y - first});
   }
 #pragma unroll
@@ -111,20 +134,20 @@ __device__ __forceinline__ void attend_span(Total& total, ChunkSoftmax& softmax,
   for (int word = 0; !kStartsChunk && word < kOutputWords; ++word) rescale(output[word], factor);
 
   meet_at(kFirstTurn + team, kThreads);
-  const Stage& values = loads.wait(2 * span + 1);
+  const Stage& values = loads.wait(value_load);
   SpanWeights weights;
 #pragma unroll
   for (int tile = 0; tile < kSpanTiles; ++tile) {
-    weights[tile] =
-        weigh_positions(scores + tile * kScoreWords, keys.keys[tile], softmax.maximum, to_exponent);
+    weights[tile] = weigh_positions(scores + tile * kScoreWords, keys->keys[tile], softmax.maximum,
+                                    to_exponent);
   }
   start_values(output, weights, values, !kStartsChunk);
   pass_by(kFirstTurn + (team ^ 1), kThreads);
-  loads.release(2 * span);  // an int8 cache's ranges lie with the keys
-  loads.refill(2 * span + 1);
+  loads.release(value_load - 1);  // an int8 cache's ranges lie with the keys
+  loads.refill(value_load);
   softmax.add(factor, weights[0].lane_sum, weights[1].lane_sum);
   finish_product(output);
-  loads.release(2 * span + 1);
+  loads.release(value_load);
 }
 
 // Reuses the block's shared memory, for eight of each warp's queries at a time.
@@ -146,7 +169,8 @@ __device__ __forceinline__ void write_results(const Destination& destination, co
       const int column = (first + lane_index()) % kOutputWords * 8;
       const int row = row_of(half * 8 + index);
       destination.write(item.first_row + row, item.first_partial + row, head_of(half * 8 + index),
-                        column, load_octet(&results.outputs[index % 8][column]),
+                        own_band() * kBandSize + column,
+                        load_octet(&results.outputs[index % 8][column]),
                         results.softmaxes[index % 8], index < 8 && row < item.rows);
     }
     __syncwarp();
@@ -156,8 +180,8 @@ __device__ __forceinline__ void write_results(const Destination& destination, co
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     attention_prefill(float* partial_outputs, Softmax* partial_softmaxes, int4* inputs,
                       char* const* page_table, int pages_per_slot, int page_offset,
-                      const Bits16* queries, const Item* items, const int* item_count,
-                      float scale) {
+                      const Bits16* queries, const Item* items, const int* item_count, float scale,
+                      const float* qkv) {
   let_next_kernel_start();
   if (blockIdx.x / kKvHeads >= *item_count) return;
   Shared& shared = *reinterpret_cast<Shared*>(aligned_shared());
@@ -191,5 +215,5 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     }
   }
   total.fold_output(total.fold_softmax(softmax), output);
-  write_results({partial_outputs, partial_softmaxes, inputs}, total, item);
+  write_results({partial_outputs, partial_softmaxes, inputs, qkv}, total, item);
 }

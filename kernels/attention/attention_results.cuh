@@ -5,7 +5,8 @@
 
 template <int kQueries>
 struct __align__(16) Results {
-  float outputs[kQueries][kHeadSize + 8];  // the padding spreads queries over the banks
+  float outputs[kQueries]
+               [kBandSize + 8];  // of one band; the padding spreads queries over the banks
   Softmax softmaxes[kQueries];
 
   // Puts one word of the quad's first or second query at `index`.
@@ -19,6 +20,7 @@ struct Destination {
   float* partial_outputs;      // [partials, kHeads, kHeadSize], not yet divided by the sum
   Softmax* partial_softmaxes;  // [partials, kHeads]
   int4* inputs;                // [rows] matmul input rows, or null to write partials
+  const float* qkv;            // for its gates
 
   // The whole warp calls this. For `inputs`, adjacent lanes hold each block of the format.
   __device__ __forceinline__ void write(int row, int partial, int head, int column, Octet output,
@@ -26,6 +28,10 @@ struct Destination {
     if (inputs) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) output.value[i] *= fast_reciprocal(softmax.sum);
+#pragma unroll
+      for (int i = 0; kOutputGate && live && i < 8; ++i) {
+        output.value[i] *= output_gate(qkv, row, head * kHeadSize + column + i);
+      }
       Inputs::store(input_row<Inputs, kInputSlices>(inputs, row), kInputSlices,
                     head * kHeadSize + column, output, live);
     } else if (live) {

@@ -5,11 +5,12 @@
 #include "attention.cuh"
 
 constexpr int kThreads = kWarps * 32;
-constexpr int kTeamWarps = 4;
+constexpr int kTeamWarps = kWarps / 2;
+constexpr int kSpanLoads = kBands + 1;
 
 // The thread block's queries, laid out as f16 keys are.
 struct __align__(16) QueryTile {
-  Bits16 runs[kWarps * 2][kKeyGroups][kRunElements];
+  Bits16 runs[kWarps * 2][kBands * kKeyGroups][kRunElements];
 };
 
 union Stage {
@@ -17,9 +18,12 @@ union Stage {
   ValueTile values[kSpanTiles];
 };
 
-// Brings in the keys of span 0, its values, the keys of span 1 and so on. These are the loads, and
-// they take the kStages stages in turn. Every warp waits for each load, and releases it, in that
-// order.
+// Which band of the values, and of the result, the thread block has.
+__device__ __forceinline__ int own_band() { return kBands > 1 ? blockIdx.y : 0; }
+
+// Brings in each band of the keys of span 0, the thread block's band of its values, then the same
+// for span 1, and so on. These are the loads, and they take the kStages stages in turn. Every warp
+// waits for each load, and releases it, in that order.
 class Loads {
  public:
   // The whole thread block makes it, and a __syncthreads must follow.
@@ -36,7 +40,7 @@ class Loads {
   __device__ __forceinline__ int spans() const { return (pages_ + kSpanTiles - 1) / kSpanTiles; }
 
   __device__ __forceinline__ void start() {
-    for (int load = 0; copies_ && load < min(kStages, 2 * spans()); ++load) fetch(load);
+    for (int load = 0; copies_ && load < min(kStages, kSpanLoads * spans()); ++load) fetch(load);
   }
 
   __device__ __forceinline__ const Stage& wait(unsigned load) const {
@@ -54,7 +58,7 @@ class Loads {
   __device__ __forceinline__ void refill(int load) {
     constexpr int kLag = kStages > 4 ? 3 : 1;
     const int old = load - kLag;
-    if (copies_ && old >= 0 && old + kStages < 2 * spans()) {
+    if (copies_ && old >= 0 && old + kStages < kSpanLoads * spans()) {
       wait_for_phase(empty(old), static_cast<unsigned>(old) / kStages);
       fetch(old + kStages);
     }
@@ -75,11 +79,14 @@ class Loads {
   }
 
   __device__ __forceinline__ void fetch(unsigned load) {
-    const bool of_values = load % 2;
-    const int first_page = load / 2 * kSpanTiles;
+    const bool of_values = load % kSpanLoads / kBands;
+    const int first_page = load / kSpanLoads * kSpanTiles;
+    const int band = of_values ? own_band() : load % kSpanLoads % kBands;
     const int bytes = of_values ? sizeof(ValueTile) : sizeof(KeyTile);
     char* stage = reinterpret_cast<char*>(stages_ + load % kStages);
-    const char* own = reinterpret_cast<const char*>(tile_) + (of_values ? sizeof(KeyTile) : 0);
+    const char* bands =
+        reinterpret_cast<const char*>(tile_) + (of_values ? kBands * sizeof(KeyTile) : 0);
+    const char* own = bands + band * bytes;
 #if WGMMA_ORDER
     const unsigned tile = lane_index() - first_page % 32;
     if (tile == 0) arrive_expecting(full(load), kSpanTiles * bytes);
@@ -113,23 +120,24 @@ using SpanWeights = TileWeights[kSpanTiles];
 using Output = float4[kOutputWords];
 
 // Each product is started, and may be used only after its finish. With wgmma the warp is free
-// meanwhile. start_scores gives a span's scores. start_values gives its output or, with `adds`,
-// adds to `output`.
+// meanwhile. start_scores adds a band's share to a span's scores, which the first band starts.
+// start_values gives the span's output or, with `adds`, adds to `output`.
 #if WGMMA_ORDER
+static_assert(kTeamWarps == 4, "as wgmma takes them");
 constexpr int kRunBytes = kRunElements * 2;
 
 __device__ __forceinline__ void publish_queries() { publish_to_wgmma(); }
 
 __device__ __forceinline__ void start_scores(SpanScores& scores, const QueryTile& queries,
-                                             const Stage& stage, int team) {
-  const Operand rows =
-      Operand::describe<64>(queries.runs[team * kTeamWarps * 2], kKeyGroups * kRunBytes);
+                                             const Stage& stage, int band, int team) {
+  const Operand rows = Operand::describe<64>(queries.runs[team * kTeamWarps * 2][band * kKeyGroups],
+                                             kBands * kKeyGroups * kRunBytes);
   const Operand columns = Operand::describe<64>(stage.keys, kKeyGroups * kRunBytes);
   begin_wgmma(scores);
 #pragma unroll
   for (int step = 0; step < 2 * kKeyGroups; ++step) {
     const int offset = step / 2 * kRunBytes + step % 2 * 32;
-    wgmma_f16(scores, rows.advance(offset), columns.advance(offset), step > 0);
+    wgmma_f16(scores, rows.advance(offset), columns.advance(offset), band > 0 || step > 0);
   }
   commit_wgmma();
 }
@@ -156,13 +164,13 @@ __device__ __forceinline__ void finish_product(float4 (&sums)[kWords]) {
 __device__ __forceinline__ void publish_queries() {}
 
 __device__ __forceinline__ void start_scores(SpanScores& scores, const QueryTile& queries,
-                                             const Stage& stage, int) {
+                                             const Stage& stage, int band, int) {
 #pragma unroll
   for (int tile = 0; tile < kSpanTiles; ++tile) {
     multiply_keys(
-        scores + tile * kScoreWords,
+        scores + tile * kScoreWords, band,
         [&](int query, int group) {
-          return load_word<int4>(queries.runs[warp_index() * 2 + query][group]);
+          return load_word<int4>(queries.runs[warp_index() * 2 + query][band * kKeyGroups + group]);
         },
         [&](int word, int group) { return load_word(stage.keys[tile].runs[word][group]); });
   }

@@ -6,6 +6,10 @@
 // Elements are f16, or bytes biased by 128. Pages start as zeros and values are clamped, so a
 // masked position's value is always finite and a weight of zero removes it.
 //
+// A head of 256 dimensions is too wide for a warp's registers, so it is cut into two bands of 128,
+// each laid out as above. A smaller head is one band. Ranges cover the whole head, and lie with the
+// last band of keys.
+//
 // Where prefill can use wgmma, runs are in its order, and are copied to shared memory as they are.
 // Otherwise they are in the order of mma.sync.
 #pragma once
@@ -21,9 +25,11 @@
 static_assert(kPageTokens == 64, "the layout of a tile assumes it");
 constexpr int kHeadSize = HEAD_SIZE;
 constexpr int kGroup = kHeads / kKvHeads;  // query heads per KV head
-constexpr int kKeyGroups = (kHeadSize + 31) / 32;
-constexpr int kPaddedHead = kKeyGroups * 32;
-constexpr int kOutputWords = kHeadSize / 8;  // a lane holds two of every eight dimensions
+constexpr int kBandSize = kHeadSize / kBands;
+constexpr int kKeyGroups = (kBandSize + 31) / 32;  // of a band, as is the next
+constexpr int kOutputWords = kBandSize / 8;        // a lane holds two of every eight dimensions
+constexpr int kPaddedHead = kBands * kKeyGroups * 32;
+static_assert(kBands == 1 || (kBands == 2 && kBandSize == 128), "as described above");
 constexpr int kRunElements = 8 * 32;
 
 #if INT8_CACHE
@@ -47,8 +53,8 @@ struct __align__(16) ValueTile {
 };
 
 struct CacheTile {
-  KeyTile keys;
-  ValueTile values;
+  KeyTile keys[kBands];
+  ValueTile values[kBands];
 };
 
 // page_table is [slots, pages_per_slot] of page addresses.

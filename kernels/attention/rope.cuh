@@ -1,10 +1,12 @@
 // Turns a row of the QKV matmul into queries and cache entries: bias, Q and K norm, RoPE.
-//   qkv         [rows, kQkvWidth] f32: the query heads, the key heads, the value heads
+//   qkv         the rows of qkv_row.cuh
 //   parameters  f32: the Q norm [kHeadSize], the K norm [kHeadSize], the biases (as a qkv row)
-//   angles      [positions, kHeadSize / 2] cos and sin
-// A warp takes a head at a time. Lane i holds the pairs (d, d + kHeadSize / 2) for d = i, i + 32.
+//   angles      [positions, kTurnedPairs] cos and sin
+// A warp takes a head at a time, and lane i holds pairs i, i + 32 and so on. RoPE turns the leading
+// dimensions, in the pairs (d, d + kTurnedPairs). Any others are paired up in the same way, first
+// half with second half, and turn by nothing.
 #pragma once
-#include "kv_cache.cuh"
+#include "qkv_row.cuh"
 
 constexpr int kPairs = kHeadSize / 2;
 constexpr int kLaneValues = (kPairs + 31) / 32 * 2;
@@ -13,9 +15,15 @@ struct Head {
   float value[kLaneValues];
 };
 
-__device__ __forceinline__ bool holds(int i) { return i / 2 * 32 + lane_index() < kPairs; }
+// These describe a lane's value i.
+__device__ __forceinline__ int pair_of(int i) { return i / 2 * 32 + lane_index(); }
+__device__ __forceinline__ bool holds(int i) { return pair_of(i) < kPairs; }
+__device__ __forceinline__ bool turns(int i) {
+  return kTurnedPairs == kPairs || pair_of(i) < kTurnedPairs;
+}
 __device__ __forceinline__ int dimension(int i) {
-  return i / 2 * 32 + lane_index() + i % 2 * kPairs;
+  if (turns(i)) return pair_of(i) + i % 2 * kTurnedPairs;
+  return pair_of(i) + (i % 2 ? kPairs : kTurnedPairs);
 }
 
 __device__ __forceinline__ Head load_head(const float* source) {
@@ -38,7 +46,11 @@ struct Rotation {
     }
 #pragma unroll
     for (int i = 0; i < kLaneValues; i += 2) {
-      angle[i / 2] = holds(i) ? angles[position * kPairs + dimension(i)] : float2{0.f, 0.f};
+      if (turns(i)) {
+        angle[i / 2] = holds(i) ? angles[position * kTurnedPairs + pair_of(i)] : float2{0.f, 0.f};
+      } else {
+        angle[i / 2] = {1.f, 0.f};
+      }
     }
   }
 
@@ -92,7 +104,8 @@ __device__ __forceinline__ void store_in_cache(CacheTile* tile, NewEntry* copy, 
   }
 #if INT8_CACHE
   const Bits16 range = pack_f16(__uint_as_float(warp_max_unsigned(largest)), 0.f);
-  Bits16* ranges = is_key ? tile->keys.key_ranges : tile->keys.value_ranges;
+  KeyTile& last_band = tile->keys[kBands - 1];
+  Bits16* ranges = is_key ? last_band.key_ranges : last_band.value_ranges;
   if (lane_index() == 0) ranges[half * 32 + value_slot(position)] = range;
   const float inverse = range ? 127.f * fast_reciprocal(unpack_f16(range).x) : 0.f;
   const auto encode = [=](float v) {
@@ -104,13 +117,15 @@ __device__ __forceinline__ void store_in_cache(CacheTile* tile, NewEntry* copy, 
 #pragma unroll
   for (int i = 0; i < kLaneValues; ++i) {
     if (!holds(i)) continue;
-    const int d = dimension(i);
+    const int band = kBands > 1 ? dimension(i) / kBandSize : 0;
+    const int d = dimension(i) - band * kBandSize;
     CacheElement& element =
-        is_key ? tile->keys.runs[position % kPageTokens / 8][d / 32][in_run(position % 8, d % 32)]
-               : tile->values.runs[half][d / 8][in_run(d % 8, value_slot(position))];
+        is_key ? tile->keys[band]
+                     .runs[position % kPageTokens / 8][d / 32][in_run(position % 8, d % 32)]
+               : tile->values[band].runs[half][d / 8][in_run(d % 8, value_slot(position))];
     const CacheElement encoded = encode(head.value[i]);
     element = encoded;
-    if (copy) (is_key ? copy->key : copy->value)[d] = encoded;
+    if (copy) (is_key ? copy->key : copy->value)[dimension(i)] = encoded;
   }
   if (is_key && copy && kHeadSize + lane_index() < kPaddedHead)
     copy->key[kHeadSize + lane_index()] = 0;
@@ -127,8 +142,8 @@ __device__ __forceinline__ void prepare_heads(Bits16* queries, NewEntry* copy, C
   constexpr int kValue = kGroup + 1;
   constexpr int kRounds = (kGroup + 2 + kSharers - 1) / kSharers;
   const auto load_job = [&](int job) {
-    const int index =
-        job < kKey ? kv_head * kGroup + job : kHeads + (job - kKey) * kKvHeads + kv_head;
+    const int index = job < kKey ? (kv_head * kGroup + job) * kQueryStep
+                                 : kHeads * kQueryStep + (job - kKey) * kKvHeads + kv_head;
     Head head = load_head(qkv_row + index * kHeadSize);
     if (kQkvBias) {
       const Head bias = load_head(parameters + (2 + index) * kHeadSize);

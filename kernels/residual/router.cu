@@ -6,23 +6,7 @@
 // A warp owns kWarpExperts x kWarpRows scores, and a thread block is kRowWarps such warps by rows
 // and the rest by experts, so that they share their operands in L1. Whatever the sizes, each lane
 // sums the same columns in the same order.
-#include "common.cuh"
-
-// Sums each of kCount values over the warp, to the same bits as reduce_lanes. In each round a lane
-// keeps half of its values and trades the rest, so lane i ends with those from i * kCount / 32 on.
-template <int kCount, int kDistance>
-__device__ __forceinline__ void sum_over_lanes(float* values) {
-  constexpr int kKept = (kCount + 1) / 2;
-  const bool is_upper = lane_index() & kDistance;
-#pragma unroll
-  for (int i = 0; i < kKept; ++i) {
-    const float lower = values[i];
-    const float upper = values[i + kCount - kKept];
-    values[i] = (is_upper ? upper : lower) +
-                __shfl_xor_sync(kAllLanes, is_upper ? lower : upper, kDistance);
-  }
-  if constexpr (kDistance > 1) sum_over_lanes<kKept, kDistance / 2>(values);
-}
+#include "lane_sums.cuh"
 
 extern "C" __global__ void __launch_bounds__(kWarps * 32, 1)
     router(float* scores, int* counts, const float4* weights, const float4* residual,
@@ -62,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, 1)
   }
 
   constexpr int kScores = kWarpRows * kWarpExperts;
-  sum_over_lanes<kScores, 16>(sums);
+  sum_over_lanes<kScores>(sums);
 #pragma unroll
   for (int i = 0; i < (kScores + 31) / 32; ++i) {
     const int score = lane_index() * kScores / 32 + i;

@@ -38,6 +38,13 @@ SHAPES = [
     Heads(8, 1, 128, True),
 ]
 SMALL, WIDE = SHAPES[:2], SHAPES[-2:]
+# Heads of two bands. The first two are as Qwen3.5's, and the third has the most query heads.
+BANDED = [
+    Heads(2, 1, 256, False, qk_norm=True, output_gate=True, unturned=192),
+    Heads(6, 2, 256, True, qk_norm=True, output_gate=True, unturned=192),
+    Heads(16, 1, 256, False, qkv_bias=True),
+]
+GATED = Heads(6, 2, 80, False, qk_norm=True, output_gate=True, unturned=56)  # the merge applies its gates
 WGMMA = SHAPES[2]  # on Hopper its prefill takes wgmma, and its decode does not
 FINISHED = Heads(8, 2, 32, False)  # prefill finishes its rows, and leaves the merge to long decode rows
 
@@ -71,7 +78,7 @@ class Layer:
         self.kernels, self.heads, self.format, self.scale = kernels, heads, format, 1.5 * heads.size**-0.5
         self.norms, self.bias = 1 + normal(rng, 2, heads.size) / 4, normal(rng, heads.qkv_columns) / 2
         self.parameters = put(kernels, np.concatenate([*self.norms, self.bias]))
-        frequencies = frequency * 1e4 ** -np.linspace(0, 1, heads.size // 2)
+        frequencies = frequency * 1e4 ** -np.linspace(0, 1, (heads.size - heads.unturned) // 2)
         self.angles = Rope(tuple(frequencies)).angles(np.arange(context))
         self.pages = Pages(kernels, kernels.device.allocate, slots, per_slot)
         self.places = [self.pages.reserve(heads.kv_heads * heads.tile_bytes) for _ in range(LAYERS)]
@@ -87,7 +94,8 @@ class Layer:
         slots = np.int32([slot for slot, _, qkv in runs for _ in qkv])
         positions = np.int32([first + i for _, first, qkv in runs for i in range(len(qkv))])
         rows, allocate = len(slots) + spare, partial(poisoned, kernels)
-        plan = plan_attention(heads, heads.rounds_alone(self.format.inputs), slots, positions)
+        rounds_alone = heads.rounds_alone(self.format.inputs)
+        plan = plan_attention(heads, kernels.device.architecture, rounds_alone, slots, positions)
         items, chunks = len(plan.prefill_items), len(plan.decode_items)
         capacity = AttentionCapacity(
             rows, items and items + spare, chunks, chunks and blocks, plan.needs_merge
@@ -115,7 +123,8 @@ class Layer:
         """Compares the last rows of a sequence with float64, whose q, k and v are rounded as stored."""
         heads, first = self.heads, len(qkv) - len(actual)
         x = (qkv + self.bias * heads.qkv_bias).astype(np.float64).reshape(len(qkv), -1, heads.size)
-        q, k, v = np.split(x.swapaxes(0, 1), [heads.heads, heads.heads + heads.kv_heads])
+        q, k, v = np.split(x.swapaxes(0, 1), [-2 * heads.kv_heads, -heads.kv_heads])
+        q, gates = (q[::2], 1 / (1 + np.exp(-q[1::2, first:]))) if heads.output_gate else (q, 1)
         q, q_slack = rounded(self._rotate(q, self.norms[0])[:, first:], to_f16)
         in_cache = to_int8 if heads.int8_cache else to_f16
         stored = *rounded(self._rotate(k, self.norms[1]), in_cache), *rounded(v, in_cache)
@@ -129,16 +138,17 @@ class Layer:
         # The kernels round the weights to f16.
         weight_slack = weights * (6e-4 + score_slack + (weights * score_slack).sum(-1, keepdims=True))
         expected, error = weights @ v, weight_slack @ np.abs(v) + weights @ v_slack + 1e-6
-        assert_inputs_close(self.format, actual, np.hstack(expected), np.hstack(error))
+        assert_inputs_close(self.format, actual, np.hstack(expected * gates), np.hstack(error * gates))
 
     def _rotate(self, x, norm):
         if self.heads.qk_norm:
             x = x * norm / np.sqrt(np.square(x).mean(-1, keepdims=True) + EPSILON)
-        (cos, sin), (low, high) = np.moveaxis(self.angles[: x.shape[1]], -1, 0), np.split(x, 2, -1)
-        return np.concatenate([low * cos - high * sin, high * cos + low * sin], -1)
+        cos, sin = np.moveaxis(self.angles[: x.shape[1]], -1, 0)
+        low, high, rest = np.split(x, [cos.shape[1], 2 * cos.shape[1]], -1)
+        return np.concatenate([low * cos - high * sin, high * cos + low * sin, rest], -1)
 
 
-@pytest.mark.parametrize("heads", SHAPES, ids=describe)
+@pytest.mark.parametrize("heads", [*SHAPES, *BANDED[:2], GATED], ids=describe)
 def test_prefill_matches_float64_and_decode_matches_prefill_to_the_bit(kernels, heads):
     count = CHUNK_TOKENS + 11
     layer = Layer(kernels, heads, count)
@@ -168,7 +178,17 @@ def test_decode_matches_prefill_on_a_gpu_without_wgmma(heads):
     np.testing.assert_array_equal(layer.in_pieces(qkv, [70, 71, 200, 201, count - 1]), whole)
 
 
-@pytest.mark.parametrize("heads", [*SMALL, WGMMA, FINISHED], ids=describe)
+@pytest.mark.parametrize(("heads", "count"), [(BANDED[0], CHUNK_TOKENS + 11), (BANDED[2], 9)])
+def test_heads_of_256_fit_a_gpu_with_99_kb_of_shared_memory(heads, count):
+    kernels = Kernels(HarnessDevice(capability=(8, 9), shared_limit=99 * 1024))
+    layer = Layer(kernels, heads, count, format=WEIGHT_FORMATS["int8"])
+    qkv = layer.random_qkv(count)
+    whole = layer.step([(0, 0, qkv)])
+    layer.check(whole, qkv)
+    np.testing.assert_array_equal(layer.in_pieces(qkv, [5, 6, count - 1]), whole)
+
+
+@pytest.mark.parametrize("heads", [*SMALL, WGMMA, FINISHED, BANDED[0]], ids=describe)
 def test_sequences_that_share_a_step_keep_their_bits(kernels, heads):
     spans = {3: (300, 301), 0: (0, 70), 4: (0, 1), 2: (511, 512), 1: (250, 262), 5: (512, 513)}
     layer = Layer(kernels, heads, 513, slots=6)

@@ -111,7 +111,8 @@ class _Planner:
         return self._for_prefill + self._batch * ceil_div(context, CHUNK_TOKENS)
 
     def plan(self, step: Step) -> AttentionPlan:
-        return plan_attention(self._heads, self._rounds_alone, step.row_slots, step.row_positions)
+        slots, positions = step.row_slots, step.row_positions
+        return plan_attention(self._heads, self._device.architecture, self._rounds_alone, slots, positions)
 
     def has_room(self, plan: AttentionPlan) -> bool:
         return max(plan.partials, 1) <= self.partials.count

@@ -4,21 +4,19 @@ from dataclasses import dataclass
 
 from cudarun.cuda.driver.device import Allocate, Architecture, Buffer
 from cudarun.cuda.driver.launch import Kernels, ceil_div
-from cudarun.cuda.launchers.attention_plan import PREFILL_QUERIES, PREFILL_WARPS, AttentionWork, WorkList
+from cudarun.cuda.launchers.attention_plan import AttentionWork, WorkList, choose_prefill_tiling
 from cudarun.cuda.launchers.heads import CHUNK_PAGES, CHUNK_TOKENS, Heads
-from cudarun.cuda.launchers.layout import STATIC_SHARED_BYTES, WARP_LANES, Inputs, padded, struct_of
+from cudarun.cuda.launchers.layout import WARP_LANES, Inputs, padded, struct_of
 
 _ROPE_WARPS = 4
-_SPAN_TILES = CHUNK_PAGES // 2
-_MOST_STAGES = 6  # the keys and values of three spans
 _FEW_ROWS = 8  # up to here, the merge spreads each row over the GPU
 _LARGE_TILE_BYTES = 20_000  # a decode warp holds a tile's keys in registers
-_DECODE_STATIC_BYTES = 20 << 10  # of shared memory, at most
+_DECODE_STATIC_BYTES = 20 << 10  # of shared memory, at most, for the usual groups
 
 
 def _decode_value_bytes(heads: Heads) -> int:
-    """A chunk's values, with an equal share of the dimensions for each warp."""
-    return CHUNK_TOKENS * heads.padded_size * (1 if heads.int8_cache else 2)
+    """A band of a chunk's values, with an equal share of the dimensions for each warp."""
+    return CHUNK_TOKENS * heads.band_bytes
 
 
 def resident_decode_blocks(heads: Heads, architecture: Architecture) -> int:
@@ -63,18 +61,18 @@ class AttentionLauncher:
     epsilon: float
     scale: float
     parameters: Buffer  # the norms and biases, as in rope.cuh
-    angles: Buffer  # float32 [positions, head size / 2, (cos, sin)]
+    angles: Buffer  # float32 [positions, turned pairs, (cos, sin)]
     cache: CachePlace
     queries: Buffer  # f16 [rows, heads, padded size]
 
     def __call__(self, output: Inputs, qkv: Buffer, work: AttentionWork, partials: Partials) -> None:
         if work.prefill_rows.length.capacity:
             self.rope(qkv, work.prefill_rows)
-            self._prefill(output, work.prefill_items, partials)
+            self._prefill(output, qkv, work.prefill_items, partials)
         if work.decode_items.length.capacity:
             self._decode(output, qkv, work, partials)
         if work.needs_merge:
-            self._merge(output, work, partials)
+            self._merge(output, qkv, work, partials)
 
     def rope(self, qkv: Buffer, rows: WorkList) -> None:
         self.kernels.launch(
@@ -86,25 +84,22 @@ class AttentionLauncher:
             *(rows.entries, rows.length.count, float(self.epsilon)),
         )
 
-    def _prefill(self, output: Inputs, items: WorkList, partials: Partials) -> None:
-        heads, shared_limit = self.heads, self.kernels.device.architecture.shared_limit
-        query_bytes = PREFILL_QUERIES * heads.padded_size * 2
-        stage_bytes = _SPAN_TILES * heads.key_tile_bytes
-        stages = min((shared_limit - STATIC_SHARED_BYTES - query_bytes) // stage_bytes, _MOST_STAGES)
+    def _prefill(self, output: Inputs, qkv: Buffer, items: WorkList, partials: Partials) -> None:
+        heads, tiling = self.heads, choose_prefill_tiling(self.heads, self.kernels.device.architecture)
         finished = output.buffer if heads.rounds_alone(output.format) else None
         self.kernels.launch(
             "attention_prefill",
             {
                 **heads.constants,
                 "Inputs": struct_of(output.format),
-                "kWarps": PREFILL_WARPS,
-                "kStages": stages,
+                "kWarps": tiling.warps,
+                "kStages": tiling.stages,
             },
-            (items.length.capacity * heads.kv_heads, 1),
-            PREFILL_WARPS * WARP_LANES,
+            (items.length.capacity * heads.kv_heads, heads.bands),
+            tiling.warps * WARP_LANES,
             *(partials.outputs, partials.softmaxes, finished, *self.cache.arguments, self.queries),
-            *(items.entries, items.length.count, float(self.scale)),
-            shared_bytes=stages * stage_bytes + query_bytes,
+            *(items.entries, items.length.count, float(self.scale), qkv),
+            shared_bytes=tiling.shared_bytes,
         )
 
     def _decode(self, output: Inputs, qkv: Buffer, work: AttentionWork, partials: Partials) -> None:
@@ -123,7 +118,7 @@ class AttentionLauncher:
             shared_bytes=_decode_value_bytes(self.heads),
         )
 
-    def _merge(self, output: Inputs, work: AttentionWork, partials: Partials) -> None:
+    def _merge(self, output: Inputs, qkv: Buffer, work: AttentionWork, partials: Partials) -> None:
         threads, thread_columns = (128, 1) if work.rows.capacity <= _FEW_ROWS else (256, 8)
         self.kernels.launch(
             "attention_merge",
@@ -135,5 +130,5 @@ class AttentionLauncher:
             },
             (ceil_div(padded(self.heads.columns), threads * thread_columns), work.rows.capacity),
             threads,
-            *(output.buffer, partials.outputs, partials.softmaxes, work.spans, work.rows.count),
+            *(output.buffer, partials.outputs, partials.softmaxes, work.spans, work.rows.count, qkv),
         )

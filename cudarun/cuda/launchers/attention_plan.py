@@ -5,14 +5,35 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cudarun.cuda.driver.device import Buffer
-from cudarun.cuda.launchers.heads import CHUNK_TOKENS, Heads
-from cudarun.cuda.launchers.layout import Rows
+from cudarun.cuda.driver.device import Architecture, Buffer
+from cudarun.cuda.launchers.heads import CHUNK_PAGES, CHUNK_TOKENS, Heads
+from cudarun.cuda.launchers.layout import STATIC_SHARED_BYTES, Rows
 from cudarun.cuda.launchers.tables import TableWriter, table_bytes
 from cudarun.protocol import Ints
 
-PREFILL_WARPS = 8
-PREFILL_QUERIES = PREFILL_WARPS * 16  # of one thread block
+WARP_QUERIES = 16
+SPAN_TILES = CHUNK_PAGES // 2
+_PREFILL_WARPS = 8
+_FEWEST_STAGES = 2
+_MOST_STAGES = 6  # the keys and values of three spans, or two of a wide head
+
+
+class PrefillTiling(NamedTuple):
+    """The shape of attention_prefill.cu's thread blocks."""
+
+    warps: int
+    stages: int
+    shared_bytes: int
+
+
+def choose_prefill_tiling(heads: Heads, architecture: Architecture) -> PrefillTiling:
+    """Where the queries of a wide head would leave too few stages, a thread block takes half as many."""
+    room, stage_bytes = architecture.shared_limit - STATIC_SHARED_BYTES, SPAN_TILES * heads.key_tile_bytes
+    warp_bytes = WARP_QUERIES * heads.padded_size * 2
+    fits = _PREFILL_WARPS * warp_bytes + _FEWEST_STAGES * stage_bytes <= room
+    warps = _PREFILL_WARPS if fits else _PREFILL_WARPS // 2
+    stages = min((room - warps * warp_bytes) // stage_bytes, _MOST_STAGES)
+    return PrefillTiling(warps, stages, warps * warp_bytes + stages * stage_bytes)
 
 
 class AttentionCapacity(NamedTuple):
@@ -89,7 +110,9 @@ def _runs(counts: Ints) -> tuple[Ints, Ints]:
     return run, (np.arange(len(run)) - (np.cumsum(counts) - counts)[run]).astype(np.int32)
 
 
-def plan_attention(heads: Heads, rounds_alone: bool, slots: Ints, positions: Ints) -> AttentionPlan:
+def plan_attention(
+    heads: Heads, architecture: Architecture, rounds_alone: bool, slots: Ints, positions: Ints
+) -> AttentionPlan:
     """Without `rounds_alone` (see Heads), even a prefill row gives a partial for the merge to round."""
     edges = np.flatnonzero(np.concatenate(([True], slots[1:] != slots[:-1], [True]))).astype(np.int32)
     starts, lengths = edges[:-1], np.diff(edges)
@@ -105,7 +128,7 @@ def plan_attention(heads: Heads, rounds_alone: bool, slots: Ints, positions: Int
     row = np.flatnonzero(np.repeat(lengths > 1, lengths)).astype(np.int32)
     prefill_rows = np.stack([row, slots[row], positions[row]], 1)
     spans[row, 0] = len(decode_items) + np.arange(len(row))
-    item_rows = PREFILL_QUERIES // heads.group
+    item_rows = choose_prefill_tiling(heads, architecture).warps * WARP_QUERIES // heads.group
     run, index = _runs((lengths + item_rows - 1) // item_rows * (lengths > 1))
     first = starts[run] + index * item_rows
     count = np.minimum(lengths[run] - index * item_rows, item_rows)

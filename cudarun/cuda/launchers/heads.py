@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from cudarun.cuda.driver.launch import Constants, round_up
+from cudarun.cuda.driver.launch import Constants, ceil_div, round_up
 from cudarun.cuda.launchers.layout import padded
 from cudarun.model.formats import InputFormat
 from cudarun.model.formats.base import SLICE_COLUMNS
@@ -11,6 +11,7 @@ from cudarun.protocol import PAGE_TOKENS
 
 CHUNK_PAGES = 4
 CHUNK_TOKENS = CHUNK_PAGES * PAGE_TOKENS
+_WIDEST_BAND = 128
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,11 @@ class Heads:
     int8_cache: bool = False
     qk_norm: bool = False
     qkv_bias: bool = False
+    output_gate: bool = False
+    unturned: int = 0  # how many of a head's last dimensions RoPE leaves alone
+
+    def __post_init__(self) -> None:
+        assert not (self.output_gate and self.qkv_bias), "the kernels add no bias to a gate"
 
     @property
     def group(self) -> int:
@@ -48,21 +54,31 @@ class Heads:
 
     @property
     def qkv_columns(self) -> int:
-        return (self.heads + 2 * self.kv_heads) * self.size
+        return ((1 + self.output_gate) * self.heads + 2 * self.kv_heads) * self.size
 
     @property
     def padded_size(self) -> int:
         return round_up(self.size, 32)
 
     @property
+    def bands(self) -> int:
+        """The kernels take a wide head in this many ranges of dimensions."""
+        return ceil_div(self.size, _WIDEST_BAND)
+
+    @property
+    def band_bytes(self) -> int:
+        """One band of one cached key, with its padding."""
+        return self.padded_size // self.bands * (1 if self.int8_cache else 2)
+
+    @property
     def key_tile_bytes(self) -> int:
-        """The keys of one KV head of one page, with an int8 cache's ranges. The values take no more."""
-        return PAGE_TOKENS * (self.padded_size + 4 if self.int8_cache else 2 * self.padded_size)
+        """A band of one KV head's keys in one page, with an int8 cache's ranges. Values take no more."""
+        return PAGE_TOKENS * (self.band_bytes + (4 if self.int8_cache else 0))
 
     @property
     def tile_bytes(self) -> int:
-        """Those and the values."""
-        return self.key_tile_bytes + PAGE_TOKENS * self.size * (1 if self.int8_cache else 2)
+        """Every band of those, and the values."""
+        return self.bands * self.key_tile_bytes + PAGE_TOKENS * self.size * (1 if self.int8_cache else 2)
 
     @cached_property
     def constants(self) -> Constants:
@@ -71,11 +87,14 @@ class Heads:
             "kHeads": self.heads,
             "kKvHeads": self.kv_heads,
             "HEAD_SIZE": self.size,
+            "kBands": self.bands,
+            "kOutputGate": self.output_gate,
+            "kQkvWidth": padded(self.qkv_columns),
             "kPageTokens": PAGE_TOKENS,
             "kChunkTiles": CHUNK_PAGES,
         }
 
     @cached_property
     def rope_constants(self) -> Constants:
-        width = padded(self.qkv_columns)
-        return {**self.constants, "kQkNorm": self.qk_norm, "kQkvBias": self.qkv_bias, "kQkvWidth": width}
+        pairs = (self.size - self.unturned) // 2
+        return {**self.constants, "kQkNorm": self.qk_norm, "kQkvBias": self.qkv_bias, "kTurnedPairs": pairs}
