@@ -104,7 +104,8 @@ class Model:
 
         residual = read(self._residual.buffer, padded(hidden))[:, :hidden]
         if routing := mlp.routing:
-            choices = read(routing.choices, routing.top_k).view(np.int32)
-            observer(index, residual, choices, read(routing.gates, routing.top_k))
+            chosen = routing.top_k - routing.has_shared
+            choices = read(routing.choices, routing.top_k).view(np.int32)[:, :chosen]
+            observer(index, residual, choices, read(routing.gates, routing.top_k)[:, :chosen])
         else:
             observer(index, residual, None, None)

@@ -17,7 +17,7 @@ from cudarun.model.config import ModelConfig, Weights
 from cudarun.model.formats import WeightFormat
 from cudarun.model.formats.q8_0 import quantize_q8_0
 from cudarun.model.formats.stored import interleave_formats, share_inputs
-from cudarun.model.tensors import Matrix, TensorSpec, holds_floats, to_float32
+from cudarun.model.tensors import Matrix, TensorKey, TensorSpec, holds_floats, to_float32
 from cudarun.protocol import Floats, RunnerOptions
 
 _READER_THREADS = 8  # quantised types that are converted are slow to decode
@@ -31,12 +31,17 @@ def pad_columns(values: Floats) -> Floats:
     return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, padded(columns) - columns)])
 
 
+def shared_name(name: str) -> str:
+    """The shared expert's tensor that matches this one of the other experts."""
+    return f"shared_{name}"
+
+
 @dataclass(frozen=True)
 class _MatrixLoad:
-    """Row r of the tensor goes to row offset + r * stride of the target."""
+    """Row r of each tensor goes to row offset + r * stride of the target."""
 
     target: PackedMatrix
-    name: str
+    tensors: list[TensorKey]  # one for each of its experts, or just one
     offset: int
     stride: int
 
@@ -54,13 +59,17 @@ class DeviceWeights:
         self._config, self._options, self._allocate = config, options, allocate
         self._loads: dict[int | None, list[_MatrixLoad | _FloatsLoad]] = defaultdict(list)
 
-    def matrix(self, layer: int | None, stage: str, name: str, alternating_with: str | None) -> PackedMatrix:
+    def matrix(
+        self, layer: int | None, stage: str, name: str, alternating_with: str | None, with_shared: bool
+    ) -> PackedMatrix:
         """One tensor, or two whose rows are interleaved."""
         format = self._options.format_of(name, layer)
         if alternating_with is None:
-            return self._fuse(layer, stage, [name], format, interleaved=False)
+            return self._fuse(layer, stage, [name], format, interleaved=False, with_shared=with_shared)
         format = interleave_formats(format, self._options.format_of(alternating_with, layer))
-        return self._fuse(layer, stage, [name, alternating_with], format, interleaved=True)
+        return self._fuse(
+            layer, stage, [name, alternating_with], format, interleaved=True, with_shared=with_shared
+        )
 
     def stack(self, layer: int | None, stage: str, names: Sequence[str]) -> Stack:
         """Tensors one below the other. Neighbours that have the same format become one matrix."""
@@ -69,15 +78,24 @@ class DeviceWeights:
         return tuple(self._fuse(layer, stage, list(run), format, interleaved=False) for format, run in runs)
 
     def _fuse(
-        self, layer: int | None, stage: str, names: Sequence[str], format: WeightFormat, interleaved: bool
+        self,
+        layer: int | None,
+        stage: str,
+        names: Sequence[str],
+        format: WeightFormat,
+        interleaved: bool,
+        with_shared: bool = False,
     ) -> PackedMatrix:
         specs: dict[str, TensorSpec] = {tensor.name: tensor for tensor in self._config.tensors(layer)}
         heights, first = [specs[name].shape[0] for name in names], specs[names[0]]
-        shape = MatrixShape(format, sum(heights), first.shape[1], first.experts)
+        shape = MatrixShape(format, sum(heights), first.shape[1], first.experts + with_shared)
         target = PackedMatrix(stage, shape, self._allocate(shape.nbytes))
         for index, name in enumerate(names):
             offset, stride = (index, len(names)) if interleaved else (sum(heights[:index]), 1)
-            self._loads[layer].append(_MatrixLoad(target, name, offset, stride))
+            tensors = [TensorKey(name, layer, expert) for expert in range(first.experts) or [None]]
+            if with_shared:
+                tensors.append(TensorKey(shared_name(name), layer))
+            self._loads[layer].append(_MatrixLoad(target, tensors, offset, stride))
         return target
 
     def floats(self, layer: int | None, count: int, values: Callable[[ReadFloats], Floats]) -> Buffer:
@@ -100,12 +118,11 @@ class DeviceWeights:
             if isinstance(load, _FloatsLoad):
                 kernels.device.upload(load.target, load.values(partial(source.floats, layer=layer)))
             else:
-                experts = range(load.target.shape.experts) or [None]
-                matrices = readers.map(partial(self._read, source, load, layer), experts)
+                matrices = readers.map(partial(self._read, source, load.target.shape.format), load.tensors)
                 packer.fill(load.target, matrices, load.offset, load.stride)
 
-    def _read(self, source: Weights, load: _MatrixLoad, layer: int | None, expert: int | None) -> Matrix:
-        matrix = source.matrix(load.name, layer, expert, as_stored=(load.name, layer) in self._options.stored)
-        if len(load.target.shape.format.keeps) > 1 and holds_floats(matrix):
+    def _read(self, source: Weights, format: WeightFormat, tensor: TensorKey) -> Matrix:
+        matrix = source.matrix(*tensor, as_stored=(tensor.name, tensor.layer) in self._options.stored)
+        if len(format.keeps) > 1 and holds_floats(matrix):
             return quantize_q8_0(to_float32(matrix))  # a format of two types takes only blocks
         return matrix

@@ -9,10 +9,11 @@ from cudarun.checks import check_choice, check_number
 from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.driver.launch import ceil_div
 from cudarun.cuda.launchers.attention import AttentionLauncher, CachePlace, Partials
-from cudarun.cuda.launchers.attention_plan import AttentionPlan, WorkList, plan_attention
+from cudarun.cuda.launchers.attention_plan import AttentionPlan, plan_attention
 from cudarun.cuda.launchers.heads import Heads
 from cudarun.cuda.launchers.layout import Inputs
 from cudarun.cuda.launchers.tables import TableWriter
+from cudarun.cuda.launchers.work_lists import WorkList
 from cudarun.errors import RequestError
 from cudarun.keywords import checking_keywords
 from cudarun.model.formats import CACHE_FORMATS

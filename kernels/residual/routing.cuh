@@ -1,27 +1,36 @@
 // One row's choice of kTopK experts, by one warp. Ties go to the lower index.
+// With kSharedExpert, the last of the kExperts does not compete: it always takes the last rank.
 #pragma once
-#include "common.cuh"
+#include "gates.cuh"
+
+constexpr int kCandidates = kExperts - kSharedExpert;
+constexpr int kWinners = kTopK - kSharedExpert;
 
 // After `choose`, lane r holds the choice of rank r.
 struct RowRouting {
   static_assert(kTopK <= 32, "a lane keeps one choice");
-  static constexpr int kLaneExperts = kExperts > 32 ? (kExperts + 31) / 32 : 1;
+  static constexpr int kLaneExperts = kCandidates > 32 ? (kCandidates + 31) / 32 : 1;
   static constexpr unsigned kTaken = 0;  // below every score's key
 
   float scores[kLaneExperts];
   int expert = 0;
   float score = minus_infinity();
+  float shared_score = 0.f;
 
   // `row` is the row's scores from router.cu.
   __device__ __forceinline__ void choose(const float* row) {
+    if (kSharedExpert) {
+      shared_score = row[kCandidates];
+      expert = kCandidates;
+    }
     unsigned keys[kLaneExperts];
 #pragma unroll
     for (int i = 0; i < kLaneExperts; ++i) {
-      const bool exists = i * 32 + lane_index() < kExperts;
+      const bool exists = i * 32 + lane_index() < kCandidates;
       scores[i] = exists ? row[i * 32 + lane_index()] : minus_infinity();
       keys[i] = exists ? Max()(to_ordered(scores[i]), kTaken + 1) : kTaken;
     }
-    for (int rank = 0; rank < kTopK; ++rank) {
+    for (int rank = 0; rank < kWinners; ++rank) {
       unsigned key = keys[0];
       unsigned own = lane_index();
 #pragma unroll
@@ -46,7 +55,8 @@ struct RowRouting {
     return __shfl_sync(kAllLanes, expert, rank);
   }
 
-  // The lane's gate: a softmax over the chosen experts or, without kRenormalize, over all.
+  // The lane's gate: a softmax over the chosen experts or, without kRenormalize, over all the
+  // candidates. The shared expert's is a sigmoid.
   __device__ __forceinline__ float gate(float inverse_rms) const {
     const float to_exponent = inverse_rms * kLog2E;
     const float best = __shfl_sync(kAllLanes, score, 0);
@@ -55,6 +65,7 @@ struct RowRouting {
 #pragma unroll
     for (int i = 0; !kRenormalize && i < kLaneExperts; ++i)
       total += fast_exp2((scores[i] - best) * to_exponent);
-    return mass * fast_reciprocal(reduce_lanes(total, Add()));
+    const float share = mass * fast_reciprocal(reduce_lanes(total, Add()));
+    return kSharedExpert && lane_index() == kWinners ? sigmoid(shared_score * inverse_rms) : share;
   }
 };

@@ -28,7 +28,17 @@ _NO_PARTIALS = Partials(0, Buffer(0, 0), Buffer(0, 0))
 class Attention:
     def __init__(self, spec: AttentionSpec, builder: Builder) -> None:
         int8_cache, context = builder.options.kv_cache == "int8", builder.options.max_context
-        heads = Heads(spec.heads, spec.kv_heads, spec.head_size, int8_cache, spec.qk_norm, spec.qkv_bias)
+        turned = 2 * len(spec.rope.frequencies)
+        heads = Heads(
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            size=spec.head_size,
+            int8_cache=int8_cache,
+            qk_norm=spec.qk_norm,
+            qkv_bias=spec.qkv_bias,
+            output_gate=spec.output_gate,
+            unturned=spec.head_size - turned,
+        )
         self._kernels, self._residual = builder.kernels, builder.residual
         self._residual_scale = builder.config.residual_scale
         self._qkv = builder.stack("qkv", "q", "k", "v")
@@ -47,7 +57,7 @@ class Attention:
                 2 * heads.size + heads.qkv_columns, lambda read: _parameters(spec, read)
             ),
             angles=builder.constant(
-                spec.rope, context * heads.size, lambda: spec.rope.angles(np.arange(context))
+                spec.rope, context * turned, lambda: spec.rope.angles(np.arange(context))
             ),
             cache=builder.pages.reserve(heads.kv_heads * heads.tile_bytes),
             queries=builder.shared(

@@ -28,13 +28,14 @@ class Workload:
     experts: float = 0  # in use in each layer
     cached_tokens: float = 0  # that decode rows read
     prefill_context: float = 0  # the positions that a prefill row sees, on average
+    sequences: int = 0  # whose recurrent states it reads and writes
 
 
 class Cost(NamedTuple):
     """The least that a stage must do."""
 
     stage: str
-    bytes: float  # of weights or KV cache
+    bytes: float  # of weights, KV cache or state
     operations: float
 
 
@@ -96,8 +97,11 @@ class Builder:
         residual = self.rows("residual", config.hidden_size)
         self.residual = Residual(kernels, config.hidden_size, config.norm_epsilon, residual)
 
-    def matrix(self, stage: str, name: str, *, alternating_with: str | None = None) -> PackedMatrix:
-        return self.weights.matrix(self.layer, stage, name, alternating_with)
+    def matrix(
+        self, stage: str, name: str, *, alternating_with: str | None = None, with_shared: bool = False
+    ) -> PackedMatrix:
+        """`with_shared` makes the shared expert's tensors one more expert of the matrix."""
+        return self.weights.matrix(self.layer, stage, name, alternating_with, with_shared)
 
     def stack(self, stage: str, *names: str) -> Stack:
         """For `matmul_stack`. All its matrices take the same inputs, so any may stand for them."""

@@ -1,57 +1,123 @@
-"""A mixture of experts on a GPU."""
+"""A mixture of experts on a GPU.
+
+A shared expert whose width and formats are the others' joins their matrices as one more expert, which
+every row has as its last choice. It then costs no launch. Any other is a dense network beside them.
+"""
+
+from dataclasses import replace
+
+import numpy as np
 
 from cudarun.cuda.blocks.base import Builder, Cost, Workload, matmul_cost
+from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.launchers import one_row
 from cudarun.cuda.launchers.feed_forward import FeedForward
-from cudarun.cuda.launchers.layout import padded
+from cudarun.cuda.launchers.layout import Rows, padded
 from cudarun.cuda.launchers.matmul import Epilogue
 from cudarun.cuda.launchers.residual import Mixture, Norm
 from cudarun.cuda.launchers.routing import Routing, norm_and_route, score_rows
 from cudarun.cuda.tables import Tables
-from cudarun.cuda.weights import pad_columns
+from cudarun.cuda.weights import ReadFloats, pad_columns, shared_name
 from cudarun.model.blocks.experts import ExpertsSpec
+from cudarun.model.limits import MAX_EXPERTS_PER_TOKEN
+from cudarun.protocol import Floats
 
 
 class Experts:
     def __init__(self, spec: ExpertsSpec, builder: Builder) -> None:
-        hidden = builder.config.hidden_size
         self._spec, self._residual = spec, builder.residual
-        gate_up = builder.matrix("experts gate_up", "gate", alternating_with="up")
-        down = builder.matrix("experts down", "down")
+        joined = _shared_expert_can_join(spec, builder)
+        experts, top_k = spec.experts + joined, spec.top_k + joined
+        gate_up = builder.matrix("experts gate_up", "gate", alternating_with="up", with_shared=joined)
+        down = builder.matrix("experts down", "down", with_shared=joined)
         self._norm = builder.norm("mlp_norm", gate_up)
-        # The router reads the residual stream itself, so it takes in the norm's weights.
-        self._router = builder.floats(
-            spec.experts * padded(hidden), lambda read: pad_columns(read("router") * read("mlp_norm"))
-        )
-        self.routing = builder.shared(
-            spec, lambda: Routing.allocate(builder.allocate, spec.experts, spec.top_k, builder.max_rows)
-        )
+        self._router = _router(builder, experts, ["router", "shared_router"] if joined else ["router"])
+        self.routing = _routing(builder, experts, top_k, has_shared=joined)
         bf16 = down.shape.format.bf16_expert_outputs
         epilogue = Epilogue.STORE_BF16 if bf16 else Epilogue.STORE
         self._networks = FeedForward(
-            builder.kernels, gate_up, down, builder.hidden(down, spec.top_k), epilogue, routing=self.routing
+            builder.kernels, gate_up, down, builder.hidden(down, top_k), epilogue, routing=self.routing
         )
-        outputs = builder.rows("expert outputs", hidden, spec.top_k, value_bytes=2 if bf16 else 4)
-        self._mixture = Mixture(outputs, self.routing.gates, spec.top_k, builder.config.residual_scale, bf16)
-        self._mixes_one_row = one_row.can_mix(self._networks, spec.top_k)
+        outputs = builder.rows(
+            "expert outputs", builder.config.hidden_size, top_k, value_bytes=2 if bf16 else 4
+        )
+        self._mixture = Mixture(outputs, self.routing.gates, top_k, builder.config.residual_scale, bf16)
+        self._mixes_one_row = one_row.can_mix(self._networks, top_k)
+        self._separate = _SeparateExpert(builder) if spec.shared_width and not joined else None
 
     def __call__(self, tables: Tables, next_norm: Norm) -> None:
         rows = tables.rows
         residual, renormalize = self._residual, self._spec.renormalize
+        pending = [self._separate(rows)] if self._separate else []
         if rows.capacity == 1 and self._mixes_one_row:
             score_rows(residual, self._router, self.routing, rows)
             one_row.mix_experts(
                 residual, self._norm, self._networks, self.routing, renormalize, self._mixture.scale
             )
-            residual.normalize(next_norm, rows)
         else:
             norm_and_route(residual, self._norm, self._router, self.routing, rows, renormalize)
             self._networks(self._mixture.outputs, self._norm.output, rows)
-            residual.normalize(next_norm, rows, adding=self._mixture)
+            pending.insert(0, self._mixture)  # a single row, too, adds these first
+        for mixture in pending:
+            residual.normalize(next_norm, rows, adding=mixture)
+        if not pending:
+            residual.normalize(next_norm, rows)
 
     def costs(self, workload: Workload) -> list[Cost]:
+        workload = replace(workload, experts=workload.experts + self.routing.has_shared)
         matmuls = [
-            matmul_cost(matrix, workload, self._spec.top_k)
+            matmul_cost(matrix, workload, self.routing.top_k)
             for matrix in (self._networks.gate_up, self._networks.down)
         ]
+        separate = self._separate.costs(workload) if self._separate else []
+        return [Cost("route", self._router.nbytes, 0), *matmuls, *separate]
+
+
+class _SeparateExpert:
+    """A shared expert on its own. It gets its gate by being routed as a layer's only expert."""
+
+    def __init__(self, builder: Builder) -> None:
+        gate_up = builder.matrix("shared gate_up", "shared_gate", alternating_with="shared_up")
+        down = builder.matrix("shared down", "shared_down")
+        self._residual = builder.residual
+        self._norm = builder.norm("mlp_norm", gate_up)
+        self._router = _router(builder, 1, ["shared_router"])
+        self._routing = _routing(builder, experts=1, top_k=1, has_shared=True)
+        self._network = FeedForward(builder.kernels, gate_up, down, builder.hidden(down), Epilogue.STORE)
+        outputs = builder.rows("shared outputs", builder.config.hidden_size)
+        self._mixture = Mixture(outputs, self._routing.gates, 1, builder.config.residual_scale)
+
+    def __call__(self, rows: Rows) -> Mixture:
+        """Leaves the residual stream as it is, for the other experts to read."""
+        norm_and_route(self._residual, self._norm, self._router, self._routing, rows, renormalize=False)
+        self._network(self._mixture.outputs, self._norm.output, rows)
+        return self._mixture
+
+    def costs(self, workload: Workload) -> list[Cost]:
+        matmuls = [matmul_cost(matrix, workload) for matrix in (self._network.gate_up, self._network.down)]
         return [Cost("route", self._router.nbytes, 0), *matmuls]
+
+
+def _shared_expert_can_join(spec: ExpertsSpec, builder: Builder) -> bool:
+    if spec.shared_width != spec.width or spec.top_k == MAX_EXPERTS_PER_TOKEN:
+        return False
+    format_of, layer = builder.options.format_of, builder.layer
+    return all(
+        format_of(name, layer) == format_of(shared_name(name), layer) for name in ("gate", "up", "down")
+    )
+
+
+def _router(builder: Builder, experts: int, names: list[str]) -> Buffer:
+    """The router reads the residual stream itself, so it takes in the norm's weights."""
+
+    def weights(read: ReadFloats) -> Floats:
+        return pad_columns(np.vstack([read(name) for name in names]) * read("mlp_norm"))
+
+    return builder.floats(experts * padded(builder.config.hidden_size), weights)
+
+
+def _routing(builder: Builder, experts: int, top_k: int, has_shared: bool) -> Routing:
+    return builder.shared(
+        ("routing", experts, top_k, has_shared),
+        lambda: Routing.allocate(builder.allocate, experts, top_k, builder.max_rows, has_shared),
+    )

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from cudarun.cuda.driver.device import Allocate, Architecture, Buffer
 from cudarun.cuda.driver.launch import Kernels, ceil_div
-from cudarun.cuda.launchers.attention_plan import AttentionWork, WorkList, choose_prefill_tiling
+from cudarun.cuda.launchers.attention_plan import AttentionWork, choose_prefill_tiling
 from cudarun.cuda.launchers.heads import CHUNK_PAGES, CHUNK_TOKENS, Heads
 from cudarun.cuda.launchers.layout import WARP_LANES, Inputs, padded, struct_of
+from cudarun.cuda.launchers.work_lists import WorkList
 
 _ROPE_WARPS = 4
 _FEW_ROWS = 8  # up to here, the merge spreads each row over the GPU

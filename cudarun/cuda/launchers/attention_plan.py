@@ -9,6 +9,7 @@ from cudarun.cuda.driver.device import Architecture, Buffer
 from cudarun.cuda.launchers.heads import CHUNK_PAGES, CHUNK_TOKENS, Heads
 from cudarun.cuda.launchers.layout import STATIC_SHARED_BYTES, Rows
 from cudarun.cuda.launchers.tables import TableWriter, table_bytes
+from cudarun.cuda.launchers.work_lists import WorkList, enumerate_runs, find_runs
 from cudarun.protocol import Ints
 
 WARP_QUERIES = 16
@@ -47,14 +48,6 @@ class AttentionCapacity(NamedTuple):
 
 
 @dataclass(frozen=True)
-class WorkList:
-    """A list on the device. If it has any capacity it must not be empty, or its kernel would not wait."""
-
-    entries: Buffer
-    length: Rows
-
-
-@dataclass(frozen=True)
 class AttentionWork:
     """A plan on the device."""
 
@@ -89,39 +82,29 @@ class AttentionPlan:
 
     def write(self, writer: TableWriter, capacity: AttentionCapacity) -> AttentionWork:
         prefill_rows = capacity.rows if capacity.prefill_items else 0
-
-        def work_list(entries: Ints, room: int, blocks: int) -> WorkList:
-            length = writer.count(len(entries), blocks)
-            return WorkList(writer.put(entries, room), length)
-
         return AttentionWork(
             rows=writer.count(len(self.spans), capacity.rows),
             spans=writer.put(self.spans, capacity.rows),
-            prefill_rows=work_list(self.prefill_rows, prefill_rows, prefill_rows),
-            prefill_items=work_list(self.prefill_items, capacity.prefill_items, capacity.prefill_items),
-            decode_items=work_list(self.decode_items, capacity.decode_items, capacity.decode_blocks),
+            prefill_rows=WorkList.write(writer, self.prefill_rows, prefill_rows),
+            prefill_items=WorkList.write(writer, self.prefill_items, capacity.prefill_items),
+            decode_items=WorkList.write(
+                writer, self.decode_items, capacity.decode_items, capacity.decode_blocks
+            ),
             needs_merge=self.needs_merge,
         )
-
-
-def _runs(counts: Ints) -> tuple[Ints, Ints]:
-    """For runs of these lengths, end to end: each element's run, and its index in that run."""
-    run = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-    return run, (np.arange(len(run)) - (np.cumsum(counts) - counts)[run]).astype(np.int32)
 
 
 def plan_attention(
     heads: Heads, architecture: Architecture, rounds_alone: bool, slots: Ints, positions: Ints
 ) -> AttentionPlan:
     """Without `rounds_alone` (see Heads), even a prefill row gives a partial for the merge to round."""
-    edges = np.flatnonzero(np.concatenate(([True], slots[1:] != slots[:-1], [True]))).astype(np.int32)
-    starts, lengths = edges[:-1], np.diff(edges)
+    starts, lengths = find_runs(slots)
     spans = np.full((len(slots), 2), not rounds_alone, np.int32)
 
     decode_rows = starts[lengths == 1]
     chunks = positions[decode_rows] // CHUNK_TOKENS + 1
     spans[decode_rows, 0], spans[decode_rows, 1] = np.cumsum(chunks) - chunks, chunks
-    run, chunk = _runs(chunks)
+    run, chunk = enumerate_runs(chunks)
     row = decode_rows[run]
     decode_items = np.stack([row, slots[row], positions[row], chunk], 1)
 
@@ -129,7 +112,7 @@ def plan_attention(
     prefill_rows = np.stack([row, slots[row], positions[row]], 1)
     spans[row, 0] = len(decode_items) + np.arange(len(row))
     item_rows = choose_prefill_tiling(heads, architecture).warps * WARP_QUERIES // heads.group
-    run, index = _runs((lengths + item_rows - 1) // item_rows * (lengths > 1))
+    run, index = enumerate_runs((lengths + item_rows - 1) // item_rows * (lengths > 1))
     first = starts[run] + index * item_rows
     count = np.minimum(lengths[run] - index * item_rows, item_rows)
     items = np.stack([first, count, slots[first], positions[first], spans[first, 0]], 1)

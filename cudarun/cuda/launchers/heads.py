@@ -14,6 +14,11 @@ CHUNK_TOKENS = CHUNK_PAGES * PAGE_TOKENS
 _WIDEST_BAND = 128
 
 
+def heads_round_alone(heads: int, size: int, format: InputFormat) -> bool:
+    """Whether each head can be rounded on its own: no block of the format spans two, or is padding."""
+    return size % format.block_columns == 0 and heads * size % SLICE_COLUMNS == 0
+
+
 @dataclass(frozen=True)
 class Heads:
     """The shape of attention, and of its cache."""
@@ -39,8 +44,7 @@ class Heads:
         return self.heads * self.size
 
     def rounds_alone(self, format: InputFormat) -> bool:
-        """Whether each head can be rounded on its own: no block of the format spans two, or is padding."""
-        return self.size % format.block_columns == 0 and self.columns % SLICE_COLUMNS == 0
+        return heads_round_alone(self.heads, self.size, format)
 
     @property
     def partial_bytes(self) -> int:

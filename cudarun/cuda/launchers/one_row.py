@@ -42,7 +42,7 @@ def mix_experts(
 ) -> None:
     """From the router's scores to the end of the block: the norm, the routing, the experts, and their sum."""
     kernels, hidden, top_k = residual.kernels, networks.hidden, routing.top_k
-    routes = {"kTopK": top_k, "kRenormalize": renormalize}
+    routes = routing.constants(renormalize)
     shape, tiling = networks.gate_up.shape, _tiling(kernels, networks.gate_up.shape, top_k)
     is_rounded = holds_whole_blocks(tiling, hidden.rounded.format)
     rows = hidden.rounded.buffer if is_rounded else hidden.floats

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cudarun.cuda.driver.device import Allocate, Buffer
-from cudarun.cuda.driver.launch import Kernels, ceil_div
+from cudarun.cuda.driver.launch import Constants, Kernels, ceil_div
 from cudarun.cuda.launchers.layout import WARP_LANES, Rows, padded
 from cudarun.cuda.launchers.residual import Norm, Residual
 
@@ -21,12 +21,25 @@ class Routing:
     gates: Buffer
     counts: Buffer
     members: Buffer
+    has_shared: bool = False  # the last expert is every row's last choice; `experts` and `top_k` count it
 
     @classmethod
-    def allocate(cls, allocate: Allocate, experts: int, top_k: int, capacity: int) -> "Routing":
+    def allocate(
+        cls, allocate: Allocate, experts: int, top_k: int, capacity: int, has_shared: bool = False
+    ) -> "Routing":
         by_expert, by_rank = 4 * capacity * experts, 4 * capacity * top_k
         sizes = by_expert, by_rank, by_rank, 4 * experts, by_expert
-        return cls(experts, top_k, capacity, *map(allocate, sizes))
+        scores, choices, gates, counts, members = map(allocate, sizes)
+        return cls(experts, top_k, capacity, scores, choices, gates, counts, members, has_shared)
+
+    def constants(self, renormalize: bool) -> Constants:
+        """What routing.cuh needs."""
+        return {
+            "kExperts": self.experts,
+            "kTopK": self.top_k,
+            "kSharedExpert": self.has_shared,
+            "kRenormalize": renormalize,
+        }
 
 
 class _RouterTiling(NamedTuple):
@@ -60,12 +73,7 @@ def norm_and_route(
     score_rows(residual, router, routing, rows)
     residual.kernels.launch(
         "route",
-        {
-            **residual.constants(norm),
-            "kExperts": routing.experts,
-            "kTopK": routing.top_k,
-            "kRenormalize": renormalize,
-        },
+        {**residual.constants(norm), **routing.constants(renormalize)},
         (rows.capacity, 1),
         residual.threads,
         *(norm.output.buffer, routing.choices, routing.gates, routing.counts, routing.members),

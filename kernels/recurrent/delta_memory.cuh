@@ -1,0 +1,104 @@
+// The gated delta rule. A value head's memory has a column for each dimension of its values, and no
+// column depends on another. For each row, a column does this:
+//   error  = (value - decay * key . column) * strength
+//   column = decay * column + error * key
+//   result = query . column
+// Eight lanes share a column, taking its 16-byte words in turn, and they have kLaneColumns adjacent
+// columns. That number changes no bit.
+//   memories  [slots, kValueHeads] addresses, each of [kValueSize columns][kKeySize] f32
+#pragma once
+#include "delta.cuh"
+
+constexpr int kColumnLanes = 8;
+constexpr int kKeyWords = kKeySize / 4;
+constexpr int kLaneWords = kKeyWords / kColumnLanes;
+
+__device__ __forceinline__ int column_lane() { return threadIdx.x % kColumnLanes; }
+// Counted from the thread block's first column.
+__device__ __forceinline__ int first_own_column() {
+  return threadIdx.x / kColumnLanes * kLaneColumns;
+}
+
+// A lane's words of a query, a key or a column.
+struct Share {
+  float4 words[kLaneWords];
+
+  static __device__ __forceinline__ Share of(const float4 (&whole)[kKeyWords]) {
+    Share share;
+#pragma unroll
+    for (int i = 0; i < kLaneWords; ++i) share.words[i] = whole[i * kColumnLanes + column_lane()];
+    return share;
+  }
+
+  // The lane's term of a dot product.
+  __device__ __forceinline__ float dot(const Share& other) const {
+    float even = 0.f;
+    float odd = 0.f;
+#pragma unroll
+    for (int i = 0; i < kLaneWords; ++i) {
+      even = fmaf(words[i].z, other.words[i].z, fmaf(words[i].x, other.words[i].x, even));
+      odd = fmaf(words[i].w, other.words[i].w, fmaf(words[i].y, other.words[i].y, odd));
+    }
+    return even + odd;
+  }
+};
+
+// A row's values for a lane's columns.
+struct __align__(kLaneColumns * 4) LaneValues {
+  float value[kLaneColumns];
+};
+
+// A lane's share of its columns, in registers.
+class Memory {
+ public:
+  __device__ __forceinline__ Memory(float4* const* memories, const Run& run, int head,
+                                    int first_column)
+      : home_(as_global(memories[run.slot * kValueHeads + head]) + first_column * kKeyWords +
+              column_lane()) {
+    if (run.first_position == 0) return;
+    for_each_word([](float4& word, const float4& stored) { word = stored; });
+  }
+
+  __device__ __forceinline__ void store() {
+    for_each_word([](const float4& word, float4& stored) { stored = word; });
+  }
+
+  // The whole warp calls this.
+  __device__ __forceinline__ void update(const Share& key, const LaneValues& values, Rates rates) {
+#pragma unroll
+    for (int column = 0; column < kLaneColumns; ++column) {
+      const float recalled = reduce_lanes<kColumnLanes>(key.dot(columns_[column]), Add());
+      const float error = fmaf(-rates.decay, recalled, values.value[column]) * rates.strength;
+#pragma unroll
+      for (int i = 0; i < kLaneWords; ++i) {
+        const float4 along = key.words[i];
+        float4& word = columns_[column].words[i];
+        word = {
+            fmaf(along.x, error, word.x * rates.decay), fmaf(along.y, error, word.y * rates.decay),
+            fmaf(along.z, error, word.z * rates.decay), fmaf(along.w, error, word.w * rates.decay)};
+      }
+    }
+  }
+
+  // Gives the lane's term of each column's result. The caller sums them over the eight lanes.
+  __device__ __forceinline__ void read(float* terms, const Share& query) const {
+#pragma unroll
+    for (int column = 0; column < kLaneColumns; ++column)
+      terms[column] = query.dot(columns_[column]);
+  }
+
+ private:
+  template <class Visit>
+  __device__ __forceinline__ void for_each_word(Visit visit) {
+#pragma unroll
+    for (int column = 0; column < kLaneColumns; ++column) {
+#pragma unroll
+      for (int i = 0; i < kLaneWords; ++i) {
+        visit(columns_[column].words[i], home_[column * kKeyWords + i * kColumnLanes]);
+      }
+    }
+  }
+
+  float4* home_;
+  Share columns_[kLaneColumns] = {};
+};
