@@ -30,12 +30,12 @@ from cudarun.session import Session
 from tests.cuda.test_same_bits import job, run
 from tests.devices import H200, SHAPE_30B, RecordingDevice, load_on
 from tests.harness import HarnessDevice
-from tests.tiny import ALL_FAMILIES, save_tiny
+from tests.tiny import FAMILIES, save_tiny
 
 TOKENS = np.random.default_rng(0).integers(0, 259, 80).tolist()
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
 VARIANTS = {
-    **{family: (family, {}) for family in ALL_FAMILIES},
+    **{family: (family, {}) for family in FAMILIES},
     "tied head": ("llama", {"tie_word_embeddings": True}),
     "dense among sparse": ("qwen3_moe", {"num_hidden_layers": 3, "mlp_only_layers": [1]}),
     "gates not renormalised": ("qwen3_moe", {"norm_topk_prob": False}),

@@ -1,4 +1,4 @@
-"""NVRTC builds the kernels of the 30B shape for every supported GPU. This needs no GPU."""
+"""NVRTC builds the kernels of the 30B shape for every supported GPU, and Qwen3.5's. This needs no GPU."""
 
 import ctypes
 import functools
@@ -25,7 +25,8 @@ ARCHITECTURES = [
     Architecture((12, 0), multiprocessors=170, shared_limit=99 * 1024),
 ]
 BUILDS = [(version, architecture) for version in VERSIONS for architecture in ARCHITECTURES]
-ENTRIES = sorted(path.stem for path in SHIPPED.glob("*/*.cu"))
+RECURRENT = {path.stem for path in SHIPPED.glob("recurrent/*.cu")}
+ENTRIES = sorted({path.stem for path in SHIPPED.glob("*/*.cu")} - RECURRENT)
 
 
 @functools.cache
@@ -37,7 +38,7 @@ def load_nvrtc(version):
     return ctypes.CDLL(str(found[0]))
 
 
-def static_shared_bytes(version, target, source):
+def compile_log(version, target, source):
     """Compiles to machine code, and fails with the compiler's log."""
     nvrtc, program, size = load_nvrtc(version), ctypes.c_void_p(), ctypes.c_size_t()
     flags = [*COMPILE_OPTIONS, f"-arch={target}", "--ptxas-options=-v"]
@@ -50,6 +51,14 @@ def static_shared_bytes(version, target, source):
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
     log = text.value.decode()
     assert status == 0, log
+    return log
+
+
+def static_shared_bytes(version, target, source):
+    return shared_bytes_in(compile_log(version, target, source))
+
+
+def shared_bytes_in(log):
     usage = re.search(r"Used \d+ registers(?:.* (\d+) bytes smem)?", log)
     assert usage, log
     return int(usage[1] or 0)
@@ -100,6 +109,28 @@ def test_a_kernel_compiles_and_its_shared_memory_fits(entry, version, architectu
         most_dynamic = max(shared_bytes for _, shared_bytes in variants)
         static = static_shared_bytes(version, architecture.target, source)
         assert static + most_dynamic <= architecture.shared_limit
+
+
+@pytest.mark.parametrize(
+    ("version", "architecture", "shape", "weights"),
+    [(13, H200, "qwen3.5-35b-a3b", "int8"), (12, ARCHITECTURES[1], "qwen3.5-27b", "q8_0")],
+    ids=["35B on sm_90a", "27B on sm_89"],
+)
+def test_the_mixers_of_qwen3_5_compile_and_fit_in_registers(version, architecture, shape, weights):
+    recorder, entries = RecordingDevice(architecture), {*RECURRENT, "attention_decode", "attention_prefill"}
+    record_steps(
+        recorder, SHAPE_30B.parent / shape, [4], random_weights=True, weights=weights, max_context=4096
+    )
+    launched = {entry: (source, shared_bytes) for source, entry, shared_bytes in recorder.compiled}
+    for entry in entries:
+        source, dynamic = launched[entry]
+        log = compile_log(version, architecture.target, source)
+        assert shared_bytes_in(log) + dynamic <= architecture.shared_limit, entry
+        if (
+            entry != "attention_prefill" or architecture.has_wgmma
+        ):  # with mma.sync it spills, as for heads of 128
+            assert " 0 bytes stack frame" in log, log
+            assert "serialized" not in log, log
 
 
 @pytest.mark.parametrize("version", VERSIONS)

@@ -53,10 +53,10 @@ class Case:
         actual = self.read(self.norm.output.buffer, np.uint8)
         assert_inputs_close(self.format, actual, expected, 1e-6 * np.abs(expected))
 
-    def route(self, router, top_k, renormalize):
+    def route(self, router, top_k, renormalize, has_shared=False):
         """Returns the choices and gates, once the grouping by expert is seen to match them."""
         kernels, experts = self.kernels, len(router)
-        routing = Routing.allocate(partial(poisoned, kernels), experts, top_k, self.capacity)
+        routing = Routing.allocate(partial(poisoned, kernels), experts, top_k, self.capacity, has_shared)
         router = put(kernels, pad_columns(router))
         norm_and_route(self.residual, self.norm, router, routing, self.rows, renormalize)
         choices, counts = self.read(routing.choices, np.int32), get(kernels, routing.counts, np.int32)
@@ -138,6 +138,18 @@ def test_gated_expert_outputs_join_the_residual_before_the_norm(kernels, format,
 def test_routing_matches_float64(kernels, format, hidden, experts, top_k, renormalize):
     x = Case(kernels, format, rows_of_all_sizes(hidden), spare=2)
     x.check_routing(random_router(experts, hidden), top_k, renormalize)
+
+
+@pytest.mark.parametrize(("experts", "top_k", "renormalize"), [(256, 8, True), (5, 2, False)])
+def test_a_shared_expert_takes_the_last_rank_and_no_part_in_the_softmax(kernels, experts, top_k, renormalize):
+    values, router = rows_of_all_sizes(576), random_router(experts + 1, 576)
+    router[-1] *= 4  # it would often win
+    choices, gates = Case(kernels, Q8, values, spare=2).route(router, top_k + 1, renormalize, has_shared=True)
+    without = Case(kernels, Q8, values).check_routing(router[:-1], top_k, renormalize)
+    np.testing.assert_array_equal((choices[:, :-1], gates[:, :-1]), without)
+    assert (choices[:, -1] == experts).all()
+    expected = 1 / (1 + np.exp(-(values * inverse_rms(values)) @ router[-1]))
+    assert_close(gates[:, -1], expected, 2e-5 * expected)
 
 
 def test_routing_has_the_same_bits_at_every_batch_size(kernels):
