@@ -33,13 +33,14 @@ class Session:
         runner: Runner,
         options: RunnerOptions,
         prefix_cache: bool = True,
+        speculate: bool = False,
     ) -> None:
         self.name = checkpoint.name
         self.config = checkpoint.config
         self.tokenizer = tokenizer
         self.options = options
         self.runner = runner
-        self.engine = Engine(runner, options.max_batch, prefix_cache)
+        self.engine = Engine(runner, options.max_batch, prefix_cache, speculate)
         self.worker = Worker(self.engine)
         # The worker holds no reference to the session, so dropping the session's last one closes it.
         weakref.finalize(self, self.worker.close)

@@ -14,6 +14,8 @@ class Counters:
     prefilled_tokens: int = 0  # computed, after a preemption too
     cached_tokens: int = 0  # found in the cache instead
     generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those drafted
     preemptions: int = 0
     # The present state.
     waiting_sequences: int = 0

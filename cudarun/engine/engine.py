@@ -23,11 +23,14 @@ class Engine:
     Every request that is added and not aborted gets exactly one event that ends it.
     """
 
-    def __init__(self, runner: Runner, max_batch: int, prefix_cache: bool = True) -> None:
+    def __init__(
+        self, runner: Runner, max_batch: int, prefix_cache: bool = True, speculate: bool = False
+    ) -> None:
         self.failure: CudarunError | None = None  # why it will never run again
         self.runner = runner
         self._max_batch = max_batch
         self._prefix_cache = prefix_cache
+        self._speculate = speculate
         self._counters = Counters()
         self.scheduler = self._new_scheduler(capacity=0)
         self._requests: set[Request] = set()

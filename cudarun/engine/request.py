@@ -47,6 +47,7 @@ class Request:
         self.prefilled = 0
         self.cached_tokens: int | None = None  # of the prompt, found in the cache when it was first admitted
         self.rules: Rules | None = None
+        self.prediction: Ints | None = None  # the caller's guess at the output
         self.salt = os.urandom(16)  # sets its pages apart when the prefix cache is off
         self.unfinished = {index: Sequence(self, index) for index in range(self.count)}
         self.finished: dict[int, Completion] = {}  # by the sequence's index, as `unfinished` is
