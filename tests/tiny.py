@@ -45,6 +45,7 @@ _HYBRID = {
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 32,
 }
+# Through the kernels, these have tests of their own: tests/cuda/test_hybrid.py.
 HYBRID_FAMILIES = {
     "qwen3_5": _HYBRID,
     "qwen3_5_moe": {

@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 
 from cudarun.checkpoint.files import ADAPTER_CONFIG, read_json
 from cudarun.checkpoint.hub_names import parse_hub_name
-from cudarun.checkpoint.safetensors_file import _map_tensors
+from cudarun.checkpoint.safetensors_file import map_tensors
 from cudarun.checkpoint.settings import Settings
 from cudarun.checkpoint.stored import StoredTensor
 from cudarun.errors import CheckpointError
@@ -71,7 +71,7 @@ class Adapter:
                 f"{name} has no {_WEIGHTS}; cudarun never opens a pickle, so save it as that"
             )
         self.file = folder / _WEIGHTS
-        self.tensors: Mapping[str, StoredTensor] = _map_tensors(self.file, skipped=())
+        self.tensors: Mapping[str, StoredTensor] = map_tensors(self.file, skipped=())
 
     def rank_and_scale(self, module: str, parameter: str) -> tuple[int, float]:
         """For the parameter, such as "weight", of a module."""
@@ -90,9 +90,9 @@ def open_adapter(adapter: str | os.PathLike[str]) -> Adapter:
     hub_name = parse_hub_name(name, None) if isinstance(adapter, str) else None
     if hub_name is None or hub_name.file or hub_name.quantization:
         raise CheckpointError(f"the adapter {name!r} does not exist; give a folder or a Hub id (owner/repo)")
-    from cudarun.checkpoint.hub import _fetch  # a slow import
+    from cudarun.checkpoint.hub import fetch_files  # a slow import
 
-    return Adapter(_fetch(hub_name.repo, hub_name.revision, [ADAPTER_CONFIG, _WEIGHTS]), name)
+    return Adapter(fetch_files(hub_name.repo, hub_name.revision, [ADAPTER_CONFIG, _WEIGHTS]), name)
 
 
 def _refuse_variants(settings: Settings) -> None:

@@ -22,7 +22,7 @@ NAMING = Naming("transformers", layer_prefix="model.layers.{layer}.")
 (_HEAD,) = HEAD_NAMES.transformers
 _RECOMPUTED = "rotary_emb.inv_freq"  # old checkpoints store it, and transformers ignores it too
 _COMPARED_ROWS = 1024
-_MERGE = "merge it into its base model with PEFT's merge_and_unload, and save the result"
+_USE_ADAPTER = "load its base model, and pass it as adapter="
 
 
 def open_folder(folder: Path, name: str, random_weights: bool) -> Checkpoint:
@@ -33,7 +33,7 @@ def open_folder(folder: Path, name: str, random_weights: bool) -> Checkpoint:
         raise _lacks(folder, name, f"{SINGLE} or {INDEX}")
     if (folder / ADAPTER_CONFIG).exists():
         warnings.warn(
-            f"{name} has an {ADAPTER_CONFIG}, but the adapter is not applied; to use it, {_MERGE}",
+            f"{name} has an {ADAPTER_CONFIG}, but the adapter is not applied; to use it, {_USE_ADAPTER}",
             stacklevel=2,
         )
     hybrid = FAMILIES[config.family].hybrid
@@ -69,7 +69,7 @@ def _read_settings(folder: Path, name: str) -> Settings:
     file = folder / "config.json"
     if not file.exists():
         if (folder / ADAPTER_CONFIG).exists():
-            raise CheckpointError(f"{name} is an adapter, not a whole model; {_MERGE}")
+            raise CheckpointError(f"{name} is an adapter, not a whole model; {_USE_ADAPTER}")
         raise _lacks(folder, name, file.name)
     settings = Settings(file, read_json(file))
     return hybrid_folder.text_settings(settings) if FAMILIES[family_name(settings)].hybrid else settings

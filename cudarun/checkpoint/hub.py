@@ -73,7 +73,7 @@ def _fetch_folder(repo: str, revision: str | None, check: Check, weights: bool) 
             files = []
         if {SINGLE, INDEX}.isdisjoint(files) and (models := gguf_models(files)):
             raise CheckpointError(f"{repo} has its weights only as GGUF files; {ask_to_choose(repo, models)}")
-    folder = _fetch(repo, revision, _SMALL_FILES)
+    folder = fetch_files(repo, revision, _SMALL_FILES)
     if not weights:
         return folder
     commit, shards = folder.name, needed_files(folder, repo)  # the folder is named after its commit
@@ -82,14 +82,14 @@ def _fetch_folder(repo: str, revision: str | None, check: Check, weights: bool) 
         settings = [path for name in _SETTINGS_FILES if (path := folder / name).exists()]
         preview(repo, commit, shards, settings, lambda stand_ins: check(stand_ins, True))
     others = () if (folder / "tokenizer.json").exists() else OTHER_TOKENIZER_FILES
-    return _fetch(repo, commit, [*shards, *others])
+    return fetch_files(repo, commit, [*shards, *others])
 
 
 def _fetch_gguf(repo: str, file: str, revision: str | None, check: Check) -> Path:
     shards = shard_names(file)
     if not all(_is_cached(repo, revision, shard) for shard in shards):
         preview(repo, revision, shards, [], lambda stand_ins: check(stand_ins / file, True))
-    path = _fetch(repo, revision, shards) / file
+    path = fetch_files(repo, revision, shards) / file
     if not path.exists():
         raise _no_file(repo, file)
     return path
@@ -158,7 +158,8 @@ def _download(repo: str, revision: str | None, names: list[str]) -> Path:
     return folder
 
 
-def _fetch(repo: str, revision: str | None, names: list[str]) -> Path:
+def fetch_files(repo: str, revision: str | None, names: list[str]) -> Path:
+    """The repository's folder in the cache, with those of the files that it has."""
     try:
         return _download(repo, revision, names)
     except _REFUSALS as error:

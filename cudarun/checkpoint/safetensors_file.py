@@ -51,7 +51,7 @@ def read_safetensors(
 ) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for file in weight_files(folder, skipped):
-        for name, tensor in _map_tensors(folder / file, skipped).items():
+        for name, tensor in map_tensors(folder / file, skipped).items():
             if name in tensors:
                 raise CheckpointError(
                     f"{tensor.file}: the tensor {name} is also in {tensors[name].file.name}"
@@ -75,7 +75,8 @@ def fill_header(path: Path, fill: Callable[[int, int], None]) -> None:
             fill(0, _LENGTH_BYTES + length)
 
 
-def _map_tensors(path: Path, skipped: tuple[str, ...]) -> dict[str, StoredTensor]:
+def map_tensors(path: Path, skipped: tuple[str, ...]) -> dict[str, StoredTensor]:
+    """The tensors of one file, but for those whose names have a `skipped` prefix."""
     data = map_file(path)
     try:
         # The library checks the header against the file, but it can only copy tensors, not view them.

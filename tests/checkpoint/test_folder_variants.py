@@ -28,11 +28,11 @@ def test_names_without_their_prefix_load_beside_a_head_and_are_refused_without_o
 
 def test_an_adapter_beside_the_weights_gets_a_notice(tmp_path, llama):
     (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.warns(UserWarning, match="the adapter is not applied.*merge_and_unload"):
+    with pytest.warns(UserWarning, match="the adapter is not applied.*pass it as adapter="):
         assert_matches(tmp_path, llama)
 
 
 def test_an_adapter_alone_is_refused_as_one(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(CheckpointError, match="is an adapter, not a whole model; merge it"):
+    with pytest.raises(CheckpointError, match="is an adapter, not a whole model; load its base model"):
         open_checkpoint(tmp_path)
