@@ -58,6 +58,7 @@ def load(
     random_weights: bool = False,
     kernel_dir: Path | None = None,
     adapter: Path | None = None,
+    speculate: bool = True,
 ) -> LLM:
     """Loads a Hub id, a folder, a .gguf file or "owner/repo/file.gguf"; with none, the default model.
 
@@ -73,6 +74,7 @@ def load(
     if max_context is not None:
         max_context = check_integer("max_context", max_context, 1, 2**31 - 1)
     prefix_cache = check_flag("prefix_cache", prefix_cache)
+    speculate = check_flag("speculate", speculate)
     random_weights = check_flag("random_weights", random_weights)
     weights = check_choice("weights", weights, WEIGHT_CHOICES)
     settings: dict[str, Any] = {
@@ -109,7 +111,7 @@ def load(
         **settings,
     )
     runner = _make_runner(checkpoint, options, gpu)
-    session = Session(checkpoint, tokenizer, runner, options, prefix_cache)
+    session = Session(checkpoint, tokenizer, runner, options, prefix_cache, speculate=speculate)
     if checkpoint.converted - options.stored.keys():
         warnings.warn(
             f"{checkpoint.name} has quantised tensors that are converted to {options.weights}, so its "

@@ -13,10 +13,12 @@ from cudarun.checks import brief, check_integer, unwrap
 from cudarun.engine.masks import Rules
 from cudarun.engine.request import Request
 from cudarun.errors import RequestError
+from cudarun.protocol import Ints
 from cudarun.sampling import Sampling, with_keywords
 from cudarun.text import Tokenizer, encode_chat
 from cudarun.text.calls.grammar import compile_with_calls
 from cudarun.text.calls.tools import ToolUse
+from cudarun.text.continuation import encode_continuation
 from cudarun.text.grammar import GrammarCompiler
 from cudarun.text.reply_parser import ReplyFormat
 from cudarun.text.thinking import find_thinking
@@ -82,21 +84,26 @@ class PromptReader:
             )
         samplings = _per_prompt(sampling, keywords, len(prompts))
         # By id(settings), so that shared settings are checked once.
-        checked: dict[int, tuple[frozenset[int], Rules | None]] = {}
+        checked: dict[int, tuple[frozenset[int], Rules | None, Ints | None]] = {}
         requests = []
         for index, (prompt, settings) in enumerate(zip(prompts, samplings, strict=True)):
             try:
                 if id(settings) not in checked:
                     stops = self._check_settings(settings)
-                    checked[id(settings)] = stops, self._rules(settings, stops, tool_use)
+                    checked[id(settings)] = (
+                        stops,
+                        self._rules(settings, stops, tool_use),
+                        self._prediction(settings),
+                    )
                 ids = self.token_ids(encode(prompt) if encode else prompt, settings.max_tokens > 0)
                 if tool_use and (tool_use.needs_grammar or settings.json_schema is not None):
                     self._check_no_open_call(ids, tool_use)
             except RequestError as error:
                 raise RequestError(f"prompt {index}: {error}") from None
             max_tokens = min(settings.max_tokens, self.context - len(ids))
-            stops, rules = checked[id(settings)]
+            stops, rules, prediction = checked[id(settings)]
             request = Request(ids, settings, count, max_tokens, stops, self.tokenizer, index, stream, scored)
+            request.prediction = prediction
             if rules:
                 request.constrain(rules, find_thinking(self.tokenizer, ids) if self.tokenizer else None)
             requests.append(request)
@@ -188,6 +195,20 @@ class PromptReader:
         if sampling.stop and self.tokenizer is None:
             raise RequestError("this checkpoint has no tokenizer to find stop strings; use stop_token_ids")
         return frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self.eos_ids)
+
+    def _prediction(self, sampling: Sampling) -> Ints | None:
+        ids = sampling.prediction
+        if isinstance(ids, str):
+            if self.tokenizer is None:
+                raise RequestError("this checkpoint has no tokenizer; give the prediction as token ids")
+            try:
+                ids = encode_continuation(self.tokenizer, ids)
+            except RequestError as error:
+                raise RequestError(f"prediction: {error}") from None
+        if not ids:
+            return None
+        check_integer("a token id in prediction", max(ids), 0, self.vocab_size - 1)
+        return np.array(ids, np.int32)
 
     def _rules(self, sampling: Sampling, stop_ids: frozenset[int], tool_use: ToolUse | None) -> Rules | None:
         """What restricts the tokens, if anything does. A grammar is compiled here, on the caller's thread."""

@@ -18,6 +18,7 @@ MAX_LISTED_TOKENS = 2**20  # in logit_bias, and in stop_token_ids
 MAX_GRAMMAR_CHARACTERS = 2**18  # of a schema's JSON, a regex, all the choices, or a grammar
 MAX_SCHEMA_NESTING = 64  # of arrays and objects
 MAX_CHOICES = 10_000
+MAX_PREDICTION_TOKENS, MAX_PREDICTION_CHARACTERS = 2**18, 2**20
 GRAMMAR_KEYWORDS = ("json_schema", "regex", "choices", "grammar")
 
 _INT32_MAX = 2**31 - 1
@@ -53,6 +54,8 @@ class Sampling:
     regex: str | None = None
     choices: Sequence[str] | None = None  # kept as a tuple
     grammar: str | None = None  # in Lark's syntax
+    # A guess at the output, as text or as token ids, which are kept as a tuple. It changes only the speed.
+    prediction: str | Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         checked = {
@@ -76,6 +79,7 @@ class Sampling:
             "regex": None if self.regex is None else _check_source("regex", self.regex),
             "choices": _check_choices(self.choices),
             "grammar": None if self.grammar is None else _check_source("grammar", self.grammar),
+            "prediction": _check_prediction(self.prediction),
         }
         given = [name for name in GRAMMAR_KEYWORDS if checked[name] is not None]
         if len(given) > 1:
@@ -144,18 +148,23 @@ def _check_bias(bias: object) -> dict[int, float] | None:
     return checked or None
 
 
-def _check_source(name: str, text: object) -> str:
+def _check_source(name: str, text: object, limit: int = MAX_GRAMMAR_CHARACTERS) -> str:
     if not isinstance(text, str):
         raise RequestError(f"{name} must be a string, not {brief(text)}")
-    if len(text) > MAX_GRAMMAR_CHARACTERS:
-        raise RequestError(
-            f"{name} has {len(text):,} characters; the limit is {MAX_GRAMMAR_CHARACTERS:,}, so shorten it"
-        )
+    if len(text) > limit:
+        raise RequestError(f"{name} has {len(text):,} characters; the limit is {limit:,}, so shorten it")
     try:
         text.encode()
     except UnicodeEncodeError:
         raise RequestError(f"{name} holds a lone surrogate, which is not a character; remove it") from None
     return text
+
+
+def _check_prediction(prediction: object) -> str | tuple[int, ...] | None:
+    if isinstance(prediction, str):
+        return _check_source("prediction", prediction, MAX_PREDICTION_CHARACTERS) or None
+    ids = _check_list("prediction", prediction, "a string or a list of token ids", MAX_PREDICTION_TOKENS)
+    return tuple(check_integer("each token id in prediction", token, 0, _INT32_MAX) for token in ids) or None
 
 
 def _check_choices(choices: object) -> tuple[str, ...] | None:

@@ -19,7 +19,10 @@ from cudarun.errors import RequestError
 from cudarun.json_input import read_object
 
 # These flags change no result, so a run may resume with other values. The model is hashed separately.
-_NOT_FINGERPRINTED = ("model", "device", "max_batch", "gpu_memory_fraction", "prefix_cache", "kernel_dir")
+_NOT_FINGERPRINTED = (
+    *("model", "device", "max_batch", "gpu_memory_fraction", "prefix_cache", "kernel_dir"),
+    *("speculate", "prediction"),
+)
 _MODEL_FILES = (".gguf", ".jinja", ".safetensors", "config.json", "tokenizer.json", "tokens_map.json")
 _SAMPLES, _SAMPLE_BYTES = 64, 4096  # how much of each model file is read
 

@@ -38,6 +38,7 @@ _LOAD: Flags = {
     "random_weights": ("draw the weights, reading only config.json", _SWITCH),
     "kernel_dir": ("folder whose files replace the shipped kernels", {}),
     "adapter": ("folder or Hub id of a PEFT LoRA adapter to merge", {}),
+    "speculate": ("draft tokens and check them, which changes no result", {"action": BooleanOptionalAction}),
 }
 _SAMPLING: Flags = {
     "max_tokens": ("most tokens to generate", _INTEGER),
@@ -60,6 +61,7 @@ _SAMPLING: Flags = {
     "regex": ("answer with text that this matches in full", {"metavar": "PATTERN"}),
     "choices": ("answer with one of these", {"action": "extend", "nargs": "+", "metavar": "TEXT"}),
     "grammar": ("answer in this grammar, in Lark's syntax", {"metavar": "LARK"}),
+    "prediction": ("a guess at the output, which changes only the speed", {"metavar": "TEXT"}),
 }
 
 

@@ -4,6 +4,7 @@ A mask depends only on the request and on the sequence's own tokens. Its state s
 not with a slot, so preemption does not touch it.
 """
 
+import copy
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -12,6 +13,7 @@ from functools import cache, cached_property
 import numpy as np
 
 from cudarun.protocol import Ints, mask_words
+from cudarun.text.forced import forced_tokens
 from cudarun.text.grammar import Grammar, GrammarError, explain
 from cudarun.text.matcher import Matcher, next_masks
 from cudarun.text.thinking import Thinking
@@ -76,6 +78,32 @@ class Constraint:
         self._read = len(self._token_ids)
         return None if self._phase is _Phase.THOUGHT else matcher
 
+    def ahead(self, drafts: Sequence[int]) -> "list[Constraint | None]":
+        """A stand-in for this constraint after each draft, for `build_masks` in this step only.
+
+        They are None from the first draft that the sequence could not draw, or that would end it.
+        """
+        self.advance()
+        last, stand_ins = copy.copy(self), []
+        scratch = self._matcher.fork() if self._matcher else None
+        for draft in drafts:
+            (mask,) = _rows([last], self.rules.vocab_size)
+            is_drawable = 0 <= draft < self.rules.vocab_size and _allows(mask, draft)
+            if last.error or not is_drawable or draft in self.rules.stop_ids:
+                break
+            last = copy.copy(last)
+            last._token_ids, last._matcher = [*last._token_ids, draft], scratch
+            _rows([last], self.rules.vocab_size)
+            # This copy keeps the mask that was just found, while `scratch` goes on to the next draft.
+            last._matcher = copy.copy(scratch)
+            stand_ins.append(last)
+        return [*stand_ins, *[None] * (len(drafts) - len(stand_ins))]
+
+    def forced_tokens(self) -> list[int]:
+        """The tokens of the text that the grammar forces next. There are none before the answer has begun."""
+        matcher = self.advance()
+        return forced_tokens(matcher) if matcher and self._phase is _Phase.ANSWER else []
+
     def _begins_answer(self, token: int, grammar: Grammar) -> bool:
         """Follows a token that comes before the answer has begun."""
         thinking = self._thinking
@@ -111,7 +139,7 @@ class Constraint:
             return _every_token(rules.vocab_size)
         too_short = len(self._token_ids) < rules.min_tokens
         # The bit after the last token is llguidance's end of sequence: the answer may end here.
-        may_end = of_grammar[rules.vocab_size // 8] >> rules.vocab_size % 8 & 1
+        may_end = _allows(of_grammar, rules.vocab_size)
         if self._phase is _Phase.ANSWER and not (may_end or too_short):
             return of_grammar
         mask = np.frombuffer(of_grammar, np.int32).copy()
@@ -131,6 +159,11 @@ def build_masks(constraints: Sequence[Constraint | None], vocab_size: int) -> In
 
     The result is read-only. Rows are joined as bytes, since NumPy would give up the GIL for each one.
     """
+    rows = _rows(constraints, vocab_size)
+    return np.frombuffer(b"".join(rows), np.int32).reshape(len(rows), mask_words(vocab_size))
+
+
+def _rows(constraints: Sequence[Constraint | None], vocab_size: int) -> list[bytes]:
     matchers = [constraint.advance() if constraint else None for constraint in constraints]
     of_grammars = iter(next_masks([matcher for matcher in matchers if matcher]))
     rows = []
@@ -139,7 +172,11 @@ def build_masks(constraints: Sequence[Constraint | None], vocab_size: int) -> In
             rows.append(constraint.complete_mask(matcher, next(of_grammars)))
         else:
             rows.append(constraint.free_mask() if constraint else _every_token(vocab_size))
-    return np.frombuffer(b"".join(rows), np.int32).reshape(len(rows), mask_words(vocab_size))
+    return rows
+
+
+def _allows(mask: bytes, token: int) -> bool:
+    return bool(mask[token // 8] >> token % 8 & 1)
 
 
 @cache

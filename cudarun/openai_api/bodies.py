@@ -29,7 +29,6 @@ _COMPLETION_TOKENS = 16  # OpenAI's default for max_tokens
 # Labels and hints, without which a reply is still what was asked for.
 IGNORED = {
     "metadata",
-    "prediction",
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
@@ -62,6 +61,18 @@ def format_schema(name: str, given: object, holder: object) -> object:
         case {"type": "json_schema"}, _:
             raise Refusal(f"{name} of the type 'json_schema' has no 'schema' object; add one", param=name)
     raise _unsupported(name, given)
+
+
+def _predicted_text(prediction: dict[str, Any]) -> str:
+    """From OpenAI's form, whose content is a string or parts of text."""
+    content, texts = prediction.get("content") or "", []
+    for part in content if isinstance(content, list) else [content]:
+        match prediction.get("type"), part:
+            case "content", str(text) | {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case _:
+                raise _unsupported("prediction", prediction)
+    return "".join(texts)
 
 
 def _unsupported(name: str, value: object) -> Refusal:
@@ -161,6 +172,8 @@ class Generating(Fields):
     def sampling_keywords(self, context: int) -> dict[str, Any]:
         """The keywords of `Sampling`, with OpenAI's defaults. `context` is the model's, in tokens."""
         keywords: dict[str, Any] = {"temperature": 1, **(self.model_extra or {})}
+        if isinstance(prediction := keywords.get("prediction"), dict):
+            keywords["prediction"] = _predicted_text(prediction)
         if isinstance(seed := keywords.get("seed"), int) and -(2**63) <= seed < 0:  # OpenAI's are signed
             keywords["seed"] = seed + 2**64
         if keywords.get("top_p") == 0 and keywords["top_p"] is not False:  # leaves only the best token

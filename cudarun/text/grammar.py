@@ -7,6 +7,7 @@ import threading
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
 from cudarun.errors import RequestError
@@ -69,7 +70,12 @@ class Vocabulary:
             bos_token_id=None,
         )
         self.tokenizer = LLTokenizer(_Untokenizing(source))
-        self.pieces = tokens
+        self.text_tokenizer, self.pieces = tokenizer, tokens
+        # Any answer can be spelt with these: a token for each byte, the special tokens, and the end.
+        of_byte = {
+            piece: i for i, piece in enumerate(tokens) if len(piece) == 1 and i not in self.special_names
+        }
+        self.atoms = np.array([*of_byte.values(), *self.special_names, size])
         # An array's first item needs no comma.
         self.reach = Reach(max(map(len, tokens)), items=1 + max(piece.count(b",") for piece in tokens))
         self.executor = LLExecutor()

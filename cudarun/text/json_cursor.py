@@ -4,6 +4,7 @@ Two texts at the same place have the same mask. llguidance cannot tell this, as 
 The cursor decides nothing about what is allowed, and reads only text that llguidance has allowed.
 """
 
+import copy
 import re
 from collections.abc import Hashable
 from typing import Any
@@ -48,6 +49,11 @@ class JsonCursor:
             return None
         length = self._string and self._string.bounds.summary(self._length)
         return self._outline.serial, self._path, length, bytes(self._text)
+
+    def copy(self) -> "JsonCursor":
+        twin = copy.copy(self)
+        twin._containers, twin._commas, twin._text = [*self._containers], [*self._commas], self._text.copy()
+        return twin
 
     def read(self, piece: bytes) -> None:
         for byte in piece:

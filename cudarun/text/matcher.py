@@ -5,7 +5,9 @@ sequence. But answers to a JSON schema keep coming to the same few places. So a 
 and an answer's tokens are given to llguidance only when it reaches a place that is new.
 """
 
+import copy
 from collections.abc import Hashable, Iterator, Sequence
+from typing import cast
 
 import numpy as np
 from llguidance import LLMatcher
@@ -25,9 +27,11 @@ class Matcher:
     def __init__(self, grammar: Grammar) -> None:
         self.grammar = grammar
         self.error: str | None = None  # llguidance's, once it cannot go on
+        self.mask: bytes | None = None  # of the next token, once `next_masks` has found it
         self._cursor = JsonCursor(grammar.outline) if grammar.outline else None
         self._parser: LLMatcher | None = None
         self._unparsed: list[int] = []
+        self._origin: Matcher | None = None  # of a fork, which copies its parser when it needs one
 
     @property
     def place(self) -> Hashable | None:
@@ -36,14 +40,22 @@ class Matcher:
 
     def consume(self, token: int) -> None:
         """Takes a token that the last mask allowed."""
+        self.mask = None
         self._unparsed.append(token)
         if self._cursor:
             self._cursor.read(self.grammar.vocabulary.pieces[token])
 
+    def fork(self) -> "Matcher":
+        """A copy to try tokens on. It is of use only until this matcher consumes its next token."""
+        twin = copy.copy(self)
+        twin._cursor = self._cursor.copy() if self._cursor else None
+        twin._parser, twin._unparsed, twin._origin = None, [], self
+        return twin
+
     def parser(self) -> LLMatcher:
         """llguidance's matcher, after all the tokens so far."""
         if self._parser is None:
-            self._parser = self.grammar.start.deep_copy()
+            self._parser = (self._origin.parser() if self._origin else self.grammar.start).deep_copy()
         for start in range(0, len(self._unparsed), _TOKENS_PER_MASK):
             if start:
                 self._parser.compute_bitmask()
@@ -54,8 +66,7 @@ class Matcher:
 
 def next_masks(matchers: Sequence[Matcher]) -> list[bytes]:
     """The mask of each matcher's next token, unless this sets its `error`. They have one vocabulary."""
-    masks: dict[Matcher, bytes] = {}
-    waiting = list(matchers)
+    waiting = [matcher for matcher in matchers if matcher.mask is None]
     # The first to reach a new place computes its mask, and the others find that in the next round. A failure
     # is not passed on, as it may be at a limit that depends on the whole answer.
     while waiting:
@@ -64,15 +75,15 @@ def next_masks(matchers: Sequence[Matcher]) -> list[bytes]:
         for matcher in waiting:
             place = matcher.place
             if place and (mask := known.get(place)):
-                masks[matcher] = mask
+                matcher.mask = mask
             else:
                 firsts.setdefault(place or matcher, matcher)
         for matcher, mask in _compute(list(firsts.values())):
-            masks[matcher] = mask
+            matcher.mask = mask
             if matcher.error is None and (place := matcher.place):
                 known.put(place, mask)
-        waiting = [matcher for matcher in waiting if matcher not in masks]
-    return [masks[matcher] for matcher in matchers]
+        waiting = [matcher for matcher in waiting if matcher.mask is None]
+    return [cast(bytes, matcher.mask) for matcher in matchers]
 
 
 def _compute(matchers: Sequence[Matcher]) -> Iterator[tuple[Matcher, bytes]]:

@@ -116,3 +116,60 @@ def test_a_grammar_is_compiled_once_and_on_the_thread_of_the_caller(monkeypatch)
         for _ in range(2):
             llm.generate(["a", "b"], 2, regex="yes")
     assert threads == [threading.current_thread()]
+
+
+def constraint_after(prompt, ids, keywords):
+    (request,) = READER.requests([prompt], 1, None, keywords)
+    request.unfinished[0].token_ids += ids
+    return request.unfinished[0].constraint
+
+
+PAIR = {"type": "object", "properties": {"first": {"type": "string", "maxLength": 3}}, "required": ["first"]}
+
+
+@pytest.mark.parametrize(
+    ("keywords", "reply", "barred"),
+    [
+        ({"json_schema": PAIR}, '<think>so</think>\n{"first": "abc", "x": [1]}', "1"),
+        ({"json_schema": PAIR}, '{"first":"abc', "d"),
+        ({"regex": "12?3?", "min_tokens": 2}, "123", "</s>"),
+        ({"grammar": 'start: "(" start ")" | <|user|>'}, "((<|user|>)", "("),
+        ({"min_tokens": 3}, "1 2 3", "</s>"),
+    ],
+)
+def test_drafts_get_the_masks_that_the_sequence_would_and_leave_it_as_it_was(keywords, reply, barred):
+    ids, size = TOKENIZER.encode(reply), TOKENIZER.vocab_size
+    expected = build_masks([constraint_after("Hi", ids[:n], keywords) for n in range(len(ids) + 1)], size)
+    real = constraint_after("Hi", [], keywords)
+    for known in range(len(ids) + 1):
+        *stand_ins, first_bad, later = real.ahead([*ids[known:], *TOKENIZER.encode(barred), ids[0]])
+        assert (first_bad, later, real.ahead([size, ids[0]])) == (None, None, [None, None])
+        np.testing.assert_array_equal(build_masks([real, *stand_ins], size), expected[known:])
+        real._token_ids += ids[known : known + 1]
+
+
+def test_a_draft_into_a_dead_end_fails_only_its_stand_in():
+    real = constraint_after("Hi", [], {"grammar": 'start: "1" /[a&&b]/ | "2"'})
+    dead, later = real.ahead(TOKENIZER.encode("11"))
+    build_masks([real, dead], TOKENIZER.vocab_size)
+    assert ("failed after 1 tokens" in str(dead.error), later, real.error) == (True, None, None)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "prompt", "reply", "forced"),
+    [
+        ({"json_schema": PAIR}, "</think>", "", '{"first":'),
+        ({"json_schema": PAIR}, "</think>", '{"first":"', ""),
+        ({"json_schema": PAIR}, "Hi", "", ""),
+        ({"json_schema": PAIR}, "<think>", "", ""),
+        ({"choices": ["Hello world", "1"]}, "</think>", "H", "ello world"),
+        ({"regex": "12?"}, "</think>", "1", ""),
+        ({"regex": "1"}, "</think>", "1", ""),
+        ({"grammar": 'start: "é" <|user|> "Hello" /[12]/'}, "</think>", "", "é<|user|>Hello"),
+        ({"min_tokens": 3}, "Hi", "", ""),
+    ],
+)
+def test_forced_text_comes_in_the_tokenizers_usual_tokens(keywords, prompt, reply, forced):
+    real, fresh = (constraint_after(prompt, TOKENIZER.encode(reply), keywords) for _ in range(2))
+    assert real.forced_tokens() == TOKENIZER.encode(forced)
+    np.testing.assert_array_equal(*build_masks([real, fresh], TOKENIZER.vocab_size))
