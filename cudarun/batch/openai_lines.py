@@ -24,14 +24,12 @@ _READERS = {
 
 
 class OpenAiLines:
-    def __init__(self, session: Session, options: ApiOptions, sampling_flags: list[str], date: str | None):
+    def __init__(
+        self, session: Session, options: ApiOptions, sampling_flags: list[str], date: str | None
+    ) -> None:
         """`sampling_flags` names those that the job was given. `date` is for a template that reads one."""
-        self._session, self._options, self._sampling_flags, self._date = (
-            session,
-            options,
-            sampling_flags,
-            date,
-        )
+        self._session, self._options = session, options
+        self._sampling_flags, self._date = sampling_flags, date
 
     def task(self, record: dict[str, Any], row_id: str, seed: int) -> Task[Json]:
         """`seed` is for a body that has none."""

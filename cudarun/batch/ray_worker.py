@@ -3,7 +3,8 @@
 import functools
 import inspect
 import os
-from collections.abc import Mapping
+import warnings
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from cudarun.batch.records import FIELDS, record_task
 from cudarun.batch.tasks import run_tasks
+from cudarun.checks import brief
 from cudarun.errors import RequestError
 from cudarun.keywords import check_keywords
 from cudarun.llm import session_of
@@ -20,23 +22,44 @@ from cudarun.session import Session
 
 Columns = Mapping[str, Any]
 
+# Release 0.1.0 passed other columns through, and data often has its own "choices" or "prediction".
+_ALWAYS_READ = (
+    "prompt",
+    "messages",
+    "tools",
+    "template_kwargs",
+    *KEYWORDS[: KEYWORDS.index("top_logprobs") + 1],
+)
+
 
 class RayWorker:
     """For `Dataset.map_batches`: one engine, loaded by the first batch.
 
-    The keywords are those of `cudarun.load` and `cudarun.Sampling`.
+    The keywords are those of `cudarun.load` and `cudarun.Sampling`. `columns` names the further columns to
+    read as settings, such as "json_schema".
     """
 
-    def __init__(self, model: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str] | None = None, *, columns: Collection[str] = (), **keywords: Any
+    ) -> None:
+        if not isinstance(columns, list | tuple | set) or not all(isinstance(name, str) for name in columns):
+            raise RequestError(f"columns must be a list of names, not {brief(columns)}")
+        check_keywords(columns, FIELDS)
+        self._columns = {*_ALWAYS_READ, *columns}
         check_keywords(keywords, [*inspect.signature(load).parameters, *KEYWORDS])
         self._sampling = Sampling(**{name: keywords.pop(name) for name in KEYWORDS if name in keywords})
         self._load_keywords = {"model": model, **keywords}
 
     def __call__(self, batch: Columns) -> dict[str, Any]:
-        """Reads `prompt` or `messages`, and any columns named as sampling keywords. Keeps every column."""
+        """Reads `prompt` or `messages`, and the columns that are settings. Keeps every column."""
         if "prompt" not in batch and "messages" not in batch:
             raise RequestError(f"the data needs a column 'prompt' or 'messages'; it has {list(batch)}")
-        names = [name for name in FIELDS if name in batch]
+        names = [name for name in FIELDS if name in batch and name in self._columns]
+        if passed := [name for name in FIELDS if name in batch and name not in self._columns]:
+            warnings.warn(
+                f"the columns {passed} are kept as data; to apply them as settings, name them in columns",
+                stacklevel=1,
+            )
         rows = zip(*(batch[name] for name in names), strict=True)
         records = (_plain(dict(zip(names, row, strict=True))) for row in rows)
         self._session.reader.grammars.compile(self._sampling)  # a bad one is no fault of each row

@@ -58,6 +58,19 @@ def test_the_worker_checks_its_keywords_and_pickles_after_use(model):
     )
 
 
+def test_a_column_that_the_first_release_passed_through_is_a_setting_only_on_request(model):
+    batch = {"prompt": ["a"], "max_tokens": [9], "choices": [["yes"]], "prediction": [0.5]}
+    with pytest.warns(UserWarning, match=r"\['choices', 'prediction'\] are kept as data"):
+        plain = RayWorker(model, **OPTIONS)(batch)
+    assert (plain["error"][0], len(plain["token_ids"][0]), plain["choices"]) == ("", 9, [["yes"]])
+    with pytest.warns(UserWarning, match=r"\['prediction'\]"):
+        chosen = RayWorker(model, columns=["choices"], stop_token_ids=[0], **OPTIONS)(batch)
+    assert (chosen["error"][0], chosen["text"][0]) == ("", "yes")
+    for columns, message in ("choices", "a list of names"), (["choice"], "did you mean 'choices'"):
+        with pytest.raises(RequestError, match=message):
+            RayWorker(model, columns=columns)
+
+
 def test_the_private_cluster_is_on_loopback_and_runs_no_usage_reporter(ray):
     assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
     assert "dashboard" not in ray._private.worker._global_node.all_processes
