@@ -153,7 +153,7 @@ def main():
         config, options = config | SMALLEST, options | {"device": "cpu"}
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder), config, arguments.tokenizer)
-        with cudarun.load(model=folder, **options) as llm:
+        with cudarun.load(model=folder, speculate=False, **options) as llm:
             runner = session_of(llm).runner
             if arguments.host_only:
                 NoDevice(runner, llm.tokenizer.vocab_size)
