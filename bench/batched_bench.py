@@ -53,7 +53,7 @@ def measure(llm, work, ceiling):
     timing = run(llm, work)
     decoded = work.batch * work.steps
     cached = work.prompt_tokens + decoded / 2
-    step_bytes = sum(stage_bytes(session_of(llm).runner.model, experts, cached).values())
+    step_bytes = sum(stage_bytes(session_of(llm).runner.model, experts, cached, work.batch).values())
     rate = step_bytes * work.steps / timing.decode
     return {
         "pp": work.prompt,

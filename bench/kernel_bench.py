@@ -45,7 +45,7 @@ def measure(llm, decode, prefill):
     print(f"{session_of(llm).runner.device.name}, read ceiling {ceiling / 1e9:,.0f} GB/s")
     for batch, context in decode:
         experts = run(llm, Work(context, 4, batch), count_experts=True).experts
-        sizes = stage_bytes(model, experts, batch * (context + 4))
+        sizes = stage_bytes(model, experts, batch * (context + 4), batch)
         title = f"decode, B={batch} after {context:,} tokens, {experts:.1f} experts a layer"
         report(llm, title, sizes, stage_operations(model, batch, 0), ceiling)
     session_of(llm).runner.graphs.enabled = False  # a graph pads its rows

@@ -79,9 +79,9 @@ class ExpertCounter:
         return self.touched[-1] if self.touched else 0
 
 
-def stage_bytes(model: Model, experts: float, cached_tokens: float) -> dict[str, float]:
-    """What each stage of a decode step must read: weights, `experts` experts a layer, and the cache."""
-    costs = model.costs(Workload(rows=0, experts=experts, cached_tokens=cached_tokens))
+def stage_bytes(model: Model, experts: float, cached_tokens: float, sequences: int) -> dict[str, float]:
+    """What each stage of a decode step must move: weights, `experts` experts a layer, cache and states."""
+    costs = model.costs(Workload(rows=0, experts=experts, cached_tokens=cached_tokens, sequences=sequences))
     return {stage: cost.bytes for stage, cost in costs.items()}
 
 
@@ -95,7 +95,7 @@ def time_stages(model: Model, tables: Tables) -> tuple[float, dict[str, StageTim
     """Replays the step that `tables` describes: its whole time, and each stage's on its own.
 
     A stage is replayed for all layers in a row, so its weights come from memory, not from L2. Every
-    layer then has the last one's routing. The step's samples and cache entries are overwritten.
+    layer then has the last one's routing. The step's samples, cache entries and states are overwritten.
     """
     with model.kernels.recording() as launches:
         model.forward(tables)

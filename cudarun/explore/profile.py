@@ -26,7 +26,7 @@ class Stage:
 
     launches: int
     seconds: float
-    bytes: float  # of weights or KV cache that it must read; 0 if it reads only activations
+    bytes: float  # of weights or KV cache that it must read, or of states read and written; otherwise 0
 
 
 @dataclass(frozen=True, repr=False)
@@ -105,11 +105,11 @@ def run_profile(session: Session, B: int, context: int) -> Profile:
         whole, times = time_stages(model, runner.last_tables)
 
         cached = B * (context + 1)
-        sizes = stage_bytes(model, experts.last, cached)
+        sizes = stage_bytes(model, experts.last, cached, B)
         stages = {
             name: Stage(time.launches, time.seconds, sizes.get(name, 0)) for name, time in times.items()
         }
-        total = sum(stage_bytes(model, experts.mean, cached).values())
+        total = sum(stage_bytes(model, experts.mean, cached, B).values())
         step = Stage(sum(time.launches for time in times.values()), whole, total)
         ceiling = read_ceiling(model.kernels)
         return Profile(B, context, runner.device.name, ceiling, step, stages, experts.touched)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cuda.test_same_bits import SameBits
+from tests.cuda.test_same_bits import SameBits, SameBitsWithState
 from tests.devices import SHAPE_30B, compile_ahead, load_on
 
 pytestmark = pytest.mark.gpu
@@ -28,6 +28,16 @@ class FullSize(SameBits):
 
 class Test30BShape(FullSize):
     model = SHAPE_30B
+    random_weights = True
+
+
+class Test35BHybridShape(FullSize, SameBitsWithState):
+    model = SHAPE_30B.with_name("qwen3.5-35b-a3b")
+    random_weights = True
+
+
+class Test27BHybridShape(FullSize, SameBitsWithState):
+    model = SHAPE_30B.with_name("qwen3.5-27b")
     random_weights = True
 
 

@@ -21,6 +21,18 @@ SETTINGS = (
 )
 
 
+SMALL_HYBRID = {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 64,  # so that a state takes more than one page
+    "linear_value_head_dim": 128,  # a whole block of int8 inputs, so that single rows take delta_decode
+}
+
+
 def job(seed, length, max_tokens):
     """A prompt and its sampling settings."""
     prompt = np.random.default_rng(seed).integers(0, 259, length).tolist()
@@ -200,4 +212,52 @@ class TestWideHeadsInInt8(SameBits):
             folder,
             weights="int8",
         ) as llm:
+            yield llm
+
+
+class SameBitsWithState(SameBits):
+    """What a model with recurrent layers must pass besides."""
+
+    def test_a_next_turn_from_a_snapshot_that_decoding_took(self, llm):
+        prompt, sampling = job(1, PAGE_TOKENS - 3, 7)
+        with prefix_cache(llm):
+            (reply,) = run(llm, [(prompt, sampling)])
+            turn = [([*prompt, *reply.token_ids, 5], sampling)]
+            before = session_of(llm).engine.counters().cached_tokens
+            warm = run(llm, turn)
+            assert session_of(llm).engine.counters().cached_tokens == before + PAGE_TOKENS
+        assert run(llm, turn) == warm
+
+    def test_pages_that_other_states_have_left_full_of_nans(self, llm):
+        runner, jobs = session_of(llm).runner, [job(2, PAGE_TOKENS + 2, 2), job(3, 2, 2)]
+        expected = run(llm, jobs)
+        nans = np.full(runner.page_bytes, 0xFF, np.uint8)
+        llm.free_cache()
+        with mock.patch.object(runner, "submit", wraps=runner.submit) as submit:
+            run(llm, [job(1, 1, 1)] * 4)
+            spoiled = {page for _, state in submit.call_args.args[0].states for page in state}
+            for page in spoiled:
+                runner.device.upload(runner.model.pages.pages[page], nans)
+            submit.reset_mock()
+            assert run(llm, jobs) == expected
+        steps = [call.args[0] for call in submit.call_args_list]
+        assert spoiled & {page for step in steps for _, _, page in step.page_table}
+        assert spoiled & {page for step in steps for _, state in step.states for page in state}
+
+
+class TestTinyHybrid(SameBitsWithState):
+    """Qwen3.5: Gated DeltaNet, gated attention with heads of 256, and a shared expert."""
+
+    batch_sizes = (2, 3, 9)
+    chunk_sizes = (7,)
+    long_prompt = 200
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def llm(cls, device, tmp_path_factory):
+        from tests.tiny import save_tiny
+
+        folder = tmp_path_factory.mktemp("hybrid")
+        save_tiny(folder, "qwen3_5_moe", **SMALL_HYBRID)
+        with load_on(device, folder, weights="int8") as llm:
             yield llm

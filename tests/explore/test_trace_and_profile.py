@@ -13,6 +13,7 @@ import cudarun
 from cudarun.explore import profile
 from cudarun.llm import session_of
 from cudarun.model.formats.stored import STORED_FORMATS
+from tests.cuda.test_same_bits import SMALL_HYBRID
 from tests.devices import load_on
 from tests.tiny import save_tiny
 
@@ -115,6 +116,22 @@ def test_a_profile_accounts_for_the_step_and_leaves_the_cache_intact(on_device, 
         assert all(text in table for text in [*stages, "GB/s", "of ceiling", "Experts touched"])
     bars = result.plot(Figure().subplots()).containers[0]
     assert_allclose(bars.datavalues, [stage.seconds * 1e6 for stage in stages.values()])
+
+
+def test_a_trace_and_a_profile_cover_recurrent_layers(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(profile, "read_ceiling", functools.partial(profile.read_ceiling, nbytes=1 << 20))
+    reference = save_tiny(tmp_path, "qwen3_5_moe", **SMALL_HYBRID)
+    expected = reference(torch.tensor([IDS[:12]]), output_hidden_states=True).hidden_states
+    with load_on(device, tmp_path, max_rows=8, weights="int8") as llm:
+        stages = llm.profile(2, context=3).stages
+        trace = llm.trace(IDS[:12])
+        assert session_of(llm).engine.counters().held_pages == 0
+    assert trace.experts.shape == (2, 12, 2)
+    # The last rows come in a second step, which goes on from the state.
+    assert np.median(np.abs(trace.residual[0] - expected[1][0].numpy())[8:]) < 0.02
+    assert [stages[name].launches for name in ("delta in", "delta_decode", "delta out")] == [1, 1, 1]
+    memories, tail = 2 * 64 * 128, 4 * (2 * 64 + 2 * 128)  # floats, for each sequence
+    assert stages["delta_decode"].bytes == 2 * (2 * memories + tail) * 4
 
 
 def test_a_profile_needs_a_gpu_and_a_step_that_fits(on_cpu, on_device, monkeypatch):
