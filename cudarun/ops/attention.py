@@ -17,7 +17,7 @@ from cudarun.cuda.launchers.work_lists import WorkList
 from cudarun.errors import RequestError
 from cudarun.keywords import checking_keywords
 from cudarun.model.formats import CACHE_FORMATS
-from cudarun.model.limits import HEAD_SIZE_MULTIPLE, MAX_HEADS_PER_KV_HEAD
+from cudarun.model.limits import HEAD_SIZE_MULTIPLE, MAX_HEAD_SIZE, MAX_HEADS_PER_KV_HEAD, WIDE_HEAD_SIZE
 from cudarun.model.rope import Rope
 from cudarun.ops.call import Array, Call, calling, check_format
 from cudarun.protocol import PAGE_TOKENS, Ints
@@ -69,6 +69,8 @@ class _Cache:
 def _check_heads(heads: int, kv_heads: int, size: int, kv_cache: str = "f16") -> Heads:
     if size % HEAD_SIZE_MULTIPLE:
         raise RequestError(f"head_size must be a multiple of {HEAD_SIZE_MULTIPLE}, not {size}")
+    if MAX_HEAD_SIZE < size < WIDE_HEAD_SIZE:
+        raise RequestError(f"head_size must be {WIDE_HEAD_SIZE}, or at most {MAX_HEAD_SIZE}, not {size}")
     if heads % kv_heads or heads // kv_heads > MAX_HEADS_PER_KV_HEAD:
         raise RequestError(
             f"kv_heads must divide the {heads} query heads into groups of at most "

@@ -19,7 +19,14 @@ from cudarun.cuda.launchers.layout import WARP_LANES, Inputs, Rows, padded, slic
 from cudarun.cuda.launchers.packing import round_inputs
 from cudarun.errors import DeviceError, RequestError
 from cudarun.model.formats import WEIGHT_FORMATS, InputFormat, WeightFormat
-from cudarun.model.limits import MAX_EXPERTS, MAX_GPU_HIDDEN, MAX_HEAD_SIZE, MAX_VOCAB, MAX_WIDTH
+from cudarun.model.limits import (
+    MAX_EXPERTS,
+    MAX_GPU_HIDDEN,
+    MAX_HEAD_SIZE,
+    MAX_VOCAB,
+    MAX_WIDTH,
+    WIDE_HEAD_SIZE,
+)
 
 Array = Any  # of NumPy or of CuPy
 
@@ -33,7 +40,7 @@ _AXIS_LIMITS = {
     "hidden": MAX_GPU_HIDDEN,
     "experts": MAX_EXPERTS,
     "heads": MAX_WIDTH // MAX_HEAD_SIZE,
-    "head_size": MAX_HEAD_SIZE,
+    "head_size": WIDE_HEAD_SIZE,
     "classes": MAX_VOCAB,
 }
 

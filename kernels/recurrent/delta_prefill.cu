@@ -5,8 +5,8 @@
 // registers throughout. Rows come through two stages of shared memory.
 //
 // A lone run has about one warp for each scheduler, so nothing else hides that warp's latencies.
-// The rows of a batch are therefore straight-line code, in which the compiler can fill the wait for
-// one row's error with the arithmetic of its neighbours. Their results are summed together, last.
+// The rows of a batch are therefore straight-line code, in which loads can run ahead, and their
+// results are summed over the lanes together, at the end. A row then waits only for its error.
 #include "delta_memory.cuh"
 #include "lane_sums.cuh"
 #include "ptx_barriers.cuh"

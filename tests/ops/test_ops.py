@@ -217,6 +217,7 @@ X, HEADS = np.ones((4, 300), np.float32), np.ones((4, 2, 40), np.float32)
         (lambda: ops.moe(*layer()[:4], layer()[3], 3), r"down must be \[experts, hidden, width\]"),
         (lambda: ops.rope(HEADS[..., :12]), "multiple of 8"),
         (lambda: ops.rope(HEADS, X[:, 0]), "positions must hold integers"),
+        (lambda: ops.rope(np.zeros((1, 1, 192))), "head_size must be 256, or at most 128, not 192"),
         (lambda: ops.rope(HEADS, pairing="odd"), "'half' or 'adjacent'"),
         (lambda: ops.prefill_attention(HEADS, HEADS[:2], HEADS[:2]), "q has 4 tokens and k only 2"),
         (lambda: ops.prefill_attention(HEADS[:, :1], HEADS, HEADS), "kv_heads must divide"),
