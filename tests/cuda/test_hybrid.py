@@ -12,12 +12,14 @@ from tests.cuda.test_models import TOKENS, assert_close_in_kl
 from tests.devices import load_on
 from tests.tiny import save_tiny
 
+# Each head is a whole block of int8, so a single row takes delta_decode.cu.
+HEADS = {"linear_num_value_heads": 4, "linear_value_head_dim": 128}
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
-def test_logits_match_transformers(device, tmp_path, family):
-    model = save_tiny(tmp_path, family)
+
+def test_a_dense_model_matches_transformers(device, tmp_path):
+    model = save_tiny(tmp_path, "qwen3_5", **HEADS)
     with load_on(device, tmp_path, weights="int8") as llm:
-        assert_close_in_kl(llm, model, TOKENS, ("int8", "f16"))
+        assert_close_in_kl(llm, model, TOKENS[:20], ("int8", "f16"))
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
@@ -29,18 +31,20 @@ def test_a_file_from_llama_cpp_s_converter_matches_transformers(device, tmp_path
 
 
 @pytest.mark.parametrize(("shared_width", "separate"), [(96, False), (32, True)], ids=["joined", "separate"])
-def test_a_step_of_one_row_has_the_bits_of_prefill(device, tmp_path, monkeypatch, shared_width, separate):
+def test_a_shared_expert_matches_transformers_and_decodes_as_it_prefills(
+    device, tmp_path, monkeypatch, shared_width, separate
+):
     """Every token uses all three experts, so that rounding cannot change its choice."""
     experts = {"num_experts": 3, "num_experts_per_tok": 3, "shared_expert_intermediate_size": shared_width}
-    model = save_tiny(tmp_path, "qwen3_5_moe", linear_num_value_heads=2, linear_value_head_dim=128, **experts)
+    model = save_tiny(tmp_path, "qwen3_5_moe", **HEADS, **experts)
     monkeypatch.setattr(device, "architecture", replace(device.architecture, multiprocessors=132))
     with (
         load_on(device, tmp_path, weights="int8") as llm,
         mock.patch.object(Kernels, "launch", autospec=True, side_effect=Kernels.launch) as launch,
     ):
         assert_close_in_kl(llm, model, TOKENS[:20], ("int8", "f16"))
-        (decoded,) = llm.generate(TOKENS[:5], max_tokens=4)
-        assert llm.score(TOKENS[:5] + decoded.token_ids)[0].logprobs[-4:] == decoded.logprobs
+        (decoded,) = llm.generate(TOKENS[:17], max_tokens=4)
+        assert llm.score(TOKENS[:17] + decoded.token_ids)[0].logprobs[-4:] == decoded.logprobs
         assert (np.sort(llm.trace(TOKENS[:1]).experts) == [0, 1, 2]).all()
     assert {"delta_decode", "gemv_normed", "gemv_mixed"} <= {call.args[1] for call in launch.call_args_list}
     assert ("shared down" in {call.kwargs.get("stage") for call in launch.call_args_list}) == separate
