@@ -117,7 +117,9 @@ def test_a_kernel_compiles_and_its_shared_memory_fits(entry, version, architectu
     ids=["35B on sm_90a", "27B on sm_89"],
 )
 def test_the_mixers_of_qwen3_5_compile_and_fit_in_registers(version, architecture, shape, weights):
-    recorder, entries = RecordingDevice(architecture), {*RECURRENT, "attention_decode", "attention_prefill"}
+    """Without wgmma, prefill attention spills with heads of 128 or 256, so it is left out."""
+    recorder = RecordingDevice(architecture)
+    entries = [*RECURRENT, "attention_decode", *["attention_prefill"] * architecture.has_wgmma]
     record_steps(
         recorder, SHAPE_30B.parent / shape, [4], random_weights=True, weights=weights, max_context=4096
     )
@@ -126,11 +128,8 @@ def test_the_mixers_of_qwen3_5_compile_and_fit_in_registers(version, architectur
         source, dynamic = launched[entry]
         log = compile_log(version, architecture.target, source)
         assert shared_bytes_in(log) + dynamic <= architecture.shared_limit, entry
-        if (
-            entry != "attention_prefill" or architecture.has_wgmma
-        ):  # with mma.sync it spills, as for heads of 128
-            assert " 0 bytes stack frame" in log, log
-            assert "serialized" not in log, log
+        assert " 0 bytes stack frame" in log, log
+        assert "serialized" not in log, log
 
 
 @pytest.mark.parametrize("version", VERSIONS)
