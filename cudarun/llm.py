@@ -22,6 +22,7 @@ from cudarun.sampling import KEYWORDS
 from cudarun.session import Session
 from cudarun.text.calls.tools import ToolUse, check_room_for_calls, read_tool_use
 from cudarun.text.reply_parser import Parts, ReplyFormat
+from cudarun.updating import Pairs, update_weights
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -133,6 +134,16 @@ class LLM:
     def profile(self, B: int = 1, context: int = 128) -> Profile:
         """Times a decode step of B different sequences of `context` tokens, stage by stage. Needs a GPU."""
         return run_profile(self._session, B, context)
+
+    @checking_keywords()
+    def update_weights(self, pairs: Pairs) -> None:
+        """Replaces some or all tensors, once the calls before it have ended, and forgets every prefix.
+
+        `pairs` maps transformers' names to NumPy arrays or DLPack tensors, or yields (name, tensor).
+        A list or a mapping is checked before anything changes. If an iterator fails midway, the model
+        refuses to run until an update completes.
+        """
+        update_weights(self._session, pairs)
 
     def free_cache(self) -> None:
         """Gives back the KV cache's memory, once the calls before it have ended. It grows again on demand."""

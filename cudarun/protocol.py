@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cudarun.dlpack import Reader, Tensor
 from cudarun.errors import DeviceError
 from cudarun.model.formats import WEIGHT_FORMATS, WeightFormat
+from cudarun.model.tensors import TensorKey
 from cudarun.sampling import MAX_TOP_LOGPROBS as MAX_TOP_LOGPROBS
 from cudarun.sampling import Sampling
 
@@ -103,6 +105,26 @@ class StepResult:
     logits: NDArray[np.float32] | None = None  # [outputs, vocabulary], if the step kept them
 
 
+class WeightWriter(Protocol):
+    """Overwrites a runner's weights, with the result of loading the new ones."""
+
+    reader: Reader | None  # of tensors on the runner's GPU, if it has one
+
+    def to_host(self, tensor: Tensor) -> NDArray[Any]: ...
+
+    def write_matrix(self, key: TensorKey, tensor: Tensor, rows: slice) -> None:
+        """Quantises `rows` of a matrix, or of each in a stack of experts, of which `key` names the first."""
+
+    def write_floats(self, key: TensorKey, values: Floats) -> None:
+        """The writer may keep `values`."""
+
+    def wait(self) -> None:
+        """Returns once the tensors that it was given have been read."""
+
+    def close(self) -> None:
+        """Waits, and frees the memory that writing took."""
+
+
 class Runner(Protocol):
     """Runs steps in the order of submission. One thread at a time may call it, not always the same."""
 
@@ -120,6 +142,9 @@ class Runner(Protocol):
 
     def free_pages(self) -> None:
         """Gives back the memory of all pages, while no step is uncollected. `grow` starts again from none."""
+
+    def weight_writer(self) -> WeightWriter:
+        """For use while no step is uncollected. What the pages hold is then out of date."""
 
     def submit(self, step: Step) -> None:
         """Starts a step without waiting for it. At most MAX_STEPS_IN_FLIGHT are uncollected.

@@ -17,7 +17,7 @@ LAYERS = [
     "__init__",
     "loading",
     "llm",
-    "continuations explore",
+    "continuations explore updating",
     "session",
     "progress prompts",
     "engine",
@@ -27,7 +27,7 @@ LAYERS = [
     "cpu cuda",
     "checkpoint protocol",
     "model sampling",
-    "json_input keywords",
+    "dlpack json_input keywords",
     "checks host_memory",
     "errors",
 ]

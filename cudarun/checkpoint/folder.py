@@ -20,7 +20,7 @@ from cudarun.model.tensors import to_float32
 NAMING = Naming("transformers", layer_prefix="model.layers.{layer}.")
 (_EMBEDDING,) = EMBEDDING_NAMES.transformers
 (_HEAD,) = HEAD_NAMES.transformers
-_RECOMPUTED = "rotary_emb.inv_freq"  # old checkpoints store it, and transformers ignores it too
+RECOMPUTED = "rotary_emb.inv_freq"  # old checkpoints store it, and transformers ignores it too
 _COMPARED_ROWS = 1024
 _USE_ADAPTER = "load its base model, and pass it as adapter="
 
@@ -42,7 +42,7 @@ def open_folder(folder: Path, name: str, random_weights: bool) -> Checkpoint:
         stored = {key if key.startswith("lm_head.") else f"model.{key}": stored[key] for key in stored}
     if hybrid:
         stored = hybrid_folder.text_tensors(stored)
-    tensors = {key: tensor for key, tensor in stored.items() if not key.endswith(_RECOMPUTED)}
+    tensors = {key: tensor for key, tensor in stored.items() if not key.endswith(RECOMPUTED)}
     if config.tied_head and _HEAD in tensors:
         if _equal(tensors.setdefault(_EMBEDDING, tensors[_HEAD]), tensors[_HEAD]):
             del tensors[_HEAD]

@@ -62,9 +62,14 @@ def _head_size(settings: Settings, key: str) -> int:
 
 def without_unit_axis(name: str, tensor: StoredTensor) -> StoredTensor:
     """The tensor in the shape that its spec gives. One that does not fit is left for the check of shapes."""
-    axis = next((axis for ending, axis in _UNIT_AXES.items() if name.endswith(ending)), None)
-    is_quantized = tensor.decode is not None or tensor.array.shape != tensor.shape
-    if axis is None or is_quantized or len(tensor.shape) != axis + 2 or tensor.shape[axis] != 1:
+    if tensor.decode is not None or tensor.array.shape != tensor.shape:  # it is quantised
         return tensor
-    array = tensor.array.squeeze(axis)
-    return replace(tensor, shape=array.shape, array=array)
+    shape = shape_without_unit_axis(name, tensor.shape)
+    return replace(tensor, shape=shape, array=tensor.array.reshape(shape))
+
+
+def shape_without_unit_axis(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    for ending, axis in _UNIT_AXES.items():
+        if name.endswith(ending) and len(shape) == axis + 2 and shape[axis] == 1:
+            return shape[:axis] + shape[axis + 1 :]
+    return shape

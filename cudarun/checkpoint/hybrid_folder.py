@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cudarun.checkpoint.hybrid import without_unit_axis
 from cudarun.checkpoint.settings import Settings
 from cudarun.checkpoint.stored import StoredTensor
 from cudarun.checkpoint.weights import Checkpoint
-from cudarun.model.tensors import Matrix, TensorKey
 
 # The vision tower, and the layer that drafts tokens (MTP). Neither changes what the model gives for text.
 SKIPPED_PREFIXES = ("model.visual.", "visual.", "model.mtp.", "mtp.")
@@ -31,22 +31,32 @@ def text_settings(settings: Settings) -> Settings:
     return replace(text, values={**text.values, **outer})
 
 
+def text_name(name: str) -> str:
+    """What a model for text alone calls this tensor."""
+    return name.replace(_TEXT_MODEL, "model.", 1)
+
+
 def text_tensors(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
     """The tensors under the names and in the shapes that the specs give."""
     tensors = {}
     for name, tensor in stored.items():
-        short_name = name.replace(_TEXT_MODEL, "model.", 1)
+        short_name = text_name(name)
         # If both names are in use, the longer stays, and is refused as a tensor without a place.
         tensors[name if short_name in stored else short_name] = without_unit_axis(name, tensor)
     return tensors
 
 
+def restored(name: str, stored: NDArray[np.float32]) -> NDArray[np.float32]:
+    """transformers holds most norms' weights less one, and the logarithms of the decay rates."""
+    if name in STORED_LESS_ONE:
+        return 1 + stored
+    return np.exp(stored) if name == "decay_rate" else stored
+
+
 def restore_values(checkpoint: Checkpoint) -> Checkpoint:
-    """The files hold most norms' weights less one, and the logarithms of the decay rates."""
-    restored: dict[TensorKey, Matrix] = {}
-    for key in checkpoint.sources:
-        if key.name in STORED_LESS_ONE:
-            restored[key] = 1 + checkpoint.floats(key.name, key.layer)
-        elif key.name == "decay_rate":
-            restored[key] = np.exp(checkpoint.floats(key.name, key.layer))
-    return replace(checkpoint, sources={**checkpoint.sources, **restored})
+    values = {
+        key: restored(key.name, checkpoint.floats(key.name, key.layer))
+        for key in checkpoint.sources
+        if key.name in (*STORED_LESS_ONE, "decay_rate")
+    }
+    return replace(checkpoint, sources={**checkpoint.sources, **values})

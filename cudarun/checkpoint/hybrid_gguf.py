@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+from numpy.typing import NDArray
+
 from cudarun.checkpoint.families import model_config
 from cudarun.checkpoint.hybrid import ATTENTION_LAYER, DELTA_LAYER, without_unit_axis
 from cudarun.checkpoint.settings import Settings
@@ -67,6 +70,22 @@ def _with_tiled_heads(config: ModelConfig) -> ModelConfig:
         for layer in config.layers
     )
     return replace(config, layers=tuple(layers))
+
+
+def tiled_order(spec: DeltaNetSpec, name: str) -> tuple[int, NDArray[np.intp]] | None:
+    """The axis of a tensor that has value heads, and the indices that put transformers' in GGUF's order."""
+    heads = np.arange(spec.value_heads).reshape(spec.key_heads, -1).T.ravel()
+    values = np.arange(spec.value_columns).reshape(spec.value_heads, -1)[heads].ravel()
+    match name:
+        case "beta" | "alpha" | "alpha_bias" | "decay_rate":
+            return 0, heads
+        case "delta_gate":
+            return 0, values
+        case "delta_out":
+            return 1, values
+        case "delta_qkv" | "convolution":
+            return 0, np.concatenate([np.arange(2 * spec.key_columns), 2 * spec.key_columns + values])
+    return None
 
 
 def trunk_tensors(

@@ -17,6 +17,7 @@ class Model:
         for index, layer in enumerate(config.layers):
             builder.layer = index
             self._layers.append([BLOCKS[type(spec)](spec, builder) for spec in layer])
+        self.tensors = builder.tensors
         self.state_floats = builder.state_floats
         self.page_floats = builder.page_floats or builder.state_floats
 

@@ -11,6 +11,7 @@ import numpy as np
 from cudarun.cpu.blocks.base import Pass, Run, Span
 from cudarun.cpu.model import Model
 from cudarun.cpu.sampler import best_ids, log_softmax, sample
+from cudarun.cpu.weight_writer import HostWriter
 from cudarun.errors import DeviceError
 from cudarun.host_memory import free_host_bytes
 from cudarun.model.config import Weights
@@ -60,7 +61,7 @@ class CpuRunner:
         self.state_pages = -(-self._model.state_floats // self._model.page_floats)
         self.max_pages = self.state_pages + 1 + int((free - needed) * CACHE_SHARE) // self.page_bytes
 
-        self._sampled_vocab = options.sampled_vocab
+        self._options = options
         self._pages: list[Floats] = []
         self._page_tables: defaultdict[int, dict[int, int]] = defaultdict(dict)
         self._states: dict[int, Sequence[int]] = {}
@@ -76,6 +77,9 @@ class CpuRunner:
 
     def free_pages(self) -> None:
         self._pages.clear()
+
+    def weight_writer(self) -> HostWriter:
+        return HostWriter(self._model.tensors, self._options)
 
     def submit(self, step: Step) -> None:
         for start in step.starts:
@@ -159,7 +163,10 @@ class CpuRunner:
             start, finite = slot.start, np.isfinite(logits).all()
             if step.output_targets[output] == SAMPLE:
                 if finite:
-                    allowed, position = logits[: self._sampled_vocab], int(step.row_positions[rows[row]])
+                    allowed, position = (
+                        logits[: self._options.sampled_vocab],
+                        int(step.row_positions[rows[row]]),
+                    )
                     result.tokens[output] = sample(
                         allowed,
                         start.sampling,

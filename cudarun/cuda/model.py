@@ -34,6 +34,7 @@ class Model:
             config, options, kernels, largest.rows, allocate_weights, allocate_work
         )
         self._residual, self.pages, self.planners = builder.residual, builder.pages, builder.planners
+        self.weights = builder.weights
         self._head = builder.matrix("head", "embedding" if config.tied_head else "head")
         self._embedding = self._head if config.tied_head else builder.matrix("embedding", "embedding")
         self._final_norm = builder.norm("final_norm", self._head)
@@ -57,7 +58,7 @@ class Model:
             self.kernels.device.upload(buffer, values())
         if self.pages.states:
             self.pages.states.load()
-        self._builder.weights.load(self.kernels, source, progress)
+        self.weights.load(self.kernels, source, progress)
 
     def forward(self, tables: Tables, observer: Observer | None = None) -> None:
         config, residual, sampler = self.config, self._residual, self.sampler

@@ -14,6 +14,7 @@ from cudarun.cuda.graphs import Graphs
 from cudarun.cuda.launchers.sampler import Requests
 from cudarun.cuda.model import Model
 from cudarun.cuda.tables import Capacity, Planner, StepSize, Tables, upload_tables
+from cudarun.cuda.weight_writer import DeviceWriter
 from cudarun.cuda.weights import TrackLayers
 from cudarun.errors import CheckpointError, DeviceError
 from cudarun.model.config import Weights
@@ -79,6 +80,9 @@ class CudaRunner:
         self.device.synchronize()
         self.model.pages.free()
         self.last_tables = None
+
+    def weight_writer(self) -> DeviceWriter:
+        return DeviceWriter(self.model.kernels, self.model.weights)
 
     def submit(self, step: Step) -> None:
         self.device.activate()

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from cudarun.cuda.driver.device import Allocate, Buffer
+from cudarun.cuda.driver.device import Allocate, Buffer, Device
 from cudarun.cuda.driver.launch import Kernels
 from cudarun.cuda.launchers.layout import MatrixShape, PackedMatrix, Stack, padded
 from cudarun.cuda.launchers.packing import Packer
@@ -36,6 +37,15 @@ def shared_name(name: str) -> str:
     return f"shared_{name}"
 
 
+class Place(NamedTuple):
+    """Row r of a tensor lies on row offset + r * stride of one of the target's experts."""
+
+    target: PackedMatrix
+    offset: int
+    stride: int
+    expert: int  # 0 in a dense matrix
+
+
 @dataclass(frozen=True)
 class _MatrixLoad:
     """Row r of each tensor goes to row offset + r * stride of the target."""
@@ -46,7 +56,7 @@ class _MatrixLoad:
     stride: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _FloatsLoad:
     target: Buffer
     values: Callable[[ReadFloats], Floats]
@@ -58,6 +68,9 @@ class DeviceWeights:
     def __init__(self, config: ModelConfig, options: RunnerOptions, allocate: Allocate) -> None:
         self._config, self._options, self._allocate = config, options, allocate
         self._loads: dict[int | None, list[_MatrixLoad | _FloatsLoad]] = defaultdict(list)
+        # A buffer of floats may be worked out from several tensors, of which an update brings only some.
+        self._floats: dict[TensorKey, Floats] = {}
+        self._made_from: dict[TensorKey, set[_FloatsLoad]] = defaultdict(set)
 
     def matrix(
         self, layer: int | None, stage: str, name: str, alternating_with: str | None, with_shared: bool
@@ -116,7 +129,9 @@ class DeviceWeights:
     ) -> None:
         for load in self._loads[layer]:
             if isinstance(load, _FloatsLoad):
-                kernels.device.upload(load.target, load.values(partial(source.floats, layer=layer)))
+                kernels.device.upload(
+                    load.target, load.values(partial(self._read_floats, source, layer, load))
+                )
             else:
                 matrices = readers.map(partial(self._read, source, load.target.shape.format), load.tensors)
                 packer.fill(load.target, matrices, load.offset, load.stride)
@@ -126,3 +141,24 @@ class DeviceWeights:
         if len(format.keeps) > 1 and holds_floats(matrix):
             return quantize_q8_0(to_float32(matrix))  # a format of two types takes only blocks
         return matrix
+
+    def _read_floats(self, source: Weights, layer: int | None, load: _FloatsLoad, name: str) -> Floats:
+        key = TensorKey(name, layer)
+        self._floats[key] = source.floats(name, layer)
+        self._made_from[key].add(load)
+        return self._floats[key]
+
+    def replace_floats(self, device: Device, key: TensorKey, values: Floats) -> None:
+        """Works out again every buffer that has taken in this tensor."""
+        self._floats[key] = values
+        for load in self._made_from[key]:
+            device.upload(load.target, load.values(lambda name: self._floats[TensorKey(name, key.layer)]))
+
+    def place_of(self, key: TensorKey) -> Place:
+        for load in self._loads[key.layer]:
+            if isinstance(load, _MatrixLoad):
+                # A shared expert that has joined the others is the last.
+                for expert in (key.expert or 0, len(load.tensors) - 1):
+                    if load.tensors[expert : expert + 1] == [key]:
+                        return Place(load.target, load.offset, load.stride, expert)
+        raise KeyError(key)

@@ -27,6 +27,7 @@ class Engine:
         self, runner: Runner, max_batch: int, prefix_cache: bool = True, speculate: bool = False
     ) -> None:
         self.failure: CudarunError | None = None  # why it will never run again
+        self.suspension: CudarunError | None = None  # why it refuses requests for now
         self.runner = runner
         self._max_batch = max_batch
         self._prefix_cache = prefix_cache
@@ -60,8 +61,8 @@ class Engine:
         self._counters.requests += 1
         self._counters.prompt_tokens += len(request.prompt)
         try:
-            if self.failure:
-                self._fail(request, self.failure)
+            if refusal := self.failure or self.suspension:
+                self._fail(request, refusal)
             elif request.max_tokens:
                 for sequence in request.unfinished.values():
                     self.scheduler.add(sequence)
@@ -115,6 +116,11 @@ class Engine:
         assert not self.busy
         self.scheduler = self._new_scheduler(capacity=0)
         self.runner.free_pages()
+
+    def forget_prefixes(self) -> None:
+        """Keeps the pages' memory. Only while it is not busy."""
+        assert not self.busy
+        self.scheduler = self._new_scheduler(self.scheduler.pool.capacity)
 
     def close(self, reason: CudarunError) -> None:
         """Fails the requests, and all later ones, with `reason`."""

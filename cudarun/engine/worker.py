@@ -8,7 +8,7 @@ import contextlib
 import copy
 import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, NoReturn, TypeVar
@@ -36,6 +36,7 @@ class Worker:
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()  # None closes
         self._held: OrderedDict[Job, None] = OrderedDict()  # a call that waits, and all that came after it
         self._awaited: set[Request] = set()  # their listeners have yet to hear of their end
+        self._borrower: threading.Thread | None = None
         self.thread = threading.Thread(target=self._run, name="cudarun-engine", daemon=True)
         self.thread.start()
 
@@ -75,13 +76,39 @@ class Worker:
         result: T = value
         return result
 
+    @contextlib.contextmanager
+    def borrow(self) -> Iterator[Engine]:
+        """As `call`, for work that must stay on the calling thread. This one rests meanwhile."""
+        lent, returned = threading.Event(), threading.Event()
+
+        def lend() -> None:
+            lent.set()
+            returned.wait()
+
+        try:
+            self._send(partial(self._accept, [lend]))
+            lent.wait()
+            if self._engine.failure:
+                raise_copy(self._engine.failure)
+            try:
+                self._borrower = threading.current_thread()
+                yield self._engine
+            finally:
+                self._borrower = None
+        finally:
+            returned.set()
+            self._inbox.put(partial(self._withdraw, [lend]))  # after Ctrl-C it may still be waiting its turn
+
     def close(self) -> None:
         """Fails what is running and closes the runner."""
         self._inbox.put(None)
-        if threading.current_thread() is not self.thread:  # the garbage collector may call from there
+        # The garbage collector may call from either of these threads.
+        if threading.current_thread() not in (self.thread, self._borrower):
             self.thread.join()
 
     def _send(self, message: Callable[[], object]) -> None:
+        if threading.current_thread() is self._borrower:
+            raise RequestError("the iterator that update_weights reads cannot use the model itself")
         # The thread reads its inbox once more after `failure` is set. So either it finds this message,
         # or the second check below finds the failure.
         if not self._engine.failure:

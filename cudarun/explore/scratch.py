@@ -8,7 +8,7 @@ import numpy as np
 
 from cudarun.engine.engine import Engine
 from cudarun.engine.pages import pages_for
-from cudarun.engine.worker import Worker
+from cudarun.engine.worker import Worker, raise_copy
 from cudarun.errors import RequestError
 from cudarun.protocol import SAMPLE, Ints, Observer, SlotStart, Step
 from cudarun.sampling import Sampling
@@ -73,6 +73,8 @@ def with_scratch(worker: Worker, count: int, length: int, work: Callable[[Scratc
     """Waits for the earlier requests, then does `work` with room for `count` sequences of `length` tokens."""
 
     def run(engine: Engine) -> T:
+        if engine.suspension:
+            raise_copy(engine.suspension)
         pool = engine.scheduler.pool
         pages = pool.take(count * (engine.runner.state_pages + pages_for(length)))
         if pages is None:

@@ -3,6 +3,8 @@
 //   packed  [experts][padded_rows / 16][slices] units, zeroed beforehand
 // The source is rows first to first + count of a stack of matrices with `rows` rows each. Row r of
 // one lands on row offset + r * stride, which joins q, k and v and interleaves gate and up.
+// If the source starts with a whole matrix, `gap` rows that are not wanted may follow each one, as
+// the up rows follow the gate rows where a tensor stacks both for every expert.
 // One warp per slice of a row.
 #include "format_q8.cuh"
 
@@ -47,11 +49,12 @@ __device__ __forceinline__ void pack_row(int4* unit, int row, const SourceSlice&
 
 extern "C" __global__ void __launch_bounds__(kWarps * 32)
     pack(int4* packed, const void* source, int first, int count, int rows, int columns,
-         int padded_rows, int offset, int stride, int seed, float std) {
-  const int source_row = blockIdx.x * kWarps + warp_index();
-  if (source_row >= count) return;
-  const int expert = (first + source_row) / rows;
-  const int row = offset + (first + source_row) % rows * stride;
+         int padded_rows, int offset, int stride, int seed, float std, int gap) {
+  const int index = blockIdx.x * kWarps + warp_index();
+  if (index >= count) return;
+  const int source_row = index + index / rows * gap;
+  const int expert = (first + index) / rows;
+  const int row = offset + (first + index) % rows * stride;
   const size_t tile = (static_cast<size_t>(expert) * padded_rows + row) / kTileRows;
   int4* unit = packed + (tile * gridDim.y + blockIdx.y) * Weights::kUnitWords;
   const int first_column = blockIdx.y * kSliceColumns;

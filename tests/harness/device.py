@@ -33,6 +33,7 @@ class HarnessDevice:
     """With `reverse`, blocks, warps and lanes run last to first. `time_limit` is CPU seconds a launch."""
 
     name = "CPU harness"
+    index, stream_handle = 0, 0x5EED
 
     def __init__(
         self,

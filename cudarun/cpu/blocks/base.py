@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from cudarun.model.config import Weights
+from cudarun.model.tensors import TensorKey
 from cudarun.protocol import Floats, Ints, RunnerOptions
 
 
@@ -53,13 +54,21 @@ class Builder:
     layer: int | None = None
     page_floats: int = field(default=0, init=False)
     state_floats: int = field(default=0, init=False)
+    tensors: dict[TensorKey, Floats] = field(default_factory=dict, init=False)
 
     def tensor(self, name: str, expert: int | None = None) -> Floats:
-        """In float32, with the rounding of its format already applied."""
+        """In float32, with the rounding of its format already applied.
+
+        An update overwrites it, so a block keeps the array itself and nothing that is derived from it.
+        """
         spec = next(spec for spec in self.weights.config.tensors(self.layer) if spec.name == name)
-        if not spec.quantized:
-            return self.weights.floats(name, self.layer)
-        return self.options.format_of(name, self.layer).round(self.weights.matrix(name, self.layer, expert))
+        key = TensorKey(name, self.layer, expert)
+        if spec.quantized:
+            values = self.options.format_of(name, self.layer).round(self.weights.matrix(*key))
+        else:
+            values = self.weights.floats(name, self.layer)
+        self.tensors[key] = values if values.flags.writeable else values.copy()
+        return self.tensors[key]
 
     def norm(self, name: str) -> "Norm":
         return Norm(self.tensor(name), self.weights.config.norm_epsilon)

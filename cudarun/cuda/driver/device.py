@@ -64,6 +64,8 @@ class Device(Protocol):
 
     name: str
     architecture: Architecture
+    index: int  # CUDA's number for the GPU
+    stream_handle: int  # of the queue, for another library to order its work before
 
     def activate(self) -> None:
         """Makes this the calling thread's device."""

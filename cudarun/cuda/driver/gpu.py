@@ -85,6 +85,7 @@ class Gpu:
         )
         self.activate()
         self.stream = self.cupy.cuda.Stream(non_blocking=True)
+        self.stream_handle: int = self.stream.ptr
         self._pinned = self.cupy.cuda.PinnedMemoryPool()
         # Uploads pass through pinned stages, each with the event of its last copy.
         self._stages = [(self._pinned_bytes(_STAGE_BYTES), self._event()) for _ in range(_STAGES)]
