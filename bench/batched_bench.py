@@ -2,8 +2,8 @@
 
     python bench/batched_bench.py -m model.gguf -npp 128 -ntg 128 -npl 1,8,32 --peer llama-batched-bench
 
-Every sequence gets a different token at each step, and the prefix cache is off. cudarun samples on
-the GPU and copies tokens to the host; the peer copies logits and does not sample.
+Every sequence gets a different token at each step, and the prefix cache and speculation are off.
+cudarun samples on the GPU and copies tokens to the host; the peer copies logits and does not sample.
 """
 
 import argparse
@@ -131,7 +131,9 @@ def parse():
 
 def own_rows(options, works):
     keywords = {"device": "cuda", "max_batch": max(256, *(work.batch for work in works))}
-    with cudarun.load(**keywords | load_keywords(options) | {"prefix_cache": False}) as llm:
+    with cudarun.load(
+        **keywords | load_keywords(options) | {"prefix_cache": False, "speculate": False}
+    ) as llm:
         ceiling = read_ceiling(session_of(llm).runner.model.kernels)
         print(
             f"{session_of(llm).runner.device.name}, read ceiling {ceiling / 1e9:,.0f} GB/s\n", file=sys.stderr

@@ -126,7 +126,9 @@ def main():
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--scaling", action="store_true", help="only the requests, then ten times as many")
     options = parser.parse_args()
-    with cudarun.load(**load_keywords(options) | {"device": "cuda", "prefix_cache": options.scaling}) as llm:
+    with cudarun.load(
+        **load_keywords(options) | {"device": "cuda", "prefix_cache": options.scaling, "speculate": False}
+    ) as llm:
         print(f"{session_of(llm).runner.device.name}, prefix cache {'on' if options.scaling else 'off'}")
         if options.tokenizer:
             borrow_tokenizer(llm, options.tokenizer)

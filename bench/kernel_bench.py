@@ -67,7 +67,7 @@ def main():
     formats = {"weights": options.weights, "kv_cache": options.kv_cache}
     random = not options.model.endswith(".gguf")  # a GGUF's types decide the formats
     with cudarun.load(
-        options.model, device="cuda", random_weights=random, prefix_cache=False, **formats
+        options.model, device="cuda", random_weights=random, prefix_cache=False, speculate=False, **formats
     ) as llm:
         measure(llm, options.decode, options.prefill)
 

@@ -123,10 +123,10 @@ def run_client(port: int, bodies: list[dict[str, Any]], start: float) -> list[St
 
 
 def load(arguments: argparse.Namespace) -> cudarun.LLM:
-    """Without the prefix cache, so that every round does the same work."""
+    """Without the prefix cache or drafts, so that every round does the same work."""
     context = arguments.prompt_tokens + arguments.tokens
     keywords = {"max_context": context, "prefix_cache": False, "max_batch": max(256, arguments.streams)}
-    keywords |= load_keywords(arguments)
+    keywords |= {"speculate": False} | load_keywords(arguments)
     if not arguments.simulate:
         return cudarun.load(**keywords)
     checkpoint = open_checkpoint(keywords["model"], random_weights=True)

@@ -53,7 +53,8 @@ def main():
     parser.add_argument("--weights", default="int8", help="or q8_0")
     weights = parser.parse_args().weights
     figures, verdicts = documented(weights), []
-    options = {"device": "cuda", "weights": weights, "random_weights": True, "prefix_cache": False}
+    options = {"device": "cuda", "weights": weights, "random_weights": True}
+    options |= {"prefix_cache": False, "speculate": False}
     with cudarun.load(model=ROOT / "weights/qwen3-30b-a3b", **options) as llm:
         print(f"{session_of(llm).runner.device.name}, {weights}: tokens a second, now and in the docs")
         for batch, prompt in ROWS:

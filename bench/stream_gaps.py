@@ -51,7 +51,9 @@ def main():
     parser.add_argument("--prompt", type=int, default=32768, help="its length")
     parser.add_argument("--streams", type=int, default=32)
     options = parser.parse_args()
-    with cudarun.load(**load_keywords(options) | {"device": "cuda", "prefix_cache": False}) as llm:
+    with cudarun.load(
+        **load_keywords(options) | {"device": "cuda", "prefix_cache": False, "speculate": False}
+    ) as llm:
         measure(llm, options.prompt, options.streams)
 
 

@@ -13,6 +13,7 @@ from cudarun.model.formats import WEIGHT_FORMATS, WeightFormat
 from cudarun.model.tensors import TensorKey
 from cudarun.sampling import MAX_TOP_LOGPROBS as MAX_TOP_LOGPROBS
 from cudarun.sampling import Sampling
+from cudarun.step_costs import StepCosts
 
 PAGE_TOKENS = 64
 MAX_STEPS_IN_FLIGHT = 2
@@ -31,6 +32,11 @@ Observer = Callable[[int, Floats, Ints | None, Floats | None], None]
 def mask_words(sampled_vocab: int) -> int:
     """The length of a mask, in which bit t % 32 of word t // 32 allows token t. It has a bit to spare."""
     return sampled_vocab // MASK_WORD_BITS + 1
+
+
+def max_decode_rows(max_batch: int) -> int:
+    """In one step. Even a small batch leaves room for drafts."""
+    return max(max_batch, 32)
 
 
 class NoRoomError(DeviceError):
@@ -73,7 +79,11 @@ class Step:
 
     A slot's rows are adjacent, at consecutive positions. Every earlier position that a row attends
     to was written by an earlier step, or by its own slot's rows in this one. A step has at least one
-    row, and may have no outputs. Several outputs may share a row; a slot samples at most once.
+    row, and may have no outputs. Several outputs may share a row.
+
+    A slot samples once, or else at each of its rows, in adjacent outputs. All its rows but the first then
+    hold drafts. It keeps a sample only if each draft up to that row equals the sample before it; the result
+    of any other output means nothing. Penalties count the drafts up to a row as if they had been sampled.
 
     Recurrent layers also keep a state for each slot, in pages of its own. A slot's rows go on from the
     position that its state has reached, or begin at position 0, where the state counts as zeros. Copying
@@ -92,6 +102,9 @@ class Step:
     keep_logits: bool = False
     masked_outputs: Sequence[int] = ()  # those that draw under a mask, which `Runner.sample` brings
     states: Sequence[tuple[int, Sequence[int]]] = ()  # (slot, its state's pages); set with `page_table`
+    # A row that is alone in its slot is a decode row, and so are the first this many: short runs, such as
+    # drafts, deep in their sequences. If it is not 0 it is at most `max_decode_rows`, and covers all drafts.
+    decode_rows: int = 0
 
 
 @dataclass
@@ -133,6 +146,7 @@ class Runner(Protocol):
     page_bytes: int
     max_pages: int  # the most that `grow` may be asked for
     state_pages: int  # that one sequence's recurrent state takes; 0 if the model has none
+    costs: StepCosts
 
     def grow(self, pages: int) -> int:
         """Tries to make pages 0 to `pages` - 1 usable, and returns how many are.

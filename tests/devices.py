@@ -24,7 +24,9 @@ H200 = Architecture((9, 0), multiprocessors=132, shared_limit=227 * 1024)
 SHAPE_30B = Path(__file__).parents[1] / "weights" / "qwen3-30b-a3b"
 
 
-def load_on(device, model, *, max_rows=4096, prefix_cache=False, random_weights=False, **options):
+def load_on(
+    device, model, *, max_rows=4096, prefix_cache=False, speculate=False, random_weights=False, **options
+):
     """As cudarun.load, through the kernels. `max_rows` is the size of a prefill chunk."""
     checkpoint = open_checkpoint(model, random_weights=random_weights)
     config, tokenizer = checkpoint.config, load_tokenizer(checkpoint)
@@ -39,7 +41,12 @@ def load_on(device, model, *, max_rows=4096, prefix_cache=False, random_weights=
     options = RunnerOptions(**(defaults | options))
     return LLM(
         Session(
-            checkpoint, tokenizer, CudaRunner(checkpoint, options, device, max_rows), options, prefix_cache
+            checkpoint,
+            tokenizer,
+            CudaRunner(checkpoint, options, device, max_rows),
+            options,
+            prefix_cache,
+            speculate,
         )
     )
 

@@ -26,6 +26,7 @@ LAYERS = [
     "ops text",
     "cpu cuda",
     "checkpoint protocol",
+    "step_costs",
     "model sampling",
     "dlpack json_input keywords",
     "checks host_memory",

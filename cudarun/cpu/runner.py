@@ -27,9 +27,12 @@ from cudarun.protocol import (
     Step,
     StepResult,
 )
+from cudarun.step_costs import Speeds, StepCosts
 
 FLOAT_BYTES = 4
 CACHE_SHARE = 0.5  # of the memory that the weights leave free
+# NumPy multiplies several rows by another routine than one, which first copies the matrix.
+_SPEEDS = Speeds(bytes_per_second=1e10, operations_per_second=5e10, layer_seconds=3e-4, draft_seconds=0)
 
 
 @dataclass
@@ -60,6 +63,7 @@ class CpuRunner:
         self.page_bytes = self._model.page_floats * FLOAT_BYTES
         self.state_pages = -(-self._model.state_floats // self._model.page_floats)
         self.max_pages = self.state_pages + 1 + int((free - needed) * CACHE_SHARE) // self.page_bytes
+        self.costs = StepCosts.estimate(config, self.weight_bytes, self.page_bytes / PAGE_TOKENS, _SPEEDS)
 
         self._options = options
         self._pages: list[Floats] = []
@@ -158,8 +162,13 @@ class CpuRunner:
             logprobs=np.full(len(row_of_output), np.nan, np.float32),
             logits=all_logits[row_of_output] if step.keep_logits else None,
         )
+        # For each slot that has sampled, its last row and what that drew.
+        sampled: dict[int, tuple[int, int]] = {}
         for output, row in enumerate(row_of_output):
-            logits, slot = all_logits[row], self._slots[step.output_slots[output]]
+            index = step.output_slots[output]
+            logits, slot = all_logits[row], self._slots[index]
+            if index in sampled and sampled[index] != (row - 1, step.row_tokens[rows[row]]):
+                continue  # this draft is wrong, or one before it
             start, finite = slot.start, np.isfinite(logits).all()
             if step.output_targets[output] == SAMPLE:
                 if finite:
@@ -177,6 +186,7 @@ class CpuRunner:
                         masks.get(output),
                     )
                 slot.generated.append(int(result.tokens[output]))
+                sampled[index] = row, slot.generated[-1]
             if finite:
                 logprobs = log_softmax(logits)
                 result.logprobs[output] = logprobs[result.tokens[output]]

@@ -37,14 +37,17 @@ class Graphs:
     def capacity(self, step: Step, plans: Mapping[Planner, Any]) -> Capacity | None:
         """The step's sizes, rounded up so that few graphs serve all steps. None if it gets no graph."""
         slots, outputs = step.row_slots, len(step.output_rows)
-        only_decodes = outputs == len(slots) and bool((slots[1:] != slots[:-1]).all())
+        if only_decodes := step.decode_rows == len(slots):
+            outputs = len(slots)  # some rows may have none, but need no graph of their own
+        else:
+            only_decodes = outputs == len(slots) and bool((slots[1:] != slots[:-1]).all())
         if not self.enabled or not (only_decodes or self._covers_prefill):
             return None
         size = StepSize(
             min(_bucket(len(slots)), self._largest.rows), min(_bucket(outputs), self._largest.outputs)
         )
         planned = tuple(planner.capacity(plan, size) for planner, plan in plans.items())
-        capacity = Capacity(*size, planned, masked=bool(step.masked_outputs))
+        capacity = Capacity(*size, planned, masked=bool(step.masked_outputs), drafted=bool(step.decode_rows))
         has_room = capacity in self.captured or len(self.captured) < _MOST_GRAPHS
         return capacity if only_decodes or has_room else None
 

@@ -85,7 +85,7 @@ class Model:
                 scale=config.logit_scale,
             )
             if not tables.masked:
-                sampler(tables.requests, outputs)
+                sampler(tables.requests, outputs, drafted=tables.drafted)
 
     def costs(self, workload: Workload) -> dict[str, Cost]:
         """By stage, over all layers. The head's operations are not counted, as few rows may reach it."""

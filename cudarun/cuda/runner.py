@@ -11,7 +11,7 @@ from cudarun.cuda.budget import Budget
 from cudarun.cuda.driver.device import Device
 from cudarun.cuda.driver.launch import Kernels
 from cudarun.cuda.graphs import Graphs
-from cudarun.cuda.launchers.sampler import Requests
+from cudarun.cuda.launchers.sampler import Requests, mark_drafts
 from cudarun.cuda.model import Model
 from cudarun.cuda.tables import Capacity, Planner, StepSize, Tables, upload_tables
 from cudarun.cuda.weight_writer import DeviceWriter
@@ -20,10 +20,14 @@ from cudarun.errors import CheckpointError, DeviceError
 from cudarun.model.config import Weights
 from cudarun.model.limits import MAX_GPU_HIDDEN
 from cudarun.protocol import PAGE_TOKENS, Ints, NoRoomError, Observer, RunnerOptions, Step, StepResult
+from cudarun.step_costs import Speeds, StepCosts
 
 # The largest step that memory allows is used, since experts fill their tiles better with more rows.
 _STEP_ROWS = (16384, 8192, 4096)
 _FEWEST_OUTPUTS = 256  # so that scoring a prompt is quick even with a small max_batch
+# The first three fit an H200's decode steps in docs/performance.md. The last is an estimate of how long the
+# GPU stands idle while the host reads one step's results and queues the next.
+SPEEDS = Speeds(bytes_per_second=4.5e12, operations_per_second=4e14, layer_seconds=14e-6, draft_seconds=3e-4)
 
 
 class CudaRunner:
@@ -59,6 +63,7 @@ class CudaRunner:
             if budget.is_roomy(device, options):
                 break
         self.weight_bytes, self.page_bytes, self.state_pages = budget.weights, budget.page, budget.state_pages
+        self.costs = StepCosts.estimate(config, budget.weights, budget.page / PAGE_TOKENS, SPEEDS)
         self.max_pages = budget.count_pages(device, options)
         self._longest_context = min(options.max_context, (self.max_pages - self.state_pages) * PAGE_TOKENS)
         try:
@@ -102,12 +107,15 @@ class CudaRunner:
         requests = model.sampler.requests(
             step.output_slots, positions, step.output_targets, step.masked_outputs
         )
+        if step.decode_rows:
+            mark_drafts(requests, step)
         for_graph = None if self.observer else self.graphs.capacity(step, plans)
         capacity = for_graph or Capacity(
             rows=len(step.row_slots),
             outputs=len(requests),
             planned=tuple(planner.capacity(plan, None) for planner, plan in plans.items()),
             masked=bool(step.masked_outputs),
+            drafted=bool(step.decode_rows),
         )
         self.last_tables = upload_tables(self.device, model.table_buffer, step, requests, plans, capacity)
         if for_graph:
@@ -126,7 +134,7 @@ class CudaRunner:
         assert self._unsampled is not None
         (requests, keep_logits), self._unsampled = self._unsampled, None
         sampler.upload_masks(masks)
-        sampler(tables.requests, tables.outputs, masked=True)
+        sampler(tables.requests, tables.outputs, masked=True, drafted=tables.drafted)
         self._in_flight.append(sampler.download(requests, keep_logits))
 
     def _make_room(self, plans: Mapping[Planner, Any]) -> None:

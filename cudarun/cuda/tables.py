@@ -47,6 +47,7 @@ class Capacity(NamedTuple):
     outputs: int
     planned: tuple[Hashable, ...]  # by planner
     masked: bool  # the launches end before the sampler, which has to wait for its masks
+    drafted: bool  # a slot may sample at several rows
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Tables:
     requests: Buffer
     work: Mapping[Planner, Any]
     masked: bool
+    drafted: bool
 
 
 def most_table_bytes(most: StepSize, planners: Sequence[Planner]) -> int:
@@ -85,6 +87,7 @@ def upload_tables(
         requests=writer.put(requests, capacity.outputs),
         work={planner: planner.write(writer, plan, own) for (planner, plan), own in planned},
         masked=capacity.masked,
+        drafted=capacity.drafted,
     )
     writer.upload(device)
     return tables

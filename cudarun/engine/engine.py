@@ -9,7 +9,7 @@ import numpy as np
 from cudarun.engine.counters import Counters
 from cudarun.engine.masks import build_masks
 from cudarun.engine.pages import PagePool
-from cudarun.engine.plan import Scored, StepPlan
+from cudarun.engine.plan import Draft, Scored, StepPlan
 from cudarun.engine.request import Event, Request, Sequence
 from cudarun.engine.scheduler import Scheduler
 from cudarun.errors import CheckpointError, CudarunError, DeviceError
@@ -91,7 +91,7 @@ class Engine:
         every request and is raised, and a DeviceError fails all later requests too.
         """
         try:
-            while len(self._in_flight) < MAX_STEPS_IN_FLIGHT and (plan := self.scheduler.schedule(decode)):
+            while self._may_schedule() and (plan := self.scheduler.schedule(decode)):
                 if self._constrained:
                     plan.mask_constrained()
                 self.runner.submit(plan.step())
@@ -128,17 +128,22 @@ class Engine:
         self._fail_all(reason)
         self.runner.close()
 
+    def _may_schedule(self) -> bool:
+        """Where a sequence stands after a draft is known only from that step's results."""
+        in_flight = self._in_flight
+        return len(in_flight) < MAX_STEPS_IN_FLIGHT and not (in_flight and in_flight[-1].drafts)
+
     def _sample_with_masks(self, plan: StepPlan) -> None:
         """Collects the tokens before a step, and builds its masks, while its forward pass runs."""
-        sequences = list(plan.masked.values())
-        rules = sequences[0].request.rules
+        rules = next(iter(plan.masked.values())).request.rules
         assert rules is not None
         while self._in_flight[0] is not plan:
             self._receive(self._in_flight.popleft(), self.runner.collect())
-        self.runner.sample(build_masks([sequence.constraint for sequence in sequences], rules.vocab_size))
-        for sequence in sequences:
-            if sequence.constraint and (error := sequence.constraint.error):
-                self._fail(sequence.request, GrammarError(f"prompt {sequence.request.index}: {error}"))
+        constraints = plan.constraints()
+        self.runner.sample(build_masks(list(constraints.values()), rules.vocab_size))
+        for output, constraint in constraints.items():
+            if constraint and constraint.error:
+                plan.mask_errors[output] = constraint.error
 
     def _receive(self, plan: StepPlan, result: StepResult) -> None:
         for run in plan.scored:
@@ -148,9 +153,16 @@ class Engine:
                 except Exception as error:
                     self._fail(run.sequence.request, error)
         generated = 0
-        outputs = zip(plan.owners, result.tokens.tolist(), result.logprobs.tolist(), strict=True)
+        tokens = result.tokens.tolist()
+        for draft in plan.drafts:
+            self._settle(plan, draft, tokens)
+        outputs = zip(plan.owners, tokens, result.logprobs.tolist(), strict=True)
         for output, (sequence, token, logprob) in enumerate(outputs):
             if sequence is None or sequence.ended:  # it ended while this step was in flight
+                continue
+            if output in plan.mask_errors:
+                request = sequence.request
+                self._fail(request, GrammarError(f"prompt {request.index}: {plan.mask_errors[output]}"))
                 continue
             if not isfinite(logprob):
                 self._fail_as_not_finite(sequence.request)
@@ -165,6 +177,14 @@ class Engine:
             except Exception as error:
                 self._fail(sequence.request, error)
         self._counters.generated_tokens += generated
+
+    def _settle(self, plan: StepPlan, draft: Draft, samples: list[int]) -> None:
+        """Takes their owner from the outputs that assumed a wrong token."""
+        if not draft.sequence.ended:
+            accepted = draft.count_accepted(samples)
+            self.scheduler.settle(draft, accepted)
+            for output in range(accepted + 1, len(draft.tokens) + 1):
+                plan.owners[draft.first_output + output] = None
 
     def _receive_scores(self, run: Scored, result: StepResult) -> None:
         request, logprobs = run.sequence.request, result.logprobs[run.outputs]
@@ -253,4 +273,6 @@ class Engine:
 
     def _new_scheduler(self, capacity: int) -> Scheduler:
         pool = PagePool(self.runner, capacity)
-        return Scheduler(self.runner, pool, self._max_batch, self._prefix_cache, self._counters)
+        return Scheduler(
+            self.runner, pool, self._max_batch, self._prefix_cache, self._speculate, self._counters
+        )

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cudarun.engine.masks import Constraint
 from cudarun.engine.request import Sequence
 from cudarun.protocol import LAST_SAMPLE, SAMPLE, Ints, SlotStart, Step
+from cudarun.text.grammar import GrammarError
 
 _ATTENTION_DOUBLES_AT = 8192  # at about this position, a row's attention takes as long as all its other work
 
@@ -23,6 +25,21 @@ class Scored:
     outputs: slice
 
 
+@dataclass(frozen=True)
+class Draft:
+    """Guesses at a sequence's next tokens. Output `first_output + i` samples in the place of token i."""
+
+    sequence: Sequence
+    tokens: list[int]
+    first_output: int
+
+    def count_accepted(self, samples: list[int]) -> int:
+        pairs = zip(self.tokens, samples[self.first_output :], strict=False)
+        return next(
+            (index for index, (token, sample) in enumerate(pairs) if token != sample), len(self.tokens)
+        )
+
+
 class StepPlan:
     """The scheduler adds decode rows, then chunks of prompts. The engine keeps it until the results come."""
 
@@ -32,7 +49,10 @@ class StepPlan:
         self.prefill_work = 0.0  # the sum of row_work
         self.owners: list[Sequence | None] = []  # of each output; None where it scores a prompt
         self.scored: list[Scored] = []
+        self.drafts: list[Draft] = []
         self.masked: dict[int, Sequence] = {}  # by output
+        self.mask_errors: dict[int, GrammarError] = {}  # likewise; they count only if the output does
+        self._has_decode_runs = False
         self._starts: list[SlotStart] = []
         self._page_copies = page_copies
         self._page_table: list[tuple[int, int, int]] = []
@@ -73,6 +93,31 @@ class StepPlan:
             sequence.position += 1
             sequence.samples_left -= 1
 
+    def decode_run(self, sequence: Sequence, replayed: int, draft: Ints | None) -> None:
+        """As `decode`, with more rows: before its own, to bring its state up to date, or a draft's after it.
+
+        The sequence moves on by its own row alone. Only the results can tell how much of a draft counts.
+        """
+        drafted = [] if draft is None else draft.tolist()
+        earlier = sequence.token_ids[-1 - replayed : -1] if replayed else []
+        tokens = np.array([*earlier, LAST_SAMPLE, *drafted], np.int32)
+        positions = np.arange(len(tokens), dtype=np.int32) + (sequence.position - replayed)
+        self._row_runs.append((np.full_like(tokens, sequence.slot), positions, tokens))
+        if replayed:
+            self._states.append((sequence.slot, sequence.state))
+        if drafted:
+            self.drafts.append(Draft(sequence, drafted, len(self.owners)))
+        outputs = 1 + len(drafted)
+        self._output_rows += range(self.rows + replayed, self.rows + len(tokens))
+        self._output_slots += [sequence.slot] * outputs
+        self._output_targets += [SAMPLE] * outputs
+        self.owners += [sequence] * outputs
+        self.rows += len(tokens)
+        self.decode_rows += len(tokens)
+        self._has_decode_runs = True
+        sequence.position += 1
+        sequence.samples_left -= 1
+
     def prefill(self, sequence: Sequence, tokens: Ints) -> None:
         positions = np.arange(sequence.position, sequence.position + len(tokens), dtype=np.int32)
         self._row_runs.append((np.full_like(positions, sequence.slot), positions, tokens))
@@ -108,6 +153,14 @@ class StepPlan:
             if owner and owner.constraint and owner.constraint.applies:
                 self.masked[output] = owner
 
+    def constraints(self) -> dict[int, Constraint | None]:
+        """Of each masked output, once the earlier steps' tokens are back. None needs no mask after all."""
+        constraints = {output: sequence.constraint for output, sequence in self.masked.items()}
+        for draft in self.drafts:
+            if constraint := constraints.get(draft.first_output):
+                constraints.update(enumerate(constraint.ahead(draft.tokens), draft.first_output + 1))
+        return constraints
+
     def step(self) -> Step:
         slots, positions, tokens = (np.concatenate(runs) for runs in zip(*self._row_runs, strict=True))
         return Step(
@@ -123,4 +176,5 @@ class StepPlan:
             keep_logits=any(run.sequence.request.logits is not None for run in self.scored),
             masked_outputs=list(self.masked),
             states=self._states,
+            decode_rows=self.decode_rows if self._has_decode_runs else 0,
         )

@@ -1,7 +1,8 @@
 """Decides what each step computes.
 
 Sequences are admitted in order of arrival and preempted in the reverse order, so the oldest always
-advances. The scheduler never waits for a sample: a decoding row asks for its slot's last one.
+advances. A decoding row asks for its slot's last sample, so the scheduler need not wait for that. Only after
+a step with drafts must it be told the results, through `settle`, before it plans another.
 """
 
 from collections import OrderedDict
@@ -9,10 +10,12 @@ from itertools import takewhile
 
 from cudarun.engine.counters import Counters
 from cudarun.engine.pages import PagePool, extend_keys, pages_for
-from cudarun.engine.plan import StepPlan, row_work
+from cudarun.engine.plan import Draft, StepPlan, row_work
 from cudarun.engine.request import Sequence
+from cudarun.engine.rewinds import Rewinds
 from cudarun.engine.snapshots import Snapshots
-from cudarun.protocol import PAGE_TOKENS, Runner
+from cudarun.engine.speculation import Speculation
+from cudarun.protocol import PAGE_TOKENS, Ints, Runner
 
 # Decoding sequences wait for the whole step, so the prefill beside them is limited to the work of this
 # many rows at the start of a prompt. docs/performance.md has the wait that results.
@@ -27,19 +30,29 @@ class Scheduler:
     """
 
     def __init__(
-        self, runner: Runner, pool: PagePool, max_batch: int, prefix_cache: bool, counters: Counters
+        self,
+        runner: Runner,
+        pool: PagePool,
+        max_batch: int,
+        prefix_cache: bool,
+        speculate: bool,
+        counters: Counters,
     ) -> None:
         self.pool = pool
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._runner = runner
         self._max_batch = max_batch
         self.prefix_cache = prefix_cache
+        self.speculate = speculate
         self._counters = counters
         self._free_slots = list(reversed(range(max_batch)))
         self._prefilling: dict[Sequence, None] = {}  # the oldest first
         self._decoding: dict[Sequence, None] = {}  # likewise
         self._page_copies: list[tuple[int, int]] = []  # for the next step
         self._snapshots = Snapshots(pool, runner.state_pages) if runner.state_pages else None
+        self._speculation = Speculation(runner, max_batch)
+        self._rewinds = Rewinds(pool)
+        self._lacks_pages = False  # for the first waiting sequence, and none has left since
 
     @property
     def running(self) -> int:
@@ -51,10 +64,13 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         """Takes back whatever the sequence holds. Its full pages stay cached."""
         self.waiting.pop(sequence, None)
+        self._lacks_pages = False
         if sequence.slot < 0:
             return
         self._decoding.pop(sequence, None)
         self._prefilling.pop(sequence, None)
+        self._speculation.forget(sequence)
+        self._rewinds.forget(sequence)
         self._publish(sequence)
         if self._snapshots:
             self.pool.release(self._snapshots.end(sequence) + sequence.state)
@@ -75,8 +91,8 @@ class Scheduler:
             if self._snapshots and self.prefix_cache:
                 for sequence in filter(self._snapshots.is_due, at_page_end):
                     self._snapshots.save_in_reply(plan, sequence, self._keys(sequence, sequence.position))
-            plan.decode(list(self._decoding))
-        prefilled = self._prefill(plan)
+            self._decode(plan)
+        prefilled = [] if plan.drafts else self._prefill(plan)
         if not plan.rows:
             self._page_copies = copies
             return None
@@ -87,6 +103,39 @@ class Scheduler:
         for sequence in [s for s in self._decoding if not s.samples_left]:
             self.remove(sequence)
         return plan
+
+    def settle(self, draft: Draft, accepted: int) -> None:
+        """Moves a running sequence past the accepted tokens of its draft."""
+        sequence, was_rejected = draft.sequence, accepted < len(draft.tokens)
+        sequence.position += accepted
+        sequence.samples_left -= accepted
+        self._speculation.record(sequence, accepted, was_rejected)
+        if sequence.state:
+            self._rewinds.settle(sequence, accepted, was_rejected)
+        self._counters.drafted_tokens += len(draft.tokens)
+        self._counters.accepted_tokens += accepted
+
+    def _decode(self, plan: StepPlan) -> None:
+        sequences, behind = list(self._decoding), self._rewinds.behind
+        drafts = self._draft(plan, sequences)
+        if not drafts and not behind:
+            plan.decode(sequences)
+            return
+        plan.decode([sequence for sequence in sequences if sequence not in drafts and sequence not in behind])
+        for sequence in behind | drafts:
+            plan.decode_run(sequence, behind.pop(sequence, 0), drafts.get(sequence))
+
+    def _draft(self, plan: StepPlan, sequences: list[Sequence]) -> dict[Sequence, Ints]:
+        """Prompts come first: a step that could prefill has no drafts."""
+        may_admit = self.waiting and self._free_slots and not self._lacks_pages
+        if not (self.speculate and sequences) or self._prefilling or may_admit:
+            return {}
+        drafts = self._speculation.propose(sequences, len(sequences) + sum(self._rewinds.behind.values()))
+        return {
+            sequence: tokens
+            for sequence, tokens in drafts.items()
+            if not sequence.state or self._rewinds.prepare(plan, sequence, spare=self.running)
+        }
 
     def _take(self, count: int, spare: int = 0) -> list[int] | None:
         """As the pool's `take`, but snapshots give way."""
@@ -183,6 +232,7 @@ class Scheduler:
         started = self._start_from_cache(plan, sequence, keys, len(tokens))
         if not started and self._snapshots and not self.running:  # it may fit without its snapshot
             started = self._start_from_cache(plan, sequence, [], len(tokens))
+        self._lacks_pages = not started
         if not started:
             return None
         self._prefilling[sequence] = None

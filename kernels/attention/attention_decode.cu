@@ -1,6 +1,7 @@
-// Split-K attention for rows that are their sequence's only one in the step, with RoPE and the
-// cache write of rope.cuh. Each item of the work list is one chunk of one row, and gives one
-// partial. `inputs` may be given only if no row has a second partial; see Destination.
+// Split-K attention for decode rows, with RoPE and the cache write of rope.cuh. Where a sequence
+// has several, rope.cu has written them all, and this writes the same bits again. Each item of the
+// work list is one chunk of one row, and gives one partial. `inputs` may be given only if no row
+// has a second partial; see Destination.
 //
 // blockIdx.y is the KV head, whose query heads are the rows of each mma, and thread blocks take the
 // items in turn. The four warps share the keys by position, a tile each, and load them straight

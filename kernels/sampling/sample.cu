@@ -8,11 +8,6 @@
 
 constexpr int kSampleThreads = kSampleWarps * 32;
 
-struct Result {
-  int token;
-  float logprob;
-};
-
 // Calls visit(logit, token) for the tokens below kLimit, shared among the block.
 template <int kLimit, class Visit>
 __device__ __forceinline__ void for_each_logit(const float* logits, Visit visit) {
@@ -69,7 +64,7 @@ __device__ __forceinline__ Rank select_threshold(const float* logits, int wanted
 
 // The draw among the tokens that pass the filters, given the best rank and the unfiltered draw.
 // A draw that fails a filter rules out everything below it, so few rounds are needed.
-__device__ __forceinline__ int draw_filtered(const float* logits, const Request& request, Rank best,
+__device__ __forceinline__ int draw_filtered(const float* logits, const Output& request, Rank best,
                                              int token) {
   constexpr float kMassBits = 40.f;
   const Noise noise(request);
@@ -120,7 +115,7 @@ extern "C" __global__ void __launch_bounds__(kSampleThreads)
            const Summary* summaries, const Request* requests, const int* output_count) {
   const size_t output = blockIdx.x;
   if (output >= *output_count) return;
-  const Request request = requests[output];
+  const Output request = {requests[output], requests + output};
   logits += output * kLogitWidth;
   summaries += output * kSegments;
   wait_for_previous_kernel();
@@ -167,7 +162,7 @@ extern "C" __global__ void __launch_bounds__(kSampleThreads)
   __syncthreads();  // nobody reads the counts any more
   if (threadIdx.x > 0) return;
   results[output] = result_of(token);
-  if (request.target >= 0) return;
+  if (kDrafted || request.target >= 0) return;
   last_samples[request.slot] = token;
   if (request.adjustments) request.adjustments[token].seen += 2;
 }

@@ -1,9 +1,11 @@
-// What the two sampling kernels share.
+// What the sampling kernels share.
 //   logits  [outputs, kLogitWidth] f32; kVocab of them count, and kSampledVocab can be drawn
 // A token is drawn as the best of score / temperature + Gumbel noise. The noise is a hash of the
 // seed, the position and the token, so a draw depends on nothing else.
 // A mask gives the tokens that it bars a score of minus infinity, and leaves the logits as they
 // are. Steps without masks run kernels that are compiled with kMasked off.
+// With kDrafted, a slot's adjacent outputs are a run whose later rows hold guessed tokens. Their
+// penalties count those drafts, and keep_samples.cu decides afterwards which samples stand.
 #pragma once
 #include "common.cuh"
 
@@ -30,6 +32,18 @@ struct __align__(16) Request {
   float repetition_penalty;
   float presence_penalty;
   float frequency_penalty;
+  int draft;   // the token of its row, if drafts > 0
+  int drafts;  // how many it assumes: its own, and those of the requests just before it
+};
+
+// A request in registers, and where it lies among the step's.
+struct Output : Request {
+  const Request* place;
+};
+
+struct Result {
+  int token;
+  float logprob;
 };
 
 // Orders tokens by value, with ties to the lower id. No token has rank zero.
@@ -52,14 +66,22 @@ struct Summary {
   Rank drawn;
 };
 
+__device__ __forceinline__ int count_drafts(const Output& request, int token) {
+  int count = 0;
+#pragma unroll 1
+  for (int back = 0; back < request.drafts; ++back) count += request.place[-back].draft == token;
+  return count;
+}
+
 // A logit after the mask, the bias and the penalties.
-__device__ __forceinline__ float score_of(const Request& request, float logit, int token) {
+__device__ __forceinline__ float score_of(const Output& request, float logit, int token) {
   if (kMasked && request.mask) {
     const unsigned word = as_global(request.mask)[token / 32];
     if (!(word >> token % 32 & 1)) return minus_infinity();
   }
   if (!request.adjustments) return logit;
-  const Adjustment adjustment = as_global(request.adjustments)[token];
+  Adjustment adjustment = as_global(request.adjustments)[token];
+  if (kDrafted) adjustment.seen += 2 * count_drafts(request, token);
   float score = logit + adjustment.bias;
   if (adjustment.seen == 0) return score;
   score = score > 0.f ? score / request.repetition_penalty : score * request.repetition_penalty;

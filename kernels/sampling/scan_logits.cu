@@ -47,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(kSegmentThreads)
   let_next_kernel_start();
   const size_t output = blockIdx.y;
   if (output >= *output_count) return;
-  const Request request = requests[output];
+  const Output request = {requests[output], requests + output};
   const Noise noise(request);
   const int first = blockIdx.x * kSegmentTokens + threadIdx.x * 8;
   wait_for_previous_kernel();

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from cudarun import Sampling
 from cudarun.llm import session_of
 from cudarun.protocol import PAGE_TOKENS
+from tests.cuda.test_same_bits import eager_speculation
 from tests.devices import load_on
 from tests.engine.fake_runner import EOS
 
@@ -59,6 +61,18 @@ def test_logprobs_are_those_of_the_raw_logits(llm, alone):
 def test_together_against_each_alone(llm, alone, graphs):
     with mock.patch.object(session_of(llm).runner.graphs, "enabled", graphs):
         assert llm.generate(PROMPTS, sampling=SETTINGS) == alone
+
+
+def test_speculation_with_right_drafts_and_with_some_that_the_rules_bar(llm, alone):
+    with eager_speculation(llm):
+        for spoilt in (None, 4):
+            settings = [
+                replace(
+                    one, prediction=[65 if i == spoilt else token for i, token in enumerate(plain.token_ids)]
+                )
+                for one, plain in zip(SETTINGS, alone, strict=True)
+            ]
+            assert llm.generate(PROMPTS, sampling=settings) == alone
 
 
 def test_preemption(llm, alone):

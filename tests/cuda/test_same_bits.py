@@ -1,6 +1,7 @@
 """A sequence's tokens and logprobs depend on nothing but the model, its prompt and its settings."""
 
 import contextlib
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from cudarun import Sampling
 from cudarun.llm import session_of
 from cudarun.protocol import PAGE_TOKENS
+from cudarun.step_costs import StepCosts
 from tests.devices import FORMAT_PAIRS, load_on
 from tests.engine.fake_runner import frequent_snapshots
 from tests.harness import HarnessDevice
@@ -59,6 +61,20 @@ def without_overlap(llm):
 def prefix_cache(llm):
     with mock.patch.object(session_of(llm).engine.scheduler, "prefix_cache", True), frequent_snapshots():
         yield
+
+
+@contextlib.contextmanager
+def eager_speculation(llm):
+    """Drafts as if rows cost next to nothing. Some tokens must be accepted, and some rejected."""
+    session = session_of(llm)
+    before = session.engine.counters()
+    with (
+        mock.patch.object(session.engine.scheduler, "speculate", True),
+        mock.patch.object(session.runner, "costs", StepCosts(fixed=1.0, per_row=0.001)),
+    ):
+        yield
+    after = session.engine.counters()
+    assert 0 < after.accepted_tokens - before.accepted_tokens < after.drafted_tokens - before.drafted_tokens
 
 
 class SameBits:
@@ -151,6 +167,17 @@ class SameBits:
             assert run(llm, [two_pages, mixed_jobs[0]]) == cold + alone[:1]
             assert run(llm, [mixed_jobs[0], two_pages]) == alone[:1] + cold
         assert session_of(llm).engine.counters().cached_tokens - before >= 4 * PAGE_TOKENS
+
+    def test_speculation_against_plain_decoding(self, llm):
+        """Each setting has a prediction that goes wrong at its own place, and one runs over a page's end."""
+        jobs = [job(seed, length, 14) for seed, length in enumerate([PAGE_TOKENS - 8, 3, 2, 4])]
+        expected, predicted = run(llm, jobs), []
+        for wrong, (prompt, sampling), plain in zip([13, 3, 6, 8], jobs, expected, strict=True):
+            prediction = [token ^ (index == wrong) for index, token in enumerate(plain.token_ids)]
+            predicted.append((prompt, replace(sampling, prediction=prediction)))
+        with eager_speculation(llm):
+            assert run(llm, predicted) == expected
+            assert run(llm, predicted[3:]) == expected[3:]
 
     def test_preemption(self, llm):
         jobs = [job(seed, PAGE_TOKENS - 2 - seed, 12) for seed in (1, 2, 3)]

@@ -19,9 +19,11 @@ from cudarun.protocol import (
     RunnerOptions,
     StepResult,
     mask_words,
+    max_decode_rows,
 )
 from cudarun.sampling import Sampling
 from cudarun.session import Session
+from cudarun.step_costs import StepCosts
 from cudarun.text import Tokenizer
 
 EOS = 256  # after the 256 bytes
@@ -99,6 +101,7 @@ class FakeRunner:
         self.obtainable_pages = max_pages
         self.reply = list(reply)  # the first tokens of every sequence, instead of hashes
         self.sampled_vocab = EOS + 1
+        self.costs = StepCosts(fixed=1.0, per_row=0.01)
         self.before_submit = lambda step: None
         self.steps, self.in_flight_at_submit = [], []
         self.pages, self.closed = [], False
@@ -175,7 +178,14 @@ class FakeRunner:
         assert len(outputs[0]) == len(outputs[1]) == len(outputs[2]) <= self.max_outputs
         assert all(0 <= row < len(step.row_slots) for row in step.output_rows)
         started = [start.slot for start in step.starts]
-        sampling = step.output_slots[step.output_targets == SAMPLE].tolist()
+        assert step.decode_rows <= max_decode_rows(self.max_batch)
+        drawn = zip(*(array[step.output_targets == SAMPLE].tolist() for array in outputs[:2]), strict=True)
+        sampling = []
+        for slot, run in groupby(drawn, key=lambda output: output[1]):
+            sampling.append(slot)
+            if len(own := [row for row, _ in run]) > 1:  # drafts
+                assert own == np.flatnonzero(step.row_slots == slot).tolist()
+                assert own[-1] < step.decode_rows
         running = [slot for slot, _ in groupby(step.row_slots.tolist())]
         for slots in started, sampling, running:
             assert len(set(slots)) == len(slots)
@@ -224,10 +234,14 @@ class FakeRunner:
         count = len(step.output_rows)
         result = StepResult(np.zeros(count, np.int32), np.full(count, np.nan, np.float32))
         result.logits = np.zeros((count, VOCAB), np.float32) if step.keep_logits else None
+        sampled = {}  # by slot, its last row and what that drew
         for output, row in enumerate(step.output_rows.tolist()):
             cell, token = row_cells[row], int(step.output_targets[output])
             slot = self._slots[step.output_slots[output]]
             sampling = slot.start.sampling
+            if sampled.get(slot.start.slot) not in (None, (row - 1, step.row_tokens[row])):
+                result.tokens[output] = max(step.row_tokens[min(row + 1, len(row_cells) - 1)], 0)
+                continue  # after a wrong draft: no logprob, and a token that seems to confirm the next
             if token == SAMPLE:
                 scripted = self.reply[len(slot.generated) :]
                 drawn = _draw(cell or 0, sampling, slot.start.seed, slot.prompt, slot.generated)
@@ -236,6 +250,7 @@ class FakeRunner:
                     token = int(allowed[output][drawn % len(allowed[output])])
                 slot.last = token
                 slot.generated.append(token)
+                sampled[slot.start.slot] = row, token
             result.tokens[output] = token
             if cell is not None:
                 result.logprobs[output] = _logprob(cell, token)
@@ -268,6 +283,7 @@ def fake_llm(
     config_eos=(),
     template=TEMPLATE,
     added_tokens=(),
+    speculate=False,
 ):
     """An LLM over a fake runner, with a tokenizer of bytes."""
     runner = runner or FakeRunner()
@@ -280,7 +296,7 @@ def fake_llm(
         max_context=max_context, max_batch=runner.max_batch, sampled_vocab=tokenizer.vocab_size
     )
     checkpoint = SimpleNamespace(name="fake", config=config)
-    return LLM(Session(checkpoint, tokenizer if text else None, runner, options, prefix_cache))
+    return LLM(Session(checkpoint, tokenizer if text else None, runner, options, prefix_cache, speculate))
 
 
 def frequent_snapshots():

@@ -10,6 +10,7 @@ from cudarun.engine.pages import CACHE_FLOOR_BYTES
 from cudarun.prompts import PromptReader
 from cudarun.protocol import LAST_SAMPLE
 from tests.engine.fake_runner import (
+    NAN_TOKEN,
     VOCAB,
     FakeRunner,
     cells,
@@ -57,7 +58,17 @@ def random_call(rng, stems, capacity):
     return read_continuations(READER, context, [ids(length, rng.random()) for length in lengths])
 
 
-def run_at_random(seed, state_pages=0):
+def predict_at_random(rng, request):
+    """Gives it a right, a partly right or a wrong prediction of its first sequence, or none."""
+    right, _, _ = expected_output(request.prompt_ids, request.sampling, request.unfinished[0].seed)
+    wrong = rng.choice([None, 0, 0, 0.03, 0.2, 1])
+    if wrong is not None:
+        edits = [[], [NAN_TOKEN], [0, 1]]
+        edited = (rng.choice(edits) if rng.random() < wrong else [token] for token in right)
+        request.prediction = np.array([token for tokens in edited for token in tokens], np.int32)
+
+
+def run_at_random(seed, state_pages=0, speculate=False):
     """Checks one history of arrivals and aborts, and returns its counters."""
     rng = random.Random(seed)
     max_batch = rng.choice([1, 2, 4, 8])
@@ -65,16 +76,18 @@ def run_at_random(seed, state_pages=0):
     runner = FakeRunner(
         max_batch,
         max_rows=rng.choice([max_batch + 7, 64, 300]),
-        max_outputs=max_batch + rng.choice([0, 3, 100]),
-        max_pages=rng.choice([3, 4, 5, 8, 12]) + states * state_pages,
+        max_outputs=max_batch + rng.choice([9 * speculate, 3, 100]),
+        max_pages=rng.choice([3, 4, 5, 8, 12]) + (states + speculate) * state_pages,
         page_bytes=rng.choice([1, CACHE_FLOOR_BYTES]),
         slab=rng.choice([1, 4]),
         state_pages=state_pages,
     )
-    engine = Engine(runner, max_batch, prefix_cache=rng.random() < 0.8)
+    engine = Engine(runner, max_batch, prefix_cache=rng.random() < 0.8, speculate=speculate)
     stems = [ids(180, stem) for stem in range(2)]
     arrivals = [random_call(rng, stems, (runner.max_pages - state_pages) * 64) for _ in range(12)]
     requests = [request for call in arrivals for request in call]
+    for request in requests * speculate:
+        predict_at_random(rng, request)
     # Far more steps than running one row at a time would take, without reuse.
     patience = 3 * sum(request.count * (len(request.prompt) + request.max_tokens) for request in requests)
     live, ended, streamed = [], [], {request: {} for request in requests}
@@ -85,6 +98,10 @@ def run_at_random(seed, state_pages=0):
                 engine.add(request)
         if live and rng.random() < 0.02:
             engine.abort(live.pop(rng.randrange(len(live))))
+        if (
+            speculate and engine.scheduler.running and rng.random() < 0.01
+        ):  # drafts need room, so it ends suddenly
+            engine.scheduler.pool.limit = engine.scheduler.pool.held
         busy = engine.busy
         if not busy and rng.random() < 0.02:
             engine.free_cache()
@@ -119,6 +136,17 @@ def test_random_arrivals_and_aborts_in_a_tiny_cache_leak_nothing_and_equal_solo_
         histories = [run_at_random(seed, state_pages=recurrent * (1 + seed % 2)) for seed in range(120)]
     for name in "preemptions", "cached_tokens", "aborted_requests":
         assert sum(getattr(counters, name) > 0 for counters in histories) > 20, f"too few had {name}"
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_right_wrong_and_partly_right_drafts_leak_nothing_and_equal_solo_runs_too(recurrent):
+    with frequent_snapshots():
+        histories = [run_at_random(seed, recurrent * (1 + seed % 2), speculate=True) for seed in range(120)]
+    with_rejections = [
+        counters for counters in histories if 0 < counters.accepted_tokens < counters.drafted_tokens
+    ]
+    for name in "preemptions", "cached_tokens", "aborted_requests":
+        assert sum(getattr(counters, name) > 0 for counters in with_rejections) > 10, f"too few had {name}"
 
 
 @pytest.mark.parametrize("B", [1, 3])

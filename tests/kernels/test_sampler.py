@@ -6,8 +6,8 @@ import pytest
 from cudarun import Sampling
 from cudarun.cpu.sampler import sample
 from cudarun.cuda.launchers.layout import padded
-from cudarun.cuda.launchers.sampler import Sampler
-from cudarun.protocol import MAX_TOP_LOGPROBS, SAMPLE, SlotStart, mask_words
+from cudarun.cuda.launchers.sampler import Sampler, mark_drafts
+from cudarun.protocol import MAX_TOP_LOGPROBS, SAMPLE, SlotStart, Step, mask_words
 from tests.kernels.buffers import POISON, assert_close, count_rows, get, is_poison, normal, put_rows
 
 SMALL, PADDED, ODD, LARGE = (259, 259), (4100, 4001), (49155, 49152), (151936, 151669)  # all ids, drawn ids
@@ -181,3 +181,31 @@ def test_logits_that_are_not_finite_give_nan_and_a_valid_token(kernels, bad, whe
     result = Batch(kernels, PADDED, SETTINGS[:4]).run(logits)
     assert np.isnan(result.logprobs).tolist() == [True, True, True, False]
     assert ((result.tokens >= 0) & (result.tokens < PADDED[1])).all()
+
+
+@pytest.mark.parametrize("accepted", [0, 2, 4])
+def test_drafts_count_for_later_rows_and_only_accepted_samples_stay(kernels, accepted):
+    """Every row has the same logits, so only the penalties make one sample differ from the last."""
+    penalised = {"frequency_penalty": 0.7, "presence_penalty": 0.2, "repetition_penalty": 1.1}
+    batch = Batch(kernels, (300, 300), [penalised] * 7)
+    logits = np.tile(np.float32([0] * 20 + [3, 2.5, 1.6] + [0] * 277), (7, 1))
+    plain = GENERATED.tolist()
+    for position in range(5):
+        plain.append(sample(logits[0], batch.settings[0], 0, position, PROMPT, plain))
+    plain = plain[len(GENERATED) :]
+    assert 1 < len(set(plain)) < 5
+    # Slot 1 has a row alone, slot 2 has four drafts, and slot 3 ends a prompt.
+    drafts = [token + (index == accepted) for index, token in enumerate(plain[:4])]
+    slots, tokens, rows = np.int32([1, 2, 2, 2, 2, 2, 3]), np.int32([-1, -1, *drafts, 9]), np.arange(7)
+    step = Step([], [], [], slots, rows, tokens, rows, slots, np.full(7, SAMPLE), decode_rows=6)
+    sampler, requests = batch.sampler, batch.sampler.requests(slots, rows, step.output_targets)
+    mark_drafts(requests, step)
+    kernels.device.upload(sampler.logits, np.pad(logits, [(0, 0), (0, padded(300) - 300)]))
+    sampler(put_rows(kernels, requests, 9), count_rows(kernels, 7, 9), drafted=True)
+    kept = plain[: accepted + 1]
+    assert sampler.download(requests, False)().tokens[1 : accepted + 2].tolist() == kept
+    assert get(kernels, sampler.last_samples, np.int32)[1:4].tolist() == [plain[0], kept[-1], plain[0]]
+    for slot, samples in {1: plain[:1], 2: kept, 3: plain[:1], 4: []}.items():
+        batch.generated[7 - slot] += samples
+        counts = get(kernels, sampler._adjustments[slot], np.int32, -1, 2)[:, 1] // 2
+        np.testing.assert_array_equal(counts, np.bincount(batch.generated[7 - slot], minlength=len(counts)))

@@ -18,7 +18,7 @@ from cudarun.cuda.launchers.tables import TableWriter
 from cudarun.cuda.tables import StepSize, Tables
 from cudarun.cuda.weights import ReadFloats
 from cudarun.model.blocks.attention import AttentionSpec
-from cudarun.protocol import PAGE_TOKENS, Floats, Step
+from cudarun.protocol import PAGE_TOKENS, Floats, Step, max_decode_rows
 
 _USUAL_CHUNKS = 4  # of a decode row. Longer contexts get larger grids and buffers when they come.
 _USUAL_ITEM_ROWS = 8  # a prefill item has at least this many rows, unless its prompt is very short
@@ -105,7 +105,7 @@ class _Planner:
 
     def __init__(self, builder: Builder, heads: Heads, rounds_alone: bool) -> None:
         self._device, self._heads, self._rounds_alone = builder.kernels.device, heads, rounds_alone
-        batch, architecture = builder.options.max_batch, self._device.architecture
+        batch, architecture = max_decode_rows(builder.options.max_batch), self._device.architecture
         resident = architecture.multiprocessors * resident_decode_blocks(heads, architecture)
         self._most_blocks = max(resident // heads.kv_heads, 1)
         self._batch, self._for_prefill = batch, 0 if rounds_alone else builder.max_rows
@@ -121,8 +121,8 @@ class _Planner:
         return self._for_prefill + self._batch * ceil_div(context, CHUNK_TOKENS)
 
     def plan(self, step: Step) -> AttentionPlan:
-        slots, positions = step.row_slots, step.row_positions
-        return plan_attention(self._heads, self._device.architecture, self._rounds_alone, slots, positions)
+        rows = step.row_slots, step.row_positions, step.decode_rows
+        return plan_attention(self._heads, self._device.architecture, self._rounds_alone, *rows)
 
     def has_room(self, plan: AttentionPlan) -> bool:
         return max(plan.partials, 1) <= self.partials.count
@@ -144,6 +144,7 @@ class _Planner:
             decode_items=min(self.partials.count, self._most_partials),
             decode_blocks=next(count for count in block_counts if count >= exact.decode_blocks),
             needs_merge=exact.needs_merge,
+            has_decode_runs=exact.has_decode_runs,
         )
 
     def write(self, writer: TableWriter, plan: AttentionPlan, capacity: AttentionCapacity) -> AttentionWork:

@@ -67,8 +67,9 @@ class AttentionLauncher:
     queries: Buffer  # f16 [rows, heads, padded size]
 
     def __call__(self, output: Inputs, qkv: Buffer, work: AttentionWork, partials: Partials) -> None:
-        if work.prefill_rows.length.capacity:
-            self.rope(qkv, work.prefill_rows)
+        if work.rope_rows.length.capacity:
+            self.rope(qkv, work.rope_rows)
+        if work.prefill_items.length.capacity:
             self._prefill(output, qkv, work.prefill_items, partials)
         if work.decode_items.length.capacity:
             self._decode(output, qkv, work, partials)
@@ -117,6 +118,8 @@ class AttentionLauncher:
             *(partials.outputs, partials.softmaxes, finished, *self.cache.arguments, qkv, self.parameters),
             *(self.angles, items.entries, items.length.count, float(self.epsilon), float(self.scale)),
             shared_bytes=_decode_value_bytes(self.heads),
+            # It loads the cache before it waits, and a run's keys and values have only just been written.
+            overlap=not work.has_decode_runs,
         )
 
     def _merge(self, output: Inputs, qkv: Buffer, work: AttentionWork, partials: Partials) -> None:

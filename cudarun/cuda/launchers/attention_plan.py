@@ -45,6 +45,7 @@ class AttentionCapacity(NamedTuple):
     decode_items: int
     decode_blocks: int  # they take the items in turn
     needs_merge: bool
+    has_decode_runs: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,22 +54,27 @@ class AttentionWork:
 
     rows: Rows
     spans: Buffer
-    prefill_rows: WorkList
+    rope_rows: WorkList
     prefill_items: WorkList
     decode_items: WorkList
     needs_merge: bool
+    has_decode_runs: bool
 
 
 @dataclass(frozen=True)
 class AttentionPlan:
-    """A row that is alone in its slot is a decode row, and gets a partial result for each chunk."""
+    """A decode row gets a partial result for each chunk.
+
+    Rows that share a slot need each other's keys and values, so rope.cu writes those first.
+    """
 
     decode_items: Ints  # [chunks, 4]: attention_decode.cu's Item; item i gives partial i
     prefill_items: Ints  # [items, 5]: attention_prefill.cu's Item
-    prefill_rows: Ints  # [rows, 3]: rope.cu's Row
+    rope_rows: Ints  # [rows, 3]: rope.cu's Row
     spans: Ints  # [rows, 2]: each row's first partial, and how many it has to merge
     partials: int
     needs_merge: bool  # otherwise the other kernels finish every row
+    has_decode_runs: bool  # several decode rows share a slot
 
     @staticmethod
     def table_bytes(rows: int, decode_items: int) -> int:
@@ -78,46 +84,62 @@ class AttentionPlan:
     def exact_capacity(self, most_decode_blocks: int) -> AttentionCapacity:
         items = len(self.decode_items)
         blocks = min(items, most_decode_blocks)
-        return AttentionCapacity(len(self.spans), len(self.prefill_items), items, blocks, self.needs_merge)
+        sizes = len(self.spans), len(self.prefill_items), items, blocks
+        return AttentionCapacity(*sizes, self.needs_merge, self.has_decode_runs)
 
     def write(self, writer: TableWriter, capacity: AttentionCapacity) -> AttentionWork:
-        prefill_rows = capacity.rows if capacity.prefill_items else 0
+        rope_rows = capacity.rows if capacity.prefill_items or self.has_decode_runs else 0
         return AttentionWork(
             rows=writer.count(len(self.spans), capacity.rows),
             spans=writer.put(self.spans, capacity.rows),
-            prefill_rows=WorkList.write(writer, self.prefill_rows, prefill_rows),
+            rope_rows=WorkList.write(writer, self.rope_rows, rope_rows),
             prefill_items=WorkList.write(writer, self.prefill_items, capacity.prefill_items),
             decode_items=WorkList.write(
                 writer, self.decode_items, capacity.decode_items, capacity.decode_blocks
             ),
             needs_merge=self.needs_merge,
+            has_decode_runs=self.has_decode_runs,
         )
 
 
 def plan_attention(
-    heads: Heads, architecture: Architecture, rounds_alone: bool, slots: Ints, positions: Ints
+    heads: Heads,
+    architecture: Architecture,
+    rounds_alone: bool,
+    slots: Ints,
+    positions: Ints,
+    decode_rows: int = 0,
 ) -> AttentionPlan:
-    """Without `rounds_alone` (see Heads), even a prefill row gives a partial for the merge to round."""
+    """Without `rounds_alone` (see Heads), even a prefill row gives a partial for the merge to round.
+
+    `decode_rows` is as in Step.
+    """
     starts, lengths = find_runs(slots)
     spans = np.full((len(slots), 2), not rounds_alone, np.int32)
+    is_prefill = (lengths > 1) & (starts >= decode_rows)
+    in_prefill = np.repeat(is_prefill, lengths)
 
-    decode_rows = starts[lengths == 1]
-    chunks = positions[decode_rows] // CHUNK_TOKENS + 1
-    spans[decode_rows, 0], spans[decode_rows, 1] = np.cumsum(chunks) - chunks, chunks
+    decoded = np.flatnonzero(~in_prefill).astype(np.int32)
+    chunks = positions[decoded] // CHUNK_TOKENS + 1
+    spans[decoded, 0], spans[decoded, 1] = np.cumsum(chunks) - chunks, chunks
     run, chunk = enumerate_runs(chunks)
-    row = decode_rows[run]
+    row = decoded[run]
     decode_items = np.stack([row, slots[row], positions[row], chunk], 1)
 
     row = np.flatnonzero(np.repeat(lengths > 1, lengths)).astype(np.int32)
-    prefill_rows = np.stack([row, slots[row], positions[row]], 1)
-    spans[row, 0] = len(decode_items) + np.arange(len(row))
+    rope_rows = np.stack([row, slots[row], positions[row]], 1)
+    prefilled = len(slots) - len(decoded)
+    spans[in_prefill, 0] = len(decode_items) + np.arange(prefilled)
     item_rows = choose_prefill_tiling(heads, architecture).warps * WARP_QUERIES // heads.group
-    run, index = enumerate_runs((lengths + item_rows - 1) // item_rows * (lengths > 1))
+    run, index = enumerate_runs((lengths + item_rows - 1) // item_rows * is_prefill)
     first = starts[run] + index * item_rows
     count = np.minimum(lengths[run] - index * item_rows, item_rows)
     items = np.stack([first, count, slots[first], positions[first], spans[first, 0]], 1)
     longest_first = np.argsort(-positions[first], kind="stable")
 
-    partials = len(decode_items) + (0 if rounds_alone else len(prefill_rows))
-    needs_merge = len(decode_items) > len(decode_rows) or not rounds_alone
-    return AttentionPlan(decode_items, items[longest_first], prefill_rows, spans, partials, needs_merge)
+    partials = len(decode_items) + (0 if rounds_alone else prefilled)
+    needs_merge = len(decode_items) > len(decoded) or not rounds_alone
+    has_decode_runs = len(rope_rows) > prefilled
+    return AttentionPlan(
+        decode_items, items[longest_first], rope_rows, spans, partials, needs_merge, has_decode_runs
+    )

@@ -9,7 +9,17 @@ from numpy.typing import NDArray
 from cudarun.cuda.driver.device import Allocate, Buffer
 from cudarun.cuda.driver.launch import Kernels, ceil_div
 from cudarun.cuda.launchers.layout import WARP_LANES, Rows, padded
-from cudarun.protocol import GREEDY_BELOW, MAX_TOP_LOGPROBS, Ints, SlotStart, StepResult, mask_words
+from cudarun.cuda.launchers.work_lists import enumerate_runs, find_runs
+from cudarun.protocol import (
+    GREEDY_BELOW,
+    MAX_TOP_LOGPROBS,
+    Ints,
+    SlotStart,
+    Step,
+    StepResult,
+    mask_words,
+    max_decode_rows,
+)
 
 # The structs of sampling.cuh and sample.cu.
 _FLOAT_SETTINGS = ("top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -17,16 +27,25 @@ _REQUEST = np.dtype(
     [("seed", "u8"), ("adjustments", "u8"), ("mask", "u8")]
     + [(name, "i4") for name in ("slot", "position", "target", "top_logprobs", "top_k")]
     + [(name, "f4") for name in ("temperature", *_FLOAT_SETTINGS)]
-    + [("padding", "V12")]
+    + [("draft", "i4"), ("drafts", "i4"), ("padding", "V4")]
 )
 _ADJUSTMENT = np.dtype([("bias", "f4"), ("seen", "i4")])
 _RESULT = np.dtype([("token", "i4"), ("logprob", "f4")])
 _SEGMENT_TOKENS = 2048  # the logits that one thread block of scan_logits.cu summarises
 _SUMMARY_BYTES = 24
 _SAMPLE_WARPS = 32
+_KEEP_THREADS = 128
 REQUEST_BYTES = _REQUEST.itemsize
 
 Requests = NDArray[Any]
+
+
+def mark_drafts(requests: Requests, step: Step) -> None:
+    """Tells each output of the decode rows which drafts it assumes. Those outputs come first."""
+    count = np.count_nonzero(step.output_rows < step.decode_rows)
+    _, lengths = find_runs(step.output_slots[:count])
+    _, requests["drafts"][:count] = enumerate_runs(lengths)
+    requests["draft"] = step.row_tokens[step.output_rows]
 
 
 class Sampler:
@@ -48,7 +67,7 @@ class Sampler:
         self._results = allocate(outputs * _RESULT.itemsize)
         self._top_results = allocate(outputs * MAX_TOP_LOGPROBS * _RESULT.itemsize)
         self._mask_bytes = mask_words(sampled_vocab) * 4
-        self._masks = allocate(slots * self._mask_bytes)
+        self._masks = allocate(max_decode_rows(slots) * self._mask_bytes)
         self._settings = np.zeros(slots, _REQUEST)
         self._adjustments: dict[int, Buffer] = {}  # by slot, from the first time that it needs them
         self.most_adjustment_bytes = slots * padded(vocab) * _ADJUSTMENT.itemsize
@@ -60,7 +79,7 @@ class Sampler:
             min(sampling.top_k, self._vocab),
             sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0,
             *(getattr(sampling, name) for name in _FLOAT_SETTINGS),
-            b"",
+            *(0, 0, b""),
         )
 
     def _adjust(self, start: SlotStart) -> int:
@@ -91,8 +110,8 @@ class Sampler:
         assert masks[0].nbytes == self._mask_bytes
         self._kernels.device.upload(self._masks, masks)
 
-    def __call__(self, requests: Buffer, outputs: Rows, masked: bool = False) -> None:
-        constants = self._constants | {"kMasked": int(masked)}
+    def __call__(self, requests: Buffer, outputs: Rows, masked: bool = False, drafted: bool = False) -> None:
+        constants = self._constants | {"kMasked": int(masked), "kDrafted": int(drafted)}
         self._kernels.launch(
             "scan_logits",
             constants,
@@ -109,6 +128,15 @@ class Sampler:
             *(self._results, self._top_results, self.last_samples, self.logits, self._summaries),
             *(requests, outputs.count),
         )
+        if drafted:
+            self._kernels.launch(
+                "keep_samples",
+                constants | {"kThreads": _KEEP_THREADS},
+                (ceil_div(outputs.capacity, _KEEP_THREADS), 1),
+                _KEEP_THREADS,
+                *(self.last_samples, self._results, requests, outputs.count),
+                stage="sample",
+            )
 
     def download(self, requests: Requests, keep_logits: bool) -> Callable[[], StepResult]:
         """Queues the copy of a step's results, and returns a function that waits for them."""

@@ -1,0 +1,128 @@
+"""Where drafts come from, and when they are made. test_scheduler.py holds that they change no result."""
+
+import json
+import random
+
+import pytest
+
+from cudarun.checkpoint import open_checkpoint
+from cudarun.cuda.runner import SPEEDS
+from cudarun.step_costs import StepCosts
+from tests.devices import SHAPE_30B
+from tests.engine.fake_runner import EOS, FakeRunner, fake_llm, settled
+
+
+def noise(length, seed=0):
+    return list(random.Random(seed).randbytes(length))
+
+
+def speculate(reply, prompt=(1,), B=1, costs=None, state_pages=0, **keywords):
+    """Has every sequence write `reply`, and returns the runner and the counters."""
+    runner = FakeRunner(max(B, 8), max_outputs=256, max_pages=2000, reply=reply, state_pages=state_pages)
+    runner.costs = costs or runner.costs
+    llm = fake_llm(runner, speculate=True, max_context=2048)
+    outs = llm.generate(list(prompt), B, max_tokens=len(reply), **keywords)
+    assert [out.token_ids for out in outs] == [reply] * B
+    return runner, settled(llm)
+
+
+@pytest.fixture(scope="module")
+def costs_30b():
+    config = open_checkpoint(SHAPE_30B, random_weights=True).config
+    return StepCosts.estimate(config, 31_050_000_000, 96 * 1024, SPEEDS)
+
+
+def test_a_passage_of_the_prompt_is_copied_in_few_steps():
+    passage = noise(300)
+    runner, _ = speculate(passage[20:], prompt=[*passage, 1, 2])
+    assert len(runner.steps) < 25
+
+
+def test_a_reply_that_repeats_itself_is_drafted_beyond_its_own_end():
+    runner, _ = speculate([7, 8] * 150)
+    assert len(runner.steps) < 25
+
+
+def test_the_longest_match_wins_over_a_later_one():
+    phrase, right, wrong = noise(12), noise(60, 1), noise(60, 2)
+    _, counters = speculate(right, prompt=[*phrase, *right, *phrase[-4:], *wrong, *phrase])
+    assert counters.accepted_tokens == counters.drafted_tokens > 50
+
+
+@pytest.mark.parametrize("edit", ["none", "replaced", "inserted", "deleted", "moved"])
+def test_a_prediction_is_found_again_after_an_edit(edit):
+    first, second, third = (noise(100, seed) for seed in range(3))
+    reply = {
+        "none": first + second + third,
+        "replaced": [*first, 1, *second[1:], *third],
+        "inserted": first + noise(5, 9) + second + third,
+        "deleted": first + third + noise(1, 9),
+        "moved": first + third + second,
+    }[edit]
+    runner, _ = speculate(reply, prediction=first + second + third)
+    assert len(runner.steps) < (17 if edit == "none" else 36)
+
+
+@pytest.mark.parametrize("prediction", [None, noise(200, 1)])
+def test_with_nothing_to_draft_steps_overlap_as_ever(prediction):
+    runner, counters = speculate(noise(200), B=3, prediction=prediction)
+    assert counters.drafted_tokens == 0
+    assert runner.in_flight_at_submit == [0] + [1] * 199
+
+
+def test_guesses_that_keep_failing_are_given_up(costs_30b):
+    rng = random.Random(0)
+    reply = [token for _ in range(100) for token in (1, 2, 3, 4, 5, 6, *rng.randbytes(2))]
+    runner, _ = speculate(reply, costs=costs_30b)
+    assert sum(step.decode_rows > 0 for step in runner.steps[len(runner.steps) // 2 :]) <= 2
+
+
+def test_a_model_whose_rows_cost_more_gets_shorter_drafts(costs_30b):
+    reply = noise(600)
+    prediction = [token ^ (index % 20 == 19) for index, token in enumerate(reply)]
+    lengths = []
+    for costs in costs_30b, StepCosts(fixed=costs_30b.fixed, per_row=costs_30b.per_row):
+        runner, counters = speculate(reply, costs=costs, prediction=prediction)
+        lengths.append(counters.drafted_tokens / sum(step.decode_rows > 0 for step in runner.steps))
+    assert 3 < lengths[0] < 0.7 * lengths[1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "measured_ms"), [(1, 1.31), (8, 3.90), (32, 7.34), (128, 9.86), (256, 11.36)]
+)
+def test_the_costs_are_near_the_documented_decode_steps(costs_30b, rows, measured_ms):
+    assert costs_30b.seconds(rows, rows * 192) * 1e3 == pytest.approx(measured_ms, rel=0.12)
+
+
+def test_a_full_batch_has_no_drafts():
+    _, counters = speculate([7, 8] * 20, B=32)
+    assert counters.drafted_tokens == 0
+
+
+def test_a_waiting_prompt_comes_before_drafts():
+    runner = FakeRunner(max_rows=20, reply=[7, 8] * 40)
+    fake_llm(runner, speculate=True).generate([[7, 8] * 5, noise(200)], max_tokens=60)
+    with_drafts = [step for step in runner.steps if step.decode_rows]
+    assert with_drafts
+    assert all(step.decode_rows == len(step.row_slots) for step in with_drafts)
+
+
+@pytest.mark.parametrize("state_pages", [0, 2])
+def test_a_stop_inside_a_draft_ends_the_stream_there_and_spoils_no_cached_page(state_pages):
+    text = "one two three four five six seven eight nine ten eleven twelve thirteen fourteen STOP and more"
+    runner = FakeRunner(reply=list(text.encode()), state_pages=state_pages)
+    llm, plain = fake_llm(runner, speculate=True), fake_llm(FakeRunner(reply=runner.reply))
+    keywords = {"max_tokens": 200, "stop": "STOP"}
+    assert list(llm.stream("a", prediction=text, **keywords)) == list(plain.stream("a", **keywords))
+    assert settled(llm).accepted_tokens > 70
+    cached, cold = (model.generate("a" + text + "?", max_tokens=3, seed=0) for model in (llm, plain))
+    assert cached == cold
+
+
+def test_what_a_grammar_forces_is_drafted():
+    answer = json.dumps({"a key that the schema spells out": True, "and then another long one": False})
+    properties = {key: {"type": "boolean"} for key in json.loads(answer)}
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    runner, counters = speculate([*answer.encode(), EOS], json_schema=schema)
+    assert counters.accepted_tokens > 40
+    assert len(runner.steps) < 35
