@@ -82,7 +82,7 @@ class RecordingDevice:
 def record_steps(recorder, model, sizes, **options):
     """Loads a model on a RecordingDevice, and submits a decode and a prefill step of each size.
 
-    The last is then repeated with a mask.
+    The last is then repeated with a mask, and followed by a draft.
     """
     with load_on(recorder, model, **options) as llm:
         runner = session_of(llm).runner
@@ -97,6 +97,10 @@ def record_steps(recorder, model, sizes, **options):
                 runner.submit(Step([start], [], [(0, 0, 0)], slots, positions, zeros, *sampled))
         runner.submit(Step([start], [], [(0, 0, 0)], slots, positions, zeros, *sampled, masked_outputs=[0]))
         runner.sample(np.zeros((1, mask_words(session_of(llm).options.sampled_vocab)), np.int32))
+        rows, slots = np.arange(2, dtype=np.int32), np.zeros(2, np.int32)
+        runner.submit(
+            Step([], [], [], slots, rows + CHUNK_TOKENS, slots, rows, slots, slots + SAMPLE, decode_rows=2)
+        )
 
 
 def compile_ahead(device, model, **options):

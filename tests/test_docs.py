@@ -34,6 +34,13 @@ def test_python_examples_run(page, device, monkeypatch, capsys):
 
 
 @pytest.mark.hub
+def test_the_example_of_a_prediction_runs(capsys):
+    (block,) = examples("docs/speculation.md")
+    exec(block, {})
+    assert "width * height" in capsys.readouterr().out
+
+
+@pytest.mark.hub
 def test_command_line_examples_run():
     (block,) = examples("docs/interface.md", "sh")
     script = f'cudarun() {{ "{sys.executable}" -m cudarun "$@"; }}\n{block}'

@@ -73,6 +73,7 @@ class CudaRunner:
             raise DeviceError(f"{device.name} ran out of memory while loading: {error}") from None
         self.model = model
         self.graphs = Graphs(largest, layer_bytes=budget.weights / len(config.layers))
+        self._compiled_sizes: set[int] = set()
         self._in_flight: deque[Callable[[], StepResult]] = deque()
         self._unsampled: tuple[Requests, bool] | None = None  # of a step that waits for its masks
 
@@ -121,6 +122,7 @@ class CudaRunner:
         if for_graph:
             self.graphs.run(model, self.last_tables, for_graph)
         else:
+            self._compile_ahead(self.last_tables)
             model.forward(self.last_tables, self.observer)
         if capacity.masked:
             self._unsampled = requests, step.keep_logits
@@ -136,6 +138,13 @@ class CudaRunner:
         sampler.upload_masks(masks)
         sampler(tables.requests, tables.outputs, masked=True, drafted=tables.drafted)
         self._in_flight.append(sampler.download(requests, keep_logits))
+
+    def _compile_ahead(self, tables: Tables) -> None:
+        """The first step of each size would otherwise compile its kernels one after another."""
+        if (size := tables.rows.capacity.bit_length()) not in self._compiled_sizes:
+            self._compiled_sizes.add(size)
+            with self.model.kernels.recording():
+                self.model.forward(tables)
 
     def _make_room(self, plans: Mapping[Planner, Any]) -> None:
         for planner, plan in plans.items():

@@ -10,7 +10,7 @@ from cudarun.session import Session
 
 def _weight_formats(options: RunnerOptions) -> str:
     kept = [name for name, _ in Counter(format.name for format in options.stored.values()).most_common()]
-    return f"{', '.join(kept)} as stored, the rest {options.weights}" if kept else options.weights
+    return f"{', '.join(kept)} as stored, any others {options.weights}" if kept else options.weights
 
 
 def describe(session: Session) -> tuple[str, Cells]:

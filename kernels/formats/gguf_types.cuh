@@ -36,7 +36,8 @@ template <int kBits, int kRun>
 __device__ __forceinline__ int read_bits(const Byte* runs, int column) {
   constexpr int kRunColumns = kRun * 8 / kBits;
   const int shift = column % kRunColumns / kRun * kBits;
-  return runs[column / kRunColumns * kRun + column % kRun] >> shift & (1 << kBits) - 1;
+  const Byte byte = runs[column / kRunColumns * kRun + column % kRun];
+  return (byte >> shift) & ((1 << kBits) - 1);
 }
 
 // Blocks of 32 columns, which start with an f16 scale.
@@ -177,8 +178,8 @@ struct IQ4_XS : LargeBlocks<4, kLookedUp> {
   }
 
   static __device__ __forceinline__ float scale(const Scales& scales, int group) {
-    const int top = scales.word(0) >> (16 + 2 * group) & 3;
-    const int rest = scales.word(1) >> 4 * group & 15;
+    const int top = (scales.word(0) >> (16 + 2 * group)) & 3;
+    const int rest = (scales.word(1) >> (4 * group)) & 15;
     return scales.f16(0) * (16 * top + rest - 32);
   }
 };

@@ -47,12 +47,12 @@ class Plane {
   static __device__ __forceinline__ void store(int4* plane, int lane, int four, unsigned bytes) {
     if (kBits == 0) return;
     atomicOr(reinterpret_cast<unsigned*>(plane) + offset(lane, four * kBits / 8),
-             (bytes & kMask) >> kShift << four * kBits % 8);
+             ((bytes & kMask) >> kShift) << (four * kBits % 8));
   }
 
  private:
   static constexpr int kLaneInts = 2 * kBits;
-  static constexpr unsigned kMask = ((1u << kBits) - 1 << kShift) * 0x01010101u;
+  static constexpr unsigned kMask = (((1u << kBits) - 1) << kShift) * 0x01010101u;
 
   // In ints. Words go [word][32 lanes], and in a plane of one bit two lanes share a word.
   static __device__ __forceinline__ int offset(int lane, int index) {
@@ -87,7 +87,8 @@ class StoredRows {
   static constexpr int kTailBytes = kScaleBytes - kHeadBytes;
   static constexpr int kFirstScaleWord = Main::kWords + Rest::kWords;
   static constexpr int kTailWord = kFirstScaleWord + kHeadBytes / 2;
-  static_assert((kHeadBytes == 8 || kHeadBytes == 16) && (kTailBytes == 0 || kTailBytes == 2));
+  static_assert(kScaleBytes == 8 || kScaleBytes == 16 || kScaleBytes == 18, "scales fill words");
+  static_assert(kMainBits > 0 && kRestBits < 3, "a plane's bits divide a byte");
 
  public:
   static constexpr int kWords = kTailWord + kTailBytes / 2;
@@ -108,7 +109,7 @@ class StoredRows {
     if constexpr (Type::kLevels == kLookedUp) {
       const unsigned codes = main_.own_int(lane_, block);
       const unsigned low_bits = codes & 0x77777777u;
-      const unsigned picks = (codes >> 1 & 0x44444444u) | 0x32103210u;
+      const unsigned picks = ((codes >> 1) & 0x44444444u) | 0x32103210u;  // byte i of either try
       return {look_up(Type::table(), low_bits, picks),
               look_up(Type::table(), low_bits >> 16, picks >> 16)};
     } else {
@@ -174,8 +175,9 @@ class StoredRows {
   __device__ __forceinline__ Scales scales() const {
     const int2 first = half_of(heads_, kHeadBytes == 8 && row() % 2);
     const int2 tails = kTailBytes > 0 ? half_of(tails_, row() / 4) : int2{};
-    return {{first.x, first.y, heads_.z, heads_.w},
-            __byte_perm(tails.x, tails.y, 0x10 + row() % 4 * 0x22)};
+    const int tail_byte = row() % 4 * kTailBytes;
+    const unsigned tail = __byte_perm(tails.x, tails.y, tail_byte | (tail_byte + 1) << 4);
+    return {{first.x, first.y, heads_.z, heads_.w}, tail};
   }
 
   // Half of the octet at `column` of a file's block, a byte for each code. look_up takes nibbles in
@@ -185,7 +187,7 @@ class StoredRows {
     for (int i = 0; i < 4; ++i) {
       const int within = Type::kLevels == kLookedUp ? 2 * i + four : 4 * four + i;
       const unsigned code = Type::code(block, column + within);
-      bytes |= (code << kLevelShift & 0xffu) << 8 * i;
+      bytes |= ((code << kLevelShift) & 0xffu) << (8 * i);
     }
     return bytes;
   }

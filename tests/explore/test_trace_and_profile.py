@@ -80,7 +80,7 @@ def test_the_display_names_the_types_that_are_kept_as_stored(on_cpu, monkeypatch
     stored = {("q", layer): STORED_FORMATS[name] for layer, name in enumerate(["Q6_K", "Q4_K", "Q4_K"])}
     session = session_of(on_cpu)
     monkeypatch.setattr(session, "options", replace(session.options, weights="q8_0", stored=stored))
-    assert "Q4_K, Q6_K as stored, the rest q8_0, " in repr(on_cpu)
+    assert "Q4_K, Q6_K as stored, any others q8_0, " in repr(on_cpu)
 
 
 def test_a_dense_model_has_a_trace_but_no_heat_map(tmp_path):

@@ -86,7 +86,7 @@ def launched_variants(architecture):
         )
     for entry, constants in tools:  # no model launches these
         recorder.compile(assemble(sources, entry, constants), entry, 0)
-    for source, entry, shared_bytes in recorder.compiled:
+    for source, entry, shared_bytes in sorted(recorder.compiled):
         formats = tuple(
             re.findall(
                 r"^(?:using (?:Weights|Inputs|Format) = \w+;|#define INT8_CACHE .*)", source, re.MULTILINE
@@ -123,7 +123,7 @@ def test_the_mixers_of_qwen3_5_compile_and_fit_in_registers(version, architectur
     record_steps(
         recorder, SHAPE_30B.parent / shape, [4], random_weights=True, weights=weights, max_context=4096
     )
-    launched = {entry: (source, shared_bytes) for source, entry, shared_bytes in recorder.compiled}
+    launched = {entry: (source, shared_bytes) for source, entry, shared_bytes in sorted(recorder.compiled)}
     for entry in entries:
         source, dynamic = launched[entry]
         log = compile_log(version, architecture.target, source)

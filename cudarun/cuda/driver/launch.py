@@ -1,9 +1,11 @@
 """Finds the kernel sources, specialises them with constants, and launches them."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from cudarun.errors import DeviceError
 
 _PACKAGE = Path(__file__).parents[2]
 SHIPPED = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
+_COMPILER_THREADS = min(os.cpu_count() or 1, 8)
 _INCLUDE = re.compile(r'\s*#\s*include\s*"([^"]+)"')
 
 
@@ -26,6 +29,7 @@ class Struct:
 
 # In front of the source, kName becomes a constexpr int, NAME a macro, and a Struct a type alias.
 Constants = Mapping[str, int | Struct]
+_Key = tuple[object, ...]  # a kernel's name and its constants
 Launch = tuple[str, Callable[[], None]]  # a stage's name, and a function that launches its kernel
 
 
@@ -86,6 +90,12 @@ def assemble(sources: Mapping[str, str], name: str, constants: Constants) -> str
     return "\n".join(lines) + "\n"
 
 
+@dataclass
+class _Recording:
+    launches: list[Launch] = field(default_factory=list)
+    missing: dict[_Key, tuple[str, str, int]] = field(default_factory=dict)  # the arguments of `compile`
+
+
 class Kernels:
     """The kernels of one device. Each is compiled when it is first launched."""
 
@@ -94,8 +104,8 @@ class Kernels:
         self.overlap = True  # programmatic dependent launch, where the GPU has it
         self._sources, shipped = read_sources(kernel_dir), read_sources(None)
         self.replaced = {name for name, text in self._sources.items() if text != shipped.get(name)}
-        self._compiled: dict[tuple[object, ...], Kernel] = {}
-        self._recorded: list[Launch] | None = None
+        self._compiled: dict[_Key, Kernel] = {}
+        self._recording: _Recording | None = None
 
     def launch(
         self,
@@ -110,24 +120,32 @@ class Kernels:
     ) -> None:
         """Runs the kernel `name` of the file `name`.cu."""
         key = (name, *constants.items())
-        kernel = self._compiled.get(key)
-        if kernel is None:
-            source = assemble(self._sources, name, constants)
-            kernel = self._compiled[key] = self.device.compile(source, name, shared_bytes)
-        launch = partial(kernel, grid, threads, arguments, overlap and self.overlap)
-        if self._recorded is None:
-            launch()
-        else:
-            self._recorded.append((stage or name, launch))
+        kernel, recording = self._compiled.get(key), self._recording
+        settings = grid, threads, arguments, overlap and self.overlap
+        if recording is None:
+            if kernel is None:
+                source = assemble(self._sources, name, constants)
+                kernel = self._compiled[key] = self.device.compile(source, name, shared_bytes)
+            kernel(*settings)
+            return
+        if kernel is None and key not in recording.missing:
+            recording.missing[key] = assemble(self._sources, name, constants), name, shared_bytes
+        launch = partial(kernel, *settings) if kernel else lambda: self._compiled[key](*settings)
+        recording.launches.append((stage or name, launch))
 
     @contextmanager
     def recording(self) -> Iterator[list[Launch]]:
-        """Compiles and collects the launches made inside, without running them."""
-        self._recorded = []
+        """Collects the launches made inside, without running them. New kernels compile side by side."""
+        recording = self._recording = _Recording()
         try:
-            yield self._recorded
+            yield recording.launches
         finally:
-            self._recorded = None
+            self._recording = None
+        with ThreadPoolExecutor(_COMPILER_THREADS, initializer=self.device.activate) as threads:
+            kernels = threads.map(
+                lambda arguments: self.device.compile(*arguments), recording.missing.values()
+            )
+            self._compiled.update(zip(recording.missing, kernels, strict=True))
 
     def graph(self, launches: Sequence[Launch]) -> Callable[[], None]:
         def run() -> None:

@@ -107,6 +107,8 @@ def _split_k(shape: MatrixShape, *, group_size: int, tiles: int, most_warps: int
     rounds = ceil_div(units, most_warps)
     warps = ceil_div(units, rounds)
     unit_weight = ceil_div(shape.format.unit_bytes, _UNIT_REGISTERS * 4 * WARP_LANES)
+    if shape.format.unpacks and group_size > MMA_TOKENS:
+        unit_weight += 1  # it stays unpacked for several products
     depth = min(rounds, ceil_div(depth, unit_weight))
     return SplitK(
         group_size=MMA_TOKENS if group_size == 1 and not shape.format.has_dp4a else group_size,

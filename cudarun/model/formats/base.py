@@ -35,6 +35,7 @@ class WeightFormat:
     round: Callable[[Matrix], NDArray[np.float32]] = field(repr=False)
     keeps: tuple[str, ...] = ()  # the GGUF types that it holds as stored: of every row, or of rows in turn
     terms: int = 1  # that a unit adds to each output
+    unpacks: bool = False  # whether its bits become bytes in registers, which takes more of those
     widest_group: int = 64  # with more tokens, a warp of gemm_tiled.cu that has two tiles spills registers
     has_dp4a: bool = False  # whether one token can be multiplied without the tensor cores
     has_wgmma: bool = False  # whether gemm_wgmma.cu reads it

@@ -15,7 +15,7 @@ from cudarun.model.tensors import to_float32
 class _Type(NamedTuple):
     slice_bytes: int  # of one row, in the file and on the GPU
     has_minimums: bool = False
-    widest_group: int = 48  # unpacking takes registers
+    widest_group: int = 48
 
 
 _TYPES = {
@@ -44,6 +44,7 @@ def _stored_format(*names: str) -> WeightFormat:
         inputs=SUMMED_INPUTS if even.has_minimums or odd.has_minimums else Q8_INPUTS,
         round=to_float32,
         keeps=names,
+        unpacks=True,
         widest_group=min(even.widest_group, odd.widest_group),
         has_dp4a=True,
     )
