@@ -28,8 +28,9 @@ class OpenAiLines:
         self, session: Session, options: ApiOptions, sampling_flags: list[str], date: str | None
     ) -> None:
         """`sampling_flags` names those that the job was given. `date` is for a template that reads one."""
-        self._session, self._options = session, options
-        self._sampling_flags, self._date = sampling_flags, date
+        self._session, self._options, self._date = session, options, date
+        # A prediction changes no row, so a job may gain or lose it when it resumes.
+        self._sampling_flags = [name for name in sampling_flags if name != "prediction"]
 
     def task(self, record: dict[str, Any], row_id: str, seed: int) -> Task[Json]:
         """`seed` is for a body that has none."""

@@ -63,7 +63,7 @@ class _Reader:
             return Task([], _own_members(None, error).copy)
         # Each line gets its own seed, and gets the same one in any worker and after any restart.
         seed = sequence_seed(int(line.fingerprint, 16), line.rank + 1)
-        if "url" in record or "body" in record:
+        if _is_openai_line(record):
             return self._openai_lines.task(record, f"{line.fingerprint}_{line.number}", seed)
         return self._own_task(record, seed)
 
@@ -90,6 +90,12 @@ class _Reader:
                 "run the same command again"
             ) from None
         return OpenAiLines(self._session, self._settings.api, [*self._settings.sampling_keywords], self._date)
+
+
+def _is_openai_line(record: Record) -> bool:
+    """Other data has a "url" or a "body" too, and its error row must keep the line's id."""
+    marks = record.keys() & {"custom_id", "url", "body"}
+    return len(marks) > 1 and record.keys().isdisjoint({"prompt", "messages"})
 
 
 def _own_members(label: object, outcome: Outcome) -> Row:

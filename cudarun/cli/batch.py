@@ -74,6 +74,9 @@ def run(arguments: Namespace) -> int:
                 "adapter": options.get("adapter") and _absolute(options["adapter"]),
                 "kernel_dir": check_kernel_dir(options.get("kernel_dir")),
             }
+            if not api.served_model_name and keywords["model"] != model and model.isprintable():
+                # OpenAI's lines name the model by the path as it was given.
+                row_settings = row_settings._replace(api=ApiOptions(served_model_name=model))
             yield from rows_from_workers(
                 lines, arguments.workers, arguments.ray_address, keywords, row_settings
             )

@@ -268,10 +268,11 @@ def test_an_output_of_the_first_release_goes_on_without_enforcing_strict_tools(
 ):
     runner = FakeRunner()
     monkeypatch.setattr(cli.batch, "load", lambda **options: fake_llm(runner, template=TEMPLATES["Hermes"]))
-    write_lines(source, [STRICT_LINE] * 2)
+    unenforceable = {"messages": HI, "tools": [tool("f", {"not": {}}, strict=True)]}
+    write_lines(source, [STRICT_LINE, STRICT_LINE, unenforceable])
     write_lines(target, [{"line": 1, "fingerprint": "ad55fdb59b2295ac"}])  # as that release computed it
     assert run() == 0
-    assert read_rows(target)[1]["finish_reason"] == "length"
+    assert [row["finish_reason"] for row in read_rows(target)[1:]] == ["length"] * 2
     assert "sample" not in runner.calls
 
 

@@ -80,6 +80,7 @@ def test_a_bad_line_gets_a_status_and_an_error_and_the_rest_run(run, capsys):
         (line(method="GET"), 400, "method must be 'POST'"),
         (line(custom_id=7), 400, "custom_id must be a string"),
         (line(body="{}"), 400, "body must be a JSON object"),
+        ({"custom_id": "a", "body": CHAT}, 400, "url must be"),
         (line(max_tokens=1), 400, "unknown keyword 'max_tokens'"),
         (line(CHAT | {"stream": True}), 400, "a batch cannot stream"),
         (line(CHAT | {"best_of": 2}), 400, "best_of=2 is not supported"),
@@ -92,13 +93,27 @@ def test_a_bad_line_gets_a_status_and_an_error_and_the_rest_run(run, capsys):
         assert (row["custom_id"], row["response"]["status_code"]) == (given["custom_id"], code)
         assert message in row["error"]["message"] == row["response"]["body"]["error"]["message"]
     assert (status, good["error"], own["finish_reason"]) == (2, None, "length")
-    assert "10 of 12 lines failed" in (said := capsys.readouterr().err)
+    assert "11 of 13 lines failed" in (said := capsys.readouterr().err)
     assert "line 1: url must be" in said
 
 
 def test_sampling_flags_are_not_passed_over_in_silence(run):
     status, (row,) = run([line()], "--temperature", "0")
     assert (status, "--temperature does not apply" in row["error"]["message"]) == (2, True)
+
+
+def test_a_jobs_prediction_changes_no_row(run, target):
+    plain = run([line()])
+    target.unlink()
+    assert repeatable(run([line()], "--prediction", "Hello")) == repeatable(plain)
+
+
+def test_a_stray_url_or_body_leaves_a_row_its_id_and_needs_no_pydantic(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cudarun.batch.openai_lines", None)
+    strays = [{"url": "a", "body": "b", "prompt": "c"}, {"url": "a", "messages": []}, {"body": "b"}]
+    status, rows = run([{"id": index} | stray for index, stray in enumerate(strays)])
+    assert (status, [row["id"] for row in rows]) == (2, [0, 1, 2])
+    assert [row["error"].split("'")[1] for row in rows] == ["url", "url", "body"]
 
 
 def test_equal_lines_get_their_own_seeds_and_the_jobs_date(run):

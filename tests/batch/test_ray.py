@@ -114,13 +114,14 @@ def test_workers_write_the_single_process_output_even_if_one_is_killed(ray, mode
 
 
 def test_a_worker_answers_openais_lines_as_a_single_process_does(ray, model, tmp_path):
-    body = {"model": "gpt", "messages": HI, "max_tokens": 4}
+    relative = os.path.relpath(model)  # a worker gets another path, and must still know this name
+    body = {"model": relative, "messages": HI, "max_tokens": 4}
     source = write_lines(
         tmp_path / "in", [{"custom_id": c, "url": "/v1/chat/completions", "body": body} for c in "ab"]
     )
     answers = []
     for name, flags in ("single", []), ("spread", ["--workers", "1"]):
-        flags += ["-m", model, "--random-weights", "--device", "cpu", "--served-model-name", "gpt"]
+        flags += ["-m", relative, "--random-weights", "--device", "cpu"]
         assert cli.main(["batch", str(source), str(tmp_path / name), *flags]) == 0
         answers.append(
             [(row["id"], row["response"]["body"]["choices"]) for row in read_rows(tmp_path / name)]

@@ -130,8 +130,9 @@ def test_ordinary_tools_need_no_grammar():
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(tokenizer, city, message):
     parameters = {"properties": {"city": city}}
-    with pytest.raises(RequestError, match=message):
+    with pytest.raises(RequestError, match=message) as refusal:
         grammar_of(tokenizer, [tool("time", parameters, strict=True)])
+    assert str(refusal.value).count("leave out 'strict'") == 1
     xml_call = "<tool_call>\n<function=time>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
     grammar = grammar_of(tokenizer, [tool("time", parameters)], "required")
     assert allows(grammar, tokenizer, xml_call if tokenizer is XML else CALL)

@@ -38,9 +38,15 @@ def compile_with_calls(
         else:
             return grammar and replace(grammar, keyword="the grammar of the tool calls")
     compiler.compile(sampling)  # raises if the fault is in the answer's schema
-    strict = [tool.name for tool in tools if tool.strict]
-    culprits = f"the strict tools {brief(strict)}" if strict else "these tools"
-    raise RequestError(f"calls to {culprits} cannot be enforced: their {fault}")
+    if strict := [tool.name for tool in tools if tool.strict]:
+        raise _strict_refusal(f"tools {brief(strict)}", f"their {fault}")
+    raise RequestError(f"calls to these tools cannot be enforced: their {fault}")
+
+
+def _strict_refusal(culprits: str, reason: str) -> RequestError:
+    return RequestError(
+        f"the strict {culprits} cannot be enforced, so leave out 'strict' or change the parameters: {reason}"
+    )
 
 
 def _schema_of(tool: Tool) -> dict[str, Any]:
@@ -64,7 +70,7 @@ class _Writer:
             self._call("call", tool)
         except RequestError as error:
             if tool.strict:
-                raise RequestError(f"the parameters of the strict tool {brief(tool.name)}: {error}") from None
+                raise _strict_refusal(f"tool {brief(tool.name)}", str(error)) from None
             return replace(tool, parameters=_ANY_ARGUMENTS)
         return tool
 

@@ -90,4 +90,4 @@ def _allow_only(schema: dict[str, Any], keywords: set[str]) -> None:
 
 
 def _unenforceable(what: str) -> RequestError:
-    return RequestError(f"{what} cannot be enforced in this model's XML calls; remove it, or drop 'strict'")
+    return RequestError(f"{what} cannot be enforced in this model's XML calls; remove it")
