@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,8 @@ def test_the_tour_runs_on_a_small_model(tiny, device, monkeypatch, tmp_path):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     printed = "".join(output.get("text", "") for output in outputs)
     pictures = sum("image/png" in output.get("data", {}) for output in outputs)
+    before, after = re.search(r"Without expert .*: perplexity (\S+) becomes (\S+)", printed).groups()
+    assert before != after
     if isinstance(device, HarnessDevice):
         assert (printed.count("Skipped: this cell needs a GPU"), pictures) == (6, 2)
     else:
