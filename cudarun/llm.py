@@ -1,7 +1,7 @@
 """The public face of a loaded model."""
 
 import functools
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -96,7 +96,12 @@ class LLM:
 
     @checking_keywords()
     def score(
-        self, prompt: Prompts, top_logprobs: int = 0, *, continuations: Prompts | None = None
+        self,
+        prompt: Prompts,
+        top_logprobs: int = 0,
+        *,
+        continuations: Prompts | None = None,
+        logprob_token_ids: Collection[int] = (),
     ) -> list[Score]:
         """The logprob of every token of each prompt, given the tokens before it.
 
@@ -104,11 +109,11 @@ class LLM:
         for each continuation, with a logprob for each of its own tokens.
         """
         reader = self._session.reader
+        keywords = {"max_tokens": 0, "top_logprobs": top_logprobs, "logprob_token_ids": logprob_token_ids}
         if continuations is None:
-            keywords = {"max_tokens": 0, "top_logprobs": top_logprobs}
             requests = reader.requests(split_prompts(prompt), 1, None, keywords, scored=True)
         else:
-            context = self._read_one("score with continuations", prompt, top_logprobs)
+            context = self._read_one("score with continuations", prompt, keywords)
             requests = read_continuations(reader, context, continuations)
         self._session.complete(requests)
         return [request.score for request in requests]
@@ -165,13 +170,11 @@ class LLM:
     def _repr_html_(self) -> str:
         return html_table(*describe(self._session))
 
-    def _read_one(self, method: str, prompt: Prompts, top_logprobs: int = 0) -> Request:
+    def _read_one(self, method: str, prompt: Prompts, keywords: Mapping[str, Any] | None = None) -> Request:
         prompts = split_prompts(prompt)
         if len(prompts) != 1:
             raise RequestError(f"{method} takes one prompt, not {len(prompts):,}; call it once for each")
-        return self._session.reader.requests(
-            prompts, 1, None, {"max_tokens": 0, "top_logprobs": top_logprobs}
-        )[0]
+        return self._session.reader.requests(prompts, 1, None, keywords or {"max_tokens": 0})[0]
 
 
 def _split_replies(request: Request, use: ToolUse | None) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudarun.checks import brief, check_integer, unwrap
+from cudarun.engine.experts import ExpertLog
 from cudarun.engine.masks import Rules
 from cudarun.engine.request import Request
 from cudarun.errors import RequestError
@@ -62,6 +63,7 @@ class PromptReader:
     vocab_size: int
     context: int
     eos_ids: frozenset[int]
+    routing_shape: tuple[int, int] = (0, 0)  # with a zero, the model has no experts
 
     def requests(
         self,
@@ -104,6 +106,8 @@ class PromptReader:
             stops, rules, prediction = checked[id(settings)]
             request = Request(ids, settings, count, max_tokens, stops, self.tokenizer, index, stream, scored)
             request.prediction = prediction
+            if settings.return_experts:
+                request.experts = ExpertLog(len(ids), self.routing_shape, count)
             if rules:
                 request.constrain(rules, find_thinking(self.tokenizer, ids) if self.tokenizer else None)
             requests.append(request)
@@ -189,9 +193,13 @@ class PromptReader:
 
     def _check_settings(self, sampling: Sampling) -> frozenset[int]:
         """Checks what depends on the model, and returns the ids that end a sequence."""
-        for name, ids in ("logit_bias", sampling.logit_bias), ("stop_token_ids", sampling.stop_token_ids):
-            if ids:
+        for name in "logit_bias", "stop_token_ids", "logprob_token_ids":
+            if ids := getattr(sampling, name):
                 check_integer(f"a token id in {name}", max(ids), 0, self.vocab_size - 1)
+        if sampling.return_experts and not all(self.routing_shape):
+            raise RequestError("return_experts needs a mixture of experts, and this model is dense")
+        if sampling.return_experts and not sampling.max_tokens:
+            raise RequestError("return_experts needs max_tokens of 1 or more, which gives the whole prompt's")
         if sampling.stop and self.tokenizer is None:
             raise RequestError("this checkpoint has no tokenizer to find stop strings; use stop_token_ids")
         return frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self.eos_ids)

@@ -20,10 +20,12 @@ MAX_STEPS_IN_FLIGHT = 2
 GREEDY_BELOW = 1e-5  # a lower temperature takes the best token
 LAST_SAMPLE = -1  # as a row's token: the token that its slot sampled last
 SAMPLE = -1  # as an output's target: draw a token
+NO_EXPERT = -1  # as the choice of a dense layer
 MASK_WORD_BITS = 32
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
+Experts = NDArray[np.int16]  # [rows, layers, top_k], the best first
 # Takes a layer's index, the residual stream after it [rows, hidden], and for a sparse layer the experts
 # and their gates [rows, top_k], best first.
 Observer = Callable[[int, Floats, Ints | None, Floats | None], None]
@@ -105,6 +107,7 @@ class Step:
     # A row that is alone in its slot is a decode row, and so are the first this many: short runs, such as
     # drafts, deep in their sequences. If it is not 0 it is at most `max_decode_rows`, and covers all drafts.
     decode_rows: int = 0
+    keep_experts: bool = False
 
 
 @dataclass
@@ -113,9 +116,10 @@ class StepResult:
 
     tokens: Ints  # the sample or the target; always a valid id
     logprobs: NDArray[np.float32]  # from the raw logits; NaN if any of them is not finite
-    # By output index, where the slot's settings ask for them; the most likely token first.
+    # By output index, where the slot's settings ask for the best tokens or name some; the likeliest first.
     top_logprobs: dict[int, dict[int, float]] = field(default_factory=dict)
     logits: NDArray[np.float32] | None = None  # [outputs, vocabulary], if the step kept them
+    experts: Experts | None = None  # likewise, for every row
 
 
 class WeightWriter(Protocol):

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast
 
+import numpy as np
+from numpy.typing import NDArray
+
 from cudarun.display.tokens import shaded_html, shaded_text
 from cudarun.text.reply_parser import ToolCall
 
@@ -44,6 +47,8 @@ class Completion:
     content: str = field(default="", repr=False)
     reasoning: str | None = field(default=None, repr=False)
     tool_calls: list[ToolCall] = field(default_factory=list, repr=False)
+    # With return_experts: [tokens, layers, top_k], for the prompt and all of the output but its last token.
+    experts: NDArray[np.int16] | None = field(default=None, repr=False, compare=False)
 
     # Each token's bytes, for display. It has no annotation, so that it is not a field.
     _decoded_tokens = cast(Sequence[bytes], ())
@@ -82,6 +87,8 @@ class Delta:
     logprobs: list[float]
     finish_reason: FinishReason | None
     top_logprobs: list[dict[int, float]] | None = None
+    # The next rows of the completion's. The first delta has the prompt's.
+    experts: NDArray[np.int16] | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass

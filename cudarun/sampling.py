@@ -12,6 +12,7 @@ from cudarun.errors import RequestError
 from cudarun.keywords import check_keywords, checking_keywords
 
 MAX_TOP_LOGPROBS = 64
+MAX_NAMED_TOKENS = 256  # in logprob_token_ids
 MAX_STOP_STRINGS = 256
 MAX_STOP_CHARACTERS = 1024
 MAX_LISTED_TOKENS = 2**20  # in logit_bias, and in stop_token_ids
@@ -56,6 +57,8 @@ class Sampling:
     grammar: str | None = None  # in Lark's syntax
     # A guess at the output, as text or as token ids, which are kept as a tuple. It changes only the speed.
     prediction: str | Sequence[int] | None = None
+    logprob_token_ids: Collection[int] = ()  # join each token's top_logprobs; kept as a sorted tuple
+    return_experts: bool = False
 
     def __post_init__(self) -> None:
         checked = {
@@ -70,7 +73,7 @@ class Sampling:
             "logit_bias": _check_bias(self.logit_bias),
             "seed": None if self.seed is None else check_integer("seed", self.seed, 0, 2**64 - 1),
             "stop": _check_stop(self.stop),
-            "stop_token_ids": _check_stop_ids(self.stop_token_ids),
+            "stop_token_ids": _check_ids("stop_token_ids", self.stop_token_ids, MAX_LISTED_TOKENS),
             "ignore_eos": check_flag("ignore_eos", self.ignore_eos),
             "top_logprobs": check_integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
             "skip_special_tokens": check_flag("skip_special_tokens", self.skip_special_tokens),
@@ -80,12 +83,21 @@ class Sampling:
             "choices": _check_choices(self.choices),
             "grammar": None if self.grammar is None else _check_source("grammar", self.grammar),
             "prediction": _check_prediction(self.prediction),
+            "logprob_token_ids": tuple(
+                sorted(_check_ids("logprob_token_ids", self.logprob_token_ids, MAX_NAMED_TOKENS))
+            ),
+            "return_experts": check_flag("return_experts", self.return_experts),
         }
         given = [name for name in GRAMMAR_KEYWORDS if checked[name] is not None]
         if len(given) > 1:
             raise RequestError(f"{' and '.join(given)} cannot be combined; give only one")
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+
+
+def count_rivals(sampling: Sampling) -> int:
+    """The most entries that one token's `top_logprobs` can have."""
+    return sampling.top_logprobs + len(sampling.logprob_token_ids)
 
 
 Sampling.__init__ = checking_keywords()(Sampling.__init__)  # type: ignore[method-assign]
@@ -130,9 +142,9 @@ def _check_stop(stop: object) -> tuple[str, ...]:
     return strings
 
 
-def _check_stop_ids(ids: object) -> frozenset[int]:
-    listed = _check_list("stop_token_ids", ids, "a list of token ids", MAX_LISTED_TOKENS)
-    return frozenset(check_integer("each of stop_token_ids", token, 0, _INT32_MAX) for token in listed)
+def _check_ids(name: str, ids: object, limit: int) -> frozenset[int]:
+    listed = _check_list(name, ids, "a list of token ids", limit)
+    return frozenset(check_integer(f"each of {name}", token, 0, _INT32_MAX) for token in listed)
 
 
 def _check_bias(bias: object) -> dict[int, float] | None:

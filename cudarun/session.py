@@ -48,7 +48,9 @@ class Session:
         # The most tokens in one sequence: the setting, or what the KV cache can hold if that is less.
         self.context = min(options.max_context, (runner.max_pages - runner.state_pages) * PAGE_TOKENS)
         eos_ids = self.config.eos_token_ids | (tokenizer.eos_token_ids if tokenizer else frozenset())
-        self.reader = PromptReader(tokenizer, self.config.vocab_size, self.context, eos_ids)
+        self.reader = PromptReader(
+            tokenizer, self.config.vocab_size, self.context, eos_ids, self.config.routing_shape
+        )
 
     def complete(self, requests: list[Request]) -> list[Completion]:
         """Runs the requests to their end, and returns their completions in order."""

@@ -30,6 +30,7 @@ _ALWAYS_READ = (
     "template_kwargs",
     *KEYWORDS[: KEYWORDS.index("top_logprobs") + 1],
 )
+_UNREPORTED = {"logprob_token_ids", "return_experts"}
 
 
 class RayWorker:
@@ -47,6 +48,8 @@ class RayWorker:
         check_keywords(columns, FIELDS)
         self._columns = {*_ALWAYS_READ, *columns}
         check_keywords(keywords, [*inspect.signature(load).parameters, *KEYWORDS])
+        if unreported := sorted(_UNREPORTED & {*columns, *keywords}):
+            raise RequestError(f"RayWorker has no column for {unreported[0]}; use cudarun batch --workers")
         self._sampling = Sampling(**{name: keywords.pop(name) for name in KEYWORDS if name in keywords})
         self._load_keywords = {"model": model, **keywords}
 

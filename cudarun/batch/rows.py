@@ -12,6 +12,7 @@ from cudarun.batch.lines import Line, parse_line
 from cudarun.batch.pins import Pins, record_pins
 from cudarun.batch.records import Outcome, Record, record_task
 from cudarun.batch.tasks import Task, run_tasks
+from cudarun.checks import unwrap
 from cudarun.errors import CudarunError, RequestError
 from cudarun.json_input import without_nulls
 from cudarun.openai_api.options import ApiOptions
@@ -103,4 +104,5 @@ def _own_members(label: object, outcome: Outcome) -> Row:
         return {"id": label, "error": str(outcome)}
     names = ["text", "token_ids", "finish_reason", "seed"]
     names += [] if outcome.top_logprobs is None else ["logprobs", "top_logprobs"]
-    return {"id": label} | {name: getattr(outcome, name) for name in names}
+    names += [] if outcome.experts is None else ["experts"]
+    return {"id": label} | {name: unwrap(getattr(outcome, name)) for name in names}

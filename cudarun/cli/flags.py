@@ -22,6 +22,7 @@ _json.__name__ = "JSON"  # what argparse calls a value that does not parse
 
 _INTEGER = {"type": int, "metavar": "N"}
 _NUMBER = {"type": float, "metavar": "X"}
+_TOKEN_IDS = {**_INTEGER, "action": "extend", "nargs": "+"}
 _SWITCH = {"action": "store_true"}
 JSON_VALUE: dict[str, Any] = {"type": _json, "metavar": "JSON"}
 
@@ -52,7 +53,7 @@ _SAMPLING: Flags = {
     "logit_bias": ("added to logits by token id, as in '{\"50\": -100}'", JSON_VALUE),
     "seed": ("makes sampling repeatable", _INTEGER),
     "stop": ("end at this string; may be repeated", {"action": "append", "metavar": "TEXT"}),
-    "stop_token_ids": ("end at any of these tokens", {**_INTEGER, "action": "extend", "nargs": "+"}),
+    "stop_token_ids": ("end at any of these tokens", _TOKEN_IDS),
     "ignore_eos": ("go on past the end-of-sequence token", _SWITCH),
     "top_logprobs": ("report this many of the best tokens at each step", _INTEGER),
     "skip_special_tokens": ("leave special tokens out of the text", {"action": BooleanOptionalAction}),
@@ -62,6 +63,8 @@ _SAMPLING: Flags = {
     "choices": ("answer with one of these", {"action": "extend", "nargs": "+", "metavar": "TEXT"}),
     "grammar": ("answer in this grammar, in Lark's syntax", {"metavar": "LARK"}),
     "prediction": ("a guess at the output, which changes only the speed", {"metavar": "TEXT"}),
+    "logprob_token_ids": ("report these tokens' logprobs at each step", _TOKEN_IDS),
+    "return_experts": ("report the experts that each token chose", _SWITCH),
 }
 
 

@@ -5,11 +5,12 @@ import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
+from cudarun.checks import unwrap
 from cudarun.cli.flags import add_load_flags, add_sampling_flags, load_keywords, sampling_keywords
 from cudarun.cli.printing import print_stream
 from cudarun.errors import RequestError
 from cudarun.loading import load
-from cudarun.sampling import Sampling
+from cudarun.sampling import Sampling, count_rivals
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -27,9 +28,9 @@ def run(arguments: Namespace) -> int:
         raise RequestError("give a prompt, as an argument or on standard input")
     prompts = arguments.prompt or [sys.stdin.read().removeprefix("\ufeff")]
     with load(**load_keywords(arguments)) as llm:
-        if arguments.json or sampling.top_logprobs:
+        if arguments.json or count_rivals(sampling) or sampling.return_experts:
             for completion in llm.generate(prompts, arguments.B, sampling=sampling):
-                print(json.dumps(asdict(completion)))
+                print(json.dumps(asdict(completion), default=unwrap))
         elif len(prompts) == 1 and arguments.B == 1:
             print_stream(llm.stream(prompts, sampling=sampling))
         else:

@@ -1,9 +1,11 @@
 """The forward pass of every family, in float32, over a flat list of rows."""
 
+import numpy as np
+
 from cudarun.cpu.blocks import BLOCKS
 from cudarun.cpu.blocks.base import Block, Builder, Pass
 from cudarun.model.config import Weights
-from cudarun.protocol import Floats, Ints, Observer, RunnerOptions
+from cudarun.protocol import NO_EXPERT, Floats, Ints, Observer, RunnerOptions
 
 
 class Model:
@@ -24,10 +26,14 @@ class Model:
     def forward(self, tokens: Ints, rows: Pass, observer: Observer | None = None) -> Floats:
         """Writes the rows' state to their pages, and returns the residual stream [rows, hidden]."""
         residual: Floats = self._embedding[tokens] * self._config.embedding_scale
+        rows.experts = np.full((len(tokens), *self._config.routing_shape), NO_EXPERT, np.int16)
         for index, blocks in enumerate(self._layers):
             rows.routing = None
             for block in blocks:
                 residual = residual + block(residual, rows) * self._config.residual_scale
+            if rows.routing is not None:
+                choices, _ = rows.routing
+                rows.experts[:, index, : choices.shape[1]] = choices
             if observer is not None:
                 observer(index, residual, *(rows.routing or (None, None)))
         return residual

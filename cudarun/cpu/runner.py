@@ -10,7 +10,7 @@ import numpy as np
 
 from cudarun.cpu.blocks.base import Pass, Run, Span
 from cudarun.cpu.model import Model
-from cudarun.cpu.sampler import best_ids, log_softmax, sample
+from cudarun.cpu.sampler import log_softmax, rival_ids, sample
 from cudarun.cpu.weight_writer import HostWriter
 from cudarun.errors import DeviceError
 from cudarun.host_memory import free_host_bytes
@@ -19,6 +19,7 @@ from cudarun.protocol import (
     LAST_SAMPLE,
     PAGE_TOKENS,
     SAMPLE,
+    Experts,
     Floats,
     Ints,
     Observer,
@@ -27,6 +28,7 @@ from cudarun.protocol import (
     Step,
     StepResult,
 )
+from cudarun.sampling import count_rivals
 from cudarun.step_costs import Speeds, StepCosts
 
 FLOAT_BYTES = 4
@@ -71,7 +73,9 @@ class CpuRunner:
         self._states: dict[int, Sequence[int]] = {}
         self._slots: dict[int, _Slot] = {}
         self._results: deque[StepResult] = deque()
-        self._unsampled: tuple[Step, Floats] | None = None  # a step that waits for masks, and its residual
+        self._unsampled: tuple[Step, Pass, Floats] | None = (
+            None  # a step that waits for masks, with its residual
+        )
 
     def grow(self, pages: int) -> int:
         with suppress(MemoryError):
@@ -101,15 +105,15 @@ class CpuRunner:
             residual = self._model.forward(tokens, rows, self.observer)
         self._write_states(step, rows.runs)
         if step.masked_outputs:
-            self._unsampled = step, residual
+            self._unsampled = step, rows, residual
         else:
-            self._results.append(self._outputs(step, residual, {}))
+            self._results.append(self._outputs(step, rows.experts, residual, {}))
 
     def sample(self, masks: Ints) -> None:
         assert self._unsampled is not None
-        (step, residual), self._unsampled = self._unsampled, None
+        (step, rows, residual), self._unsampled = self._unsampled, None
         self._results.append(
-            self._outputs(step, residual, dict(zip(step.masked_outputs, masks, strict=True)))
+            self._outputs(step, rows.experts, residual, dict(zip(step.masked_outputs, masks, strict=True)))
         )
 
     def collect(self) -> StepResult:
@@ -154,13 +158,16 @@ class CpuRunner:
                 self._pages[page][:] = values
 
     @np.errstate(all="ignore")
-    def _outputs(self, step: Step, residual: Floats, masks: dict[int, Ints]) -> StepResult:
+    def _outputs(
+        self, step: Step, experts: Experts | None, residual: Floats, masks: dict[int, Ints]
+    ) -> StepResult:
         rows, row_of_output = np.unique(step.output_rows, return_inverse=True)
         all_logits = self._model.logits(residual[rows])
         result = StepResult(
             tokens=np.maximum(step.output_targets, 0),
             logprobs=np.full(len(row_of_output), np.nan, np.float32),
             logits=all_logits[row_of_output] if step.keep_logits else None,
+            experts=experts if step.keep_experts else None,
         )
         # For each slot that has sampled, its last row and what that drew.
         sampled: dict[int, tuple[int, int]] = {}
@@ -190,7 +197,7 @@ class CpuRunner:
             if finite:
                 logprobs = log_softmax(logits)
                 result.logprobs[output] = logprobs[result.tokens[output]]
-                if start.sampling.top_logprobs:
-                    best = best_ids(logits, start.sampling.top_logprobs)
-                    result.top_logprobs[output] = {int(token): float(logprobs[token]) for token in best}
+                if count_rivals(start.sampling):
+                    rivals = rival_ids(logits, start.sampling)
+                    result.top_logprobs[output] = {token: float(logprobs[token]) for token in rivals}
         return result

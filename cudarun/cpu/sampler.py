@@ -94,3 +94,9 @@ def _mix(z: NDArray[np.uint64]) -> NDArray[np.uint64]:
     z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return z ^ z >> np.uint64(31)
+
+
+def rival_ids(logits: Floats, sampling: Sampling) -> list[int]:
+    """The best tokens and the named ones, the likeliest first."""
+    best = best_ids(logits, sampling.top_logprobs).tolist() if sampling.top_logprobs else []
+    return sorted({*best, *sampling.logprob_token_ids}, key=lambda token: (-logits[token], token))

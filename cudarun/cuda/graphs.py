@@ -47,7 +47,13 @@ class Graphs:
             min(_bucket(len(slots)), self._largest.rows), min(_bucket(outputs), self._largest.outputs)
         )
         planned = tuple(planner.capacity(plan, size) for planner, plan in plans.items())
-        capacity = Capacity(*size, planned, masked=bool(step.masked_outputs), drafted=bool(step.decode_rows))
+        capacity = Capacity(
+            *size,
+            planned,
+            masked=bool(step.masked_outputs),
+            drafted=bool(step.decode_rows),
+            keeps_experts=step.keep_experts,
+        )
         has_room = capacity in self.captured or len(self.captured) < _MOST_GRAPHS
         return capacity if only_decodes or has_room else None
 

@@ -8,6 +8,7 @@ from cudarun.cuda.blocks import BLOCKS
 from cudarun.cuda.blocks.base import Builder, Cost, Mixer, Mlp, Workload, matmul_cost
 from cudarun.cuda.driver.device import Allocate, Buffer
 from cudarun.cuda.driver.launch import Kernels
+from cudarun.cuda.launchers.kept_experts import KeptExperts
 from cudarun.cuda.launchers.layout import padded
 from cudarun.cuda.launchers.matmul import matmul
 from cudarun.cuda.launchers.sampler import Sampler
@@ -51,6 +52,7 @@ class Model:
             options.max_batch,
             largest.outputs,
         )
+        self.kept_experts = KeptExperts(kernels, allocate_work, config, largest.rows)
         self.table_buffer = allocate_work(most_table_bytes(largest, self.planners))
 
     def load(self, source: Weights, progress: TrackLayers) -> None:
@@ -72,6 +74,8 @@ class Model:
         for index, (mixer, mlp) in enumerate(self._layers):
             mixer(tables)
             mlp(tables, next_norm=norms[index + 1])
+            if tables.keeps_experts and mlp.routing:
+                self.kept_experts.keep(index, mlp.routing, rows)
             if observer:
                 self._observe(observer, index, rows.capacity)
         if outputs.capacity:

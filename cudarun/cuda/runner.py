@@ -75,7 +75,7 @@ class CudaRunner:
         self.graphs = Graphs(largest, layer_bytes=budget.weights / len(config.layers))
         self._compiled_sizes: set[int] = set()
         self._in_flight: deque[Callable[[], StepResult]] = deque()
-        self._unsampled: tuple[Requests, bool] | None = None  # of a step that waits for its masks
+        self._unsampled: tuple[Step, Requests] | None = None  # of a step that waits for its masks
 
     def grow(self, pages: int) -> int:
         self.device.activate()
@@ -117,6 +117,7 @@ class CudaRunner:
             planned=tuple(planner.capacity(plan, None) for planner, plan in plans.items()),
             masked=bool(step.masked_outputs),
             drafted=bool(step.decode_rows),
+            keeps_experts=step.keep_experts,
         )
         self.last_tables = upload_tables(self.device, model.table_buffer, step, requests, plans, capacity)
         if for_graph:
@@ -125,19 +126,36 @@ class CudaRunner:
             self._compile_ahead(self.last_tables)
             model.forward(self.last_tables, self.observer)
         if capacity.masked:
-            self._unsampled = requests, step.keep_logits
+            self._unsampled = step, requests
         else:
-            self._in_flight.append(model.sampler.download(requests, step.keep_logits))
+            self._in_flight.append(self._download(step, requests, self.last_tables))
 
     def sample(self, masks: Ints) -> None:
         self.device.activate()
         sampler, tables = self.model.sampler, self.last_tables
         assert tables is not None
         assert self._unsampled is not None
-        (requests, keep_logits), self._unsampled = self._unsampled, None
+        (step, requests), self._unsampled = self._unsampled, None
         sampler.upload_masks(masks)
         sampler(tables.requests, tables.outputs, masked=True, drafted=tables.drafted)
-        self._in_flight.append(sampler.download(requests, keep_logits))
+        self._in_flight.append(self._download(step, requests, tables))
+
+    def _download(self, step: Step, requests: Requests, tables: Tables) -> Callable[[], StepResult]:
+        """Queues all that the step was asked to report, and returns a function that waits for it."""
+        sampler = self.model.sampler
+        samples = sampler.download(requests, step.keep_logits)
+        add_named = sampler.report_named(requests, tables.requests)
+        experts = self.model.kept_experts.download(len(step.row_slots)) if step.keep_experts else None
+
+        def collect() -> StepResult:
+            result = samples()
+            if add_named:
+                add_named(result)
+            if experts:
+                result.experts = experts()
+            return result
+
+        return collect
 
     def _compile_ahead(self, tables: Tables) -> None:
         """The first step of each size would otherwise compile its kernels one after another."""

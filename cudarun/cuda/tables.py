@@ -48,6 +48,7 @@ class Capacity(NamedTuple):
     planned: tuple[Hashable, ...]  # by planner
     masked: bool  # the launches end before the sampler, which has to wait for its masks
     drafted: bool  # a slot may sample at several rows
+    keeps_experts: bool
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Tables:
     work: Mapping[Planner, Any]
     masked: bool
     drafted: bool
+    keeps_experts: bool
 
 
 def most_table_bytes(most: StepSize, planners: Sequence[Planner]) -> int:
@@ -88,6 +90,7 @@ def upload_tables(
         work={planner: planner.write(writer, plan, own) for (planner, plan), own in planned},
         masked=capacity.masked,
         drafted=capacity.drafted,
+        keeps_experts=capacity.keeps_experts,
     )
     writer.upload(device)
     return tables

@@ -36,6 +36,7 @@ class Engine:
         self.scheduler = self._new_scheduler(capacity=0)
         self._requests: set[Request] = set()
         self._constrained: set[Request] = set()  # while it is empty, no step looks for masks
+        self._logging_experts: set[Request] = set()  # likewise
         self._in_flight: deque[StepPlan] = deque()
         self._events: list[Event] = []
 
@@ -58,6 +59,8 @@ class Engine:
         self._requests.add(request)
         if request.rules:
             self._constrained.add(request)
+        if request.experts:
+            self._logging_experts.add(request)
         self._counters.requests += 1
         self._counters.prompt_tokens += len(request.prompt)
         try:
@@ -94,6 +97,8 @@ class Engine:
             while self._may_schedule() and (plan := self.scheduler.schedule(decode)):
                 if self._constrained:
                     plan.mask_constrained()
+                if self._logging_experts:
+                    plan.mark_logged()
                 self.runner.submit(plan.step())
                 self._in_flight.append(plan)
                 self._counters.steps += 1
@@ -156,6 +161,8 @@ class Engine:
         tokens = result.tokens.tolist()
         for draft in plan.drafts:
             self._settle(plan, draft, tokens)
+        if result.experts is not None:
+            plan.log_experts(result.experts)
         outputs = zip(plan.owners, tokens, result.logprobs.tolist(), strict=True)
         for output, (sequence, token, logprob) in enumerate(outputs):
             if sequence is None or sequence.ended:  # it ended while this step was in flight
@@ -228,6 +235,7 @@ class Engine:
     def _forget(self, request: Request) -> None:
         self._requests.remove(request)
         self._constrained.discard(request)
+        self._logging_experts.discard(request)
 
     def _fail(self, request: Request, error: BaseException) -> None:
         self._drop(request)

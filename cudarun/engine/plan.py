@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cudarun.engine.experts import ExpertLog
 from cudarun.engine.masks import Constraint
 from cudarun.engine.request import Sequence
-from cudarun.protocol import LAST_SAMPLE, SAMPLE, Ints, SlotStart, Step
+from cudarun.protocol import LAST_SAMPLE, SAMPLE, Experts, Ints, SlotStart, Step
 from cudarun.text.grammar import GrammarError
 
 _ATTENTION_DOUBLES_AT = 8192  # at about this position, a row's attention takes as long as all its other work
@@ -53,6 +54,8 @@ class StepPlan:
         self.masked: dict[int, Sequence] = {}  # by output
         self.mask_errors: dict[int, GrammarError] = {}  # likewise; they count only if the output does
         self._has_decode_runs = False
+        self._logged_chunks: list[tuple[Experts, slice]] = []  # parts of prompts' logs, and their rows
+        self._logged_outputs: list[int] = []
         self._starts: list[SlotStart] = []
         self._page_copies = page_copies
         self._page_table: list[tuple[int, int, int]] = []
@@ -119,11 +122,20 @@ class StepPlan:
         sequence.samples_left -= 1
 
     def prefill(self, sequence: Sequence, tokens: Ints) -> None:
+        if log := sequence.request.experts:
+            self._log_chunk(log, sequence.position, sequence.position + len(tokens))
         positions = np.arange(sequence.position, sequence.position + len(tokens), dtype=np.int32)
         self._row_runs.append((np.full_like(positions, sequence.slot), positions, tokens))
         self.rows += len(tokens)
         self.prefill_work += len(tokens) * row_work(sequence.position + len(tokens) / 2)
         sequence.position += len(tokens)
+
+    def _log_chunk(self, log: ExpertLog, start: int, end: int) -> None:
+        """Notes the rows of the next chunk that the log still lacks."""
+        if count := len(places := log.prompt[log.submitted : end]):
+            first_row = self.rows + log.submitted - start
+            self._logged_chunks.append((places, slice(first_row, first_row + count)))
+            log.submitted += count
 
     def score(self, sequence: Sequence) -> None:
         """Scores the rows of the last chunk that have a target and were not scored before."""
@@ -153,6 +165,18 @@ class StepPlan:
             if owner and owner.constraint and owner.constraint.applies:
                 self.masked[output] = owner
 
+    def mark_logged(self) -> None:
+        """Marks the outputs whose experts are wanted, once the plan is complete."""
+        self._logged_outputs = [i for i, owner in enumerate(self.owners) if owner and owner.request.experts]
+
+    def log_experts(self, experts: Experts) -> None:
+        """Hands out the step's experts, once wrong drafts have lost their owners."""
+        for places, rows in self._logged_chunks:
+            places[:] = experts[rows]
+        for output in self._logged_outputs:
+            if (owner := self.owners[output]) and (log := owner.request.experts):
+                log.add(owner.index, experts[self._output_rows[output]])
+
     def constraints(self) -> dict[int, Constraint | None]:
         """Of each masked output, once the earlier steps' tokens are back. None needs no mask after all."""
         constraints = {output: sequence.constraint for output, sequence in self.masked.items()}
@@ -177,4 +201,5 @@ class StepPlan:
             masked_outputs=list(self.masked),
             states=self._states,
             decode_rows=self.decode_rows if self._has_decode_runs else 0,
+            keep_experts=bool(self._logged_chunks or self._logged_outputs),
         )

@@ -9,10 +9,11 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
+from cudarun.engine.experts import ExpertLog
 from cudarun.engine.masks import Constraint, Rules
 from cudarun.protocol import Ints
 from cudarun.results import Completion, Delta, FinishReason, Score, SharedIds
-from cudarun.sampling import Sampling, sequence_seed
+from cudarun.sampling import Sampling, count_rivals, sequence_seed
 from cudarun.text import TextStream, Tokenizer
 from cudarun.text.thinking import Thinking
 
@@ -39,7 +40,7 @@ class Request:
         self.prompt: Ints = np.array(self.prompt_ids, np.int32)
         self.listener: Listener | None = None
         self.error: BaseException | None = None
-        self.score = Score(self.prompt_ids, [], [] if self.sampling.top_logprobs else None)
+        self.score = Score(self.prompt_ids, [], [] if count_rivals(self.sampling) else None)
         self.logits: NDArray[np.float32] | None = None
         self.targets: Ints = self.prompt[1:] if self.scored else self.prompt[:0]  # by position
         self.first_target = 0  # the rows before it are those of a context that other requests share
@@ -48,6 +49,7 @@ class Request:
         self.cached_tokens: int | None = None  # of the prompt, found in the cache when it was first admitted
         self.rules: Rules | None = None
         self.prediction: Ints | None = None  # the caller's guess at the output
+        self.experts: ExpertLog | None = None
         self.salt = os.urandom(16)  # sets its pages apart when the prefix cache is off
         self.unfinished = {index: Sequence(self, index) for index in range(self.count)}
         self.finished: dict[int, Completion] = {}  # by the sequence's index, as `unfinished` is
@@ -103,7 +105,7 @@ class Sequence:
         self.ended = False
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
-        self.top_logprobs: list[dict[int, float]] | None = [] if request.sampling.top_logprobs else None
+        self.top_logprobs: list[dict[int, float]] | None = [] if count_rivals(request.sampling) else None
         self.finish_reason: FinishReason | None = None
         self.constraint: Constraint | None = None
         self._pieces: list[str] = []
@@ -151,7 +153,7 @@ class Sequence:
             self.finish("length")
 
     def finish(self, reason: FinishReason) -> None:
-        self.finish_reason = reason
+        self.finish_reason, log = reason, self.request.experts
         self.request.finished[self.index] = Completion(
             text="".join(self._pieces),
             token_ids=self.token_ids,
@@ -160,10 +162,12 @@ class Sequence:
             top_logprobs=self.top_logprobs,
             finish_reason=reason,
             seed=self.seed,
+            experts=log.between(self.index, 0, len(self.token_ids)) if log else None,
         )
 
     def delta(self) -> Delta:
         """The newest token, if there is any."""
+        log = self.request.experts
         return Delta(
             index=self.request.index * self.request.count + self.index,
             text=self._pieces[-1] if self._pieces else "",
@@ -171,4 +175,5 @@ class Sequence:
             logprobs=self.logprobs[-1:],
             finish_reason=self.finish_reason,
             top_logprobs=None if self.top_logprobs is None else self.top_logprobs[-1:],
+            experts=log.between(self.index, len(self.token_ids) - 1, len(self.token_ids)) if log else None,
         )

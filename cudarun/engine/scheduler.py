@@ -224,10 +224,12 @@ class Scheduler:
         request, tokens = sequence.request, sequence.tokens()
         if any(other.request.is_akin_to(request) for other in self._prefilling):
             return None  # it will be forked from that one
-        # A row whose logits are still wanted has to be computed, even if its page is cached.
+        # A row whose logits or experts are still wanted has to be computed, even if its page is cached.
         reusable = len(tokens) - 1
         if sequence.scores_prompt and not sequence.token_ids:
             reusable = request.targets_submitted
+        if (log := request.experts) and log.submitted < len(log.prompt):
+            reusable = min(reusable, log.submitted)
         keys = self._keys(sequence, reusable)
         started = self._start_from_cache(plan, sequence, keys, len(tokens))
         if not started and self._snapshots and not self.running:  # it may fit without its snapshot

@@ -14,7 +14,7 @@ from cudarun.display.tokens import decode_for_display
 from cudarun.errors import RequestError
 from cudarun.explore.scratch import with_scratch
 from cudarun.keywords import checking_keywords
-from cudarun.protocol import Floats, Ints
+from cudarun.protocol import NO_EXPERT, Floats, Ints
 from cudarun.session import Session
 
 if TYPE_CHECKING:
@@ -70,15 +70,14 @@ class Trace:
 
 def run_trace(session: Session, ids: list[int]) -> Trace:
     config = session.config
-    layers, sparse = len(config.layers), config.expert_blocks
-    top_k = max((block.top_k for block in sparse), default=0)
-    most_experts = max((block.experts for block in sparse), default=0)
+    layers, top_k = config.routing_shape
+    most_experts = max((block.experts for block in config.expert_blocks), default=0)
     shape = layers, len(ids)
     try:
         residual = np.empty((*shape, config.hidden_size), np.float32)
     except MemoryError as error:
         raise RequestError(f"the trace does not fit in memory ({error}); use a shorter prompt") from None
-    experts = np.full((*shape, top_k), -1, np.int32)
+    experts = np.full((*shape, top_k), NO_EXPERT, np.int32)
     gates = np.zeros(experts.shape, np.float32)
     counts = np.zeros((layers, most_experts), np.int64)
     seen = [0] * layers

@@ -43,6 +43,16 @@ class ModelConfig:
     def expert_blocks(self) -> list[ExpertsSpec]:
         return [layer.mlp for layer in self.layers if isinstance(layer.mlp, ExpertsSpec)]
 
+    @property
+    def experts_per_token(self) -> list[int]:
+        """By layer, without a shared expert. A dense layer has none."""
+        return [layer.mlp.top_k if isinstance(layer.mlp, ExpertsSpec) else 0 for layer in self.layers]
+
+    @property
+    def routing_shape(self) -> tuple[int, int]:
+        """Of one token's choices of experts: layers, and ranks."""
+        return len(self.layers), max(self.experts_per_token)
+
     def tensors(self, layer: int | None) -> list[TensorSpec]:
         """The tensors of a layer or, with None, those outside the layers."""
         if layer is not None:

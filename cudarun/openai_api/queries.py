@@ -1,6 +1,7 @@
 """Turns the body of an HTTP request into a query: the engine's requests, and what the reply holds."""
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, TypeVar
@@ -8,17 +9,18 @@ from typing import Any, Generic, Literal, TypeVar
 from cudarun.engine.request import Request
 from cudarun.errors import RequestError
 from cudarun.openai_api.bodies import Body, ChatBody, CompletionBody
+from cudarun.openai_api.errors import Refusal
 from cudarun.openai_api.options import ApiOptions
 from cudarun.openai_api.responses_body import ResponsesBody
 from cudarun.prompts import split_prompts
-from cudarun.sampling import GRAMMAR_KEYWORDS
+from cudarun.sampling import GRAMMAR_KEYWORDS, count_rivals
 from cudarun.session import Session
 from cudarun.text.calls.tools import ToolUse, check_room_for_calls, read_tool_use
 from cudarun.text.effort import with_effort
 from cudarun.text.reply_parser import ReplyFormat
 
 MAX_SEQUENCES = 4096  # running or queued in the server, and so also in one query
-MAX_REPORTED = 2**24  # echoed tokens and logprobs in one reply
+MAX_REPORTED = 2**24  # echoed tokens, logprobs and experts in one reply
 
 # The fields of its request that a response repeats.
 _REPEATED = {"instructions", "max_output_tokens", "parallel_tool_calls", "tool_choice", "tools"}
@@ -135,6 +137,8 @@ def _query(
     requests = session.reader.requests(
         prompts, body.n, None, keywords, stream=body.stream, scored=echo and logprobs, tool_use=use
     )
+    if requests[0].sampling.logprob_token_ids and not logprobs:
+        raise Refusal("logprob_token_ids needs logprobs; set that too", param="logprob_token_ids")
     _check_reply_size(requests, echo, logprobs)
     return Query(
         model=options.model_name(session),
@@ -152,10 +156,15 @@ def _check_reply_size(requests: list[Request], echo: bool, logprobs: bool) -> No
     reported = 0
     for request in requests:
         tokens = (len(request.prompt) if echo else 0) + (request.max_tokens if logprobs else 0)
-        reported += request.count * tokens * (1 + request.sampling.top_logprobs)
+        reported += request.count * tokens * (1 + count_rivals(request.sampling))
+        if log := request.experts:
+            reported += (
+                request.count * (len(log.prompt) + request.max_tokens) * math.prod(log.prompt.shape[1:])
+            )
     if reported > MAX_REPORTED:
+        kinds = "experts and logprobs" if requests[0].experts else "echoed tokens and logprobs"
         raise RequestError(
-            f"the reply could hold {reported:,} echoed tokens and logprobs; the limit is {MAX_REPORTED:,}, "
+            f"the reply could hold {reported:,} {kinds}; the limit is {MAX_REPORTED:,}, "
             "so lower max_tokens, n or the number of logprobs"
         )
 

@@ -16,6 +16,7 @@ from cudarun.engine.request import Request
 from cudarun.openai_api.errors import error_body
 from cudarun.openai_api.queries import Query
 from cudarun.results import Delta
+from cudarun.sampling import count_rivals
 from cudarun.text import TextStream, Tokenizer
 from cudarun.text.reply_parser import Parts, ReplyParser, ToolCall
 from cudarun.text.tokenizer import decode_token
@@ -50,7 +51,7 @@ class Reply:
         for index, c in enumerate(completions):
             yield "," if index else ""
             yield from self._write(
-                Delta(index, c.text, c.token_ids, c.logprobs, c.finish_reason, c.top_logprobs)
+                Delta(index, c.text, c.token_ids, c.logprobs, c.finish_reason, c.top_logprobs, c.experts)
             )
         yield "]}"
 
@@ -119,6 +120,10 @@ class _Choice:
         )
         reason = f'"{finish_reason}"' if finish_reason else "null"
         head = f'{before}{{"index":{delta.index},{content},"logprobs":'
+        if delta.experts is not None:
+            yield f'{before}{{"index":{delta.index},{content},"experts":['
+            yield from (f"{',' if at else ''}{dumps(row.tolist())}" for at, row in enumerate(delta.experts))
+            head = '],"logprobs":'
         tail = f'{ids},"finish_reason":{reason}}}{after}'
         if not query.logprobs:
             yield f"{head}null{tail}"
@@ -129,7 +134,7 @@ class _Choice:
         else:
             yield head
             yield from _in_fragments(
-                arrays, _VALUES_PER_FRAGMENT // (1 + self._request.sampling.top_logprobs)
+                arrays, max(_VALUES_PER_FRAGMENT // (1 + count_rivals(self._request.sampling)), 1)
             )
             yield tail
 

@@ -15,7 +15,12 @@ _STORED_STATE = ("previous_response_id", "conversation", "prompt")
 
 
 class ResponsesBody(Generating):
-    sampling_names = Generating.sampling_names - {"max_tokens", "top_logprobs"}
+    sampling_names = Generating.sampling_names - {
+        "max_tokens",
+        "top_logprobs",
+        "logprob_token_ids",
+        "return_experts",
+    }
     ignored_names = IGNORED | {"stream_options"}
     only_values: ClassVar[dict[str, list[object]]] = {
         "background": [False],

@@ -34,6 +34,7 @@ struct __align__(16) Request {
   float frequency_penalty;
   int draft;   // the token of its row, if drafts > 0
   int drafts;  // how many it assumes: its own, and those of the requests just before it
+  int named;   // how many tokens named_logprobs.cu reports
 };
 
 // A request in registers, and where it lies among the step's.
@@ -65,6 +66,17 @@ struct Summary {
   Rank best;  // by score
   Rank drawn;
 };
+
+// The logarithm of the sum of exp(logit - maximum) over one output's summaries. A warp works it
+// out.
+__device__ __forceinline__ float log_sum_of(const Summary* summaries, float maximum) {
+  float sum = 0.f;
+  for (int segment = lane_index(); segment < kSegments; segment += 32) {
+    sum = fmaf(summaries[segment].sum, fast_exp2((summaries[segment].maximum - maximum) * kLog2E),
+               sum);
+  }
+  return logf(reduce_lanes(sum, Add()));
+}
 
 __device__ __forceinline__ int count_drafts(const Output& request, int token) {
   int count = 0;

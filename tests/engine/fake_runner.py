@@ -21,7 +21,7 @@ from cudarun.protocol import (
     mask_words,
     max_decode_rows,
 )
-from cudarun.sampling import Sampling
+from cudarun.sampling import Sampling, count_rivals
 from cudarun.session import Session
 from cudarun.step_costs import StepCosts
 from cudarun.text import Tokenizer
@@ -46,6 +46,11 @@ def _logprob(cell, token):
     return -(hash((cell, token)) % 4096) / 256
 
 
+def _experts(cells):
+    """Of two layers and three ranks."""
+    return (np.array(cells)[:, None, None] >> 5 * np.arange(6).reshape(2, 3) & 511).astype(np.int16)
+
+
 def _top(cell, count):
     return {(cell + rank) % VOCAB: -float(rank) for rank in range(count)}
 
@@ -68,15 +73,20 @@ def expected_scores(prompt):
     return [_logprob(cell, token) for cell, token in zip(cells(prompt), prompt[1:], strict=False)]
 
 
+def expected_experts(tokens):
+    return _experts(cells(tokens[:-1])).tolist()
+
+
 def expected_output(prompt, sampling, seed=0):
     """The tokens, logprobs and top logprobs of a sequence on its own, worked out without an engine."""
     history, tokens, logprobs, tops = cells(prompt), [], [], []
     while len(tokens) < sampling.max_tokens and not (tokens and tokens[-1] in sampling.stop_token_ids):
         tokens.append(_draw(history[-1], sampling, seed, prompt, tokens))
         logprobs.append(_logprob(history[-1], tokens[-1]))
-        tops.append(_top(history[-1], sampling.top_logprobs))
+        named = {token: _logprob(history[-1], token) for token in sampling.logprob_token_ids}
+        tops.append(_top(history[-1], sampling.top_logprobs) | named)
         history.append(_cell(sum(history), tokens[-1]))
-    return tokens, logprobs, tops if sampling.top_logprobs else None
+    return tokens, logprobs, tops if count_rivals(sampling) else None
 
 
 def expected_tokens(prompt, max_tokens):
@@ -234,6 +244,8 @@ class FakeRunner:
         count = len(step.output_rows)
         result = StepResult(np.zeros(count, np.int32), np.full(count, np.nan, np.float32))
         result.logits = np.zeros((count, VOCAB), np.float32) if step.keep_logits else None
+        if step.keep_experts:
+            result.experts = _experts([cell or 0 for cell in row_cells])
         sampled = {}  # by slot, its last row and what that drew
         for output, row in enumerate(step.output_rows.tolist()):
             cell, token = row_cells[row], int(step.output_targets[output])
@@ -256,6 +268,8 @@ class FakeRunner:
                 result.logprobs[output] = _logprob(cell, token)
                 if sampling.top_logprobs:
                     result.top_logprobs[output] = _top(cell, sampling.top_logprobs)
+                for named in sampling.logprob_token_ids:
+                    result.top_logprobs.setdefault(output, {})[named] = _logprob(cell, named)
                 if step.keep_logits:
                     result.logits[output] = cell % 4096
         return result
@@ -287,7 +301,7 @@ def fake_llm(
 ):
     """An LLM over a fake runner, with a tokenizer of bytes."""
     runner = runner or FakeRunner()
-    config = SimpleNamespace(vocab_size=VOCAB, eos_token_ids=frozenset(config_eos))
+    config = SimpleNamespace(vocab_size=VOCAB, eos_token_ids=frozenset(config_eos), routing_shape=(2, 3))
     backend = byte_backend()
     backend.add_tokens(list(added_tokens))
     tokenizer = Tokenizer(backend, bos_ids=bos_ids, eos_token_ids=[EOS], templates={"default": template})

@@ -14,6 +14,7 @@ from tests.engine.fake_runner import (
     VOCAB,
     FakeRunner,
     cells,
+    expected_experts,
     expected_output,
     expected_scores,
     expected_tokens,
@@ -22,7 +23,7 @@ from tests.engine.fake_runner import (
     settled,
 )
 
-READER = PromptReader(None, VOCAB, 1024, frozenset())
+READER = PromptReader(None, VOCAB, 1024, frozenset(), routing_shape=(2, 3))
 
 
 def ids(length, seed=0):
@@ -42,7 +43,9 @@ def random_request(rng, stems, capacity):
         top_logprobs=rng.choice([0, 0, 2]),
     )
     B, stream, scored = rng.choice([1, 1, 2, 3, 9]), rng.random() < 0.3, rng.random() < 0.3
-    (request,) = READER.requests([prompt], B, sampling, {}, stream=stream, scored=scored)
+    reports = {"return_experts": sampling.max_tokens > 0 and rng.random() < 0.3}
+    reports["logprob_token_ids"] = rng.choice([(), (), ids(2, rng.random())])
+    (request,) = READER.requests([prompt], B, sampling, reports, stream=stream, scored=scored)
     return request
 
 
@@ -124,6 +127,8 @@ def run_at_random(seed, state_pages=0, speculate=False):
             alone = expected_output(request.prompt_ids, request.sampling, out.seed)
             assert (out.token_ids, out.logprobs, out.top_logprobs) == alone
             assert not request.stream or streamed[request][index] == out.token_ids
+            if request.sampling.return_experts:
+                assert out.experts.tolist() == expected_experts(request.prompt_ids + out.token_ids)
     counters = engine.counters()
     assert counters.held_pages == counters.running_sequences == counters.waiting_sequences == 0
     assert sorted(engine.scheduler.pool.take(runner.max_pages)) == list(range(runner.max_pages))

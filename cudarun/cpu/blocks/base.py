@@ -8,7 +8,7 @@ import numpy as np
 
 from cudarun.model.config import Weights
 from cudarun.model.tensors import TensorKey
-from cudarun.protocol import Floats, Ints, RunnerOptions
+from cudarun.protocol import Experts, Floats, Ints, RunnerOptions
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Pass:
     spans: Sequence[Span]
     runs: Sequence[Run] = ()  # only if the model has a recurrent state
     routing: tuple[Ints, Floats] | None = None  # the experts and gates that the current layer chose
+    experts: Experts | None = None  # that all layers chose
 
 
 class Block(Protocol):

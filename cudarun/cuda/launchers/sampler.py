@@ -1,6 +1,6 @@
 """Each slot's sampling state on the device, and the launcher of the sampling kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from cudarun.protocol import (
     mask_words,
     max_decode_rows,
 )
+from cudarun.sampling import MAX_NAMED_TOKENS
 
 # The structs of sampling.cuh and sample.cu.
 _FLOAT_SETTINGS = ("top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -27,7 +28,7 @@ _REQUEST = np.dtype(
     [("seed", "u8"), ("adjustments", "u8"), ("mask", "u8")]
     + [(name, "i4") for name in ("slot", "position", "target", "top_logprobs", "top_k")]
     + [(name, "f4") for name in ("temperature", *_FLOAT_SETTINGS)]
-    + [("draft", "i4"), ("drafts", "i4"), ("padding", "V4")]
+    + [("draft", "i4"), ("drafts", "i4"), ("named", "i4")]
 )
 _ADJUSTMENT = np.dtype([("bias", "f4"), ("seen", "i4")])
 _RESULT = np.dtype([("token", "i4"), ("logprob", "f4")])
@@ -35,6 +36,7 @@ _SEGMENT_TOKENS = 2048  # the logits that one thread block of scan_logits.cu sum
 _SUMMARY_BYTES = 24
 _SAMPLE_WARPS = 32
 _KEEP_THREADS = 128
+_NAMED_BYTES = 4 * MAX_NAMED_TOKENS  # of one slot's named tokens, or one output's logprobs of them
 REQUEST_BYTES = _REQUEST.itemsize
 
 Requests = NDArray[Any]
@@ -46,6 +48,10 @@ def mark_drafts(requests: Requests, step: Step) -> None:
     _, lengths = find_runs(step.output_slots[:count])
     _, requests["drafts"][:count] = enumerate_runs(lengths)
     requests["draft"] = step.row_tokens[step.output_rows]
+
+
+def _likeliest_first(pairs: list[tuple[int, float]]) -> dict[int, float]:
+    return dict(sorted(pairs, key=lambda pair: (-pair[1], pair[0])))
 
 
 class Sampler:
@@ -66,6 +72,9 @@ class Sampler:
         self._summaries = allocate(outputs * ceil_div(vocab, _SEGMENT_TOKENS) * _SUMMARY_BYTES)
         self._results = allocate(outputs * _RESULT.itemsize)
         self._top_results = allocate(outputs * MAX_TOP_LOGPROBS * _RESULT.itemsize)
+        self._named_tokens = allocate(slots * _NAMED_BYTES)
+        self._named_logprobs = allocate(outputs * _NAMED_BYTES)
+        self._named: dict[int, Collection[int]] = {}  # by slot, for those that name tokens
         self._mask_bytes = mask_words(sampled_vocab) * 4
         self._masks = allocate(max_decode_rows(slots) * self._mask_bytes)
         self._settings = np.zeros(slots, _REQUEST)
@@ -79,8 +88,13 @@ class Sampler:
             min(sampling.top_k, self._vocab),
             sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0,
             *(getattr(sampling, name) for name in _FLOAT_SETTINGS),
-            *(0, 0, b""),
+            *(0, 0, len(sampling.logprob_token_ids)),
         )
+        self._named.pop(start.slot, None)
+        if sampling.logprob_token_ids:
+            self._named[start.slot] = sampling.logprob_token_ids
+            row = self._named_tokens.region(start.slot * _NAMED_BYTES, _NAMED_BYTES)
+            self._kernels.device.upload(row, np.array(list(sampling.logprob_token_ids), np.int32))
 
     def _adjust(self, start: SlotStart) -> int:
         """Uploads the slot's biases and token counts, if it uses any, and returns their address."""
@@ -138,6 +152,34 @@ class Sampler:
                 stage="sample",
             )
 
+    def report_named(self, requests: Requests, on_device: Buffer) -> Callable[[StepResult], None] | None:
+        """Queues the logprobs of named tokens, after the sampler. The function adds them to its result."""
+        if not (self._named and requests["named"].any()):
+            return None
+        count, width = len(requests), int(requests["named"].max())
+        self._kernels.launch(
+            "named_logprobs",
+            self._constants | {"kMasked": 0, "kDrafted": 0, "kMaxNamed": MAX_NAMED_TOKENS},
+            (count, 1),
+            WARP_LANES,
+            *(self._named_logprobs, self._named_tokens, self.logits, self._summaries, on_device, width),
+            overlap=False,
+        )
+        data = self._kernels.device.download(self._named_logprobs.region(0, count * width * 4))
+        named = [
+            self._named.get(slot, ()) for slot in requests["slot"].tolist()
+        ]  # a slot may soon change hands
+
+        def add(result: StepResult) -> None:
+            rows = data().view(np.float32).reshape(count, width)
+            for index in np.flatnonzero(requests["named"]).tolist():
+                pairs = zip(named[index], rows[index].tolist(), strict=False)
+                result.top_logprobs[index] = _likeliest_first(
+                    [*result.top_logprobs.get(index, {}).items(), *pairs]
+                )
+
+        return add
+
     def download(self, requests: Requests, keep_logits: bool) -> Callable[[], StepResult]:
         """Queues the copy of a step's results, and returns a function that waits for them."""
         count, wanted, vocab = len(requests), requests["top_logprobs"], self._vocab
@@ -154,7 +196,7 @@ class Sampler:
                 rows = top().view(_RESULT).reshape(count, MAX_TOP_LOGPROBS)
                 for index in np.flatnonzero(wanted).tolist():
                     pairs = rows[index, : min(wanted[index], vocab)].tolist()
-                    result.top_logprobs[index] = dict(sorted(pairs, key=lambda pair: (-pair[1], pair[0])))
+                    result.top_logprobs[index] = _likeliest_first(pairs)
             if logits:
                 result.logits = logits().view(np.float32).reshape(count, padded(vocab))[:, :vocab]
             return result

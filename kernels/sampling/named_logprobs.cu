@@ -1,0 +1,25 @@
+// The logprobs of the tokens that each output's sequence has named, with the bits of sample.cu.
+//   logprobs  [outputs, width]
+//   tokens    [slots, kMaxNamed]; an output has `request.named` of them, which is at most `width`
+// One warp per output.
+#include "sampling.cuh"
+
+extern "C" __global__ void __launch_bounds__(32)
+    named_logprobs(float* logprobs, const int* tokens, const float* logits,
+                   const Summary* summaries, const Request* requests, int width) {
+  const size_t output = blockIdx.x;
+  const Request& request = requests[output];
+  summaries += output * kSegments;
+  wait_for_previous_kernel();
+
+  float maximum = minus_infinity();
+  for (int segment = lane_index(); segment < kSegments; segment += 32) {
+    maximum = fmaxf(maximum, summaries[segment].maximum);
+  }
+  maximum = reduce_lanes(maximum, Max());
+  const float log_sum = log_sum_of(summaries, maximum);
+  for (int index = lane_index(); index < request.named; index += 32) {
+    const int token = tokens[request.slot * kMaxNamed + index];
+    logprobs[output * width + index] = logits[output * kLogitWidth + token] - maximum - log_sum;
+  }
+}
