@@ -82,7 +82,7 @@ class RecordingDevice:
 def record_steps(recorder, model, sizes, **options):
     """Loads a model on a RecordingDevice, and submits a decode and a prefill step of each size.
 
-    The last is then repeated with a mask, and followed by a draft.
+    The last is then repeated with a mask, and followed by a draft, and by a step that reports all it can.
     """
     with load_on(recorder, model, **options) as llm:
         runner = session_of(llm).runner
@@ -101,6 +101,8 @@ def record_steps(recorder, model, sizes, **options):
         runner.submit(
             Step([], [], [], slots, rows + CHUNK_TOKENS, slots, rows, slots, slots + SAMPLE, decode_rows=2)
         )
+        naming = SlotStart(0, Sampling(logprob_token_ids=[0]), 0, zeros, zeros)
+        runner.submit(Step([naming], [], [], slots, rows, slots, rows, slots, slots, keep_experts=True))
 
 
 def compile_ahead(device, model, **options):

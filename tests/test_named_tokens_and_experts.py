@@ -134,7 +134,7 @@ def test_the_command_line_and_batch_files_report_both(tmp_path, monkeypatch, cap
     assert not plain.keys() & {"experts", "top_logprobs"}
 
 
-@pytest.mark.filterwarnings("ignore:deprecated")
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_server_reports_both(start, stream):
     server = start()

@@ -17,7 +17,7 @@ def test_a_step_of_the_grpo_loop_favours_the_better_replies_in_the_model_that_sa
     settings, loop, *others = examples("docs/training.md")
     names = {}
     exec(settings, names)
-    names.update(STEPS=1, PROMPTS=1, GROUP=4)
+    names.update(STEPS=1, PROMPTS=1, GROUP=4, MAX_TOKENS=4)
     exec(loop, names)
     with names["llm"] as llm, torch.no_grad():
         outs, advantages = names["outs"], names["advantages"].cpu()
