@@ -1,4 +1,5 @@
-// The logprobs of the tokens that each output's sequence has named, with the bits of sample.cu.
+// The logprobs of the tokens that each output's sequence has named. The summaries are folded in
+// the order of sample.cu, so a token has the same bits in both.
 //   logprobs  [outputs, width]
 //   tokens    [slots, kMaxNamed]; an output has `request.named` of them, which is at most `width`
 // One warp per output.
@@ -17,7 +18,12 @@ extern "C" __global__ void __launch_bounds__(32)
     maximum = fmaxf(maximum, summaries[segment].maximum);
   }
   maximum = reduce_lanes(maximum, Max());
-  const float log_sum = log_sum_of(summaries, maximum);
+  float sum = 0.f;
+  for (int segment = lane_index(); segment < kSegments; segment += 32) {
+    const Summary& summary = summaries[segment];
+    sum = fmaf(summary.sum, fast_exp2((summary.maximum - maximum) * kLog2E), sum);
+  }
+  const float log_sum = logf(reduce_lanes(sum, Add()));
   for (int index = lane_index(); index < request.named; index += 32) {
     const int token = tokens[request.slot * kMaxNamed + index];
     logprobs[output * width + index] = logits[output * kLogitWidth + token] - maximum - log_sum;

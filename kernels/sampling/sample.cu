@@ -132,7 +132,12 @@ extern "C" __global__ void __launch_bounds__(kSampleThreads)
   maximum = reduce_lanes(maximum, Max());
   best = reduce_lanes(best, Max());
   drawn = reduce_lanes(drawn, Max());
-  const float log_sum = log_sum_of(summaries, maximum);
+  float sum = 0.f;
+  for (int segment = lane_index(); segment < kSegments; segment += 32) {
+    sum = fmaf(summaries[segment].sum, fast_exp2((summaries[segment].maximum - maximum) * kLog2E),
+               sum);
+  }
+  const float log_sum = logf(reduce_lanes(sum, Add()));
   const auto result_of = [&](int token) {
     return Result{token, logits[token] - maximum - log_sum};
   };

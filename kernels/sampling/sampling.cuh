@@ -67,17 +67,6 @@ struct Summary {
   Rank drawn;
 };
 
-// The logarithm of the sum of exp(logit - maximum) over one output's summaries. A warp works it
-// out.
-__device__ __forceinline__ float log_sum_of(const Summary* summaries, float maximum) {
-  float sum = 0.f;
-  for (int segment = lane_index(); segment < kSegments; segment += 32) {
-    sum = fmaf(summaries[segment].sum, fast_exp2((summaries[segment].maximum - maximum) * kLog2E),
-               sum);
-  }
-  return logf(reduce_lanes(sum, Add()));
-}
-
 __device__ __forceinline__ int count_drafts(const Output& request, int token) {
   int count = 0;
 #pragma unroll 1
