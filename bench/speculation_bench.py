@@ -41,7 +41,10 @@ def prepare(llm, case, tokens):
         changed = [token ^ (case == "faulty" and index % 20 == 19) for index, token in enumerate(plain)]
         return prompt, replace(sampling, prediction=changed)
     if case == "copy":
-        return user_says(llm, f"{PASSAGE}\n\nRepeat the text above, word for word."), sampling
+        request = user_says(llm, f"{PASSAGE}\n\nRepeat the text above, word for word.")
+        return request + llm.tokenizer.encode(PASSAGE)[len(llm.tokenizer.encode("")) :][
+            :16
+        ], sampling  # a small model needs a start
     noise = np.random.default_rng(0).integers(0, 256, tokens).tolist() if case == "wrong" else None
     prompt = user_says(llm, "Write a long story about a lighthouse keeper and her daughter.")
     return prompt, replace(sampling, temperature=0.8, prediction=noise)

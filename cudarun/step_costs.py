@@ -1,7 +1,7 @@
 """A rough model of how long a decode step takes, by which the engine decides whether drafts pay."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -18,7 +18,9 @@ class Speeds(NamedTuple):
     bytes_per_second: float
     operations_per_second: float
     layer_seconds: float  # whatever the layer's size
-    draft_seconds: float  # that a step loses by having drafts at all
+    # What a step loses by having drafts at all: some seconds, and a share of the time of one row's step.
+    draft_seconds: float = 0.0
+    draft_share: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -40,15 +42,15 @@ class StepCosts:
         in_experts = sum(math.prod(spec.shape) for _, spec in config.every_tensor() if spec.experts)
         looked_up = 0 if config.tied_head else config.vocab_size * config.hidden_size  # the embedding
         per_parameter = weight_bytes / parameters / speeds.bytes_per_second
-        return cls(
+        costs = cls(
             fixed=len(config.layers) * speeds.layer_seconds
             + (parameters - in_experts - looked_up) * per_parameter,
             per_row=2 * (config.count_active_parameters() - looked_up) / speeds.operations_per_second,
             per_position=position_bytes / speeds.bytes_per_second,
             all_experts=in_experts * per_parameter,
             expert_share=max((block.top_k / block.experts for block in blocks), default=0.0),
-            for_drafts=speeds.draft_seconds,
         )
+        return replace(costs, for_drafts=speeds.draft_seconds + speeds.draft_share * costs.seconds(1, 0))
 
     def seconds(self, rows: Amount, positions: Amount) -> Amount:
         """If the rows choose their experts independently."""

@@ -39,7 +39,10 @@ _LOAD: Flags = {
     "random_weights": ("draw the weights, reading only config.json", _SWITCH),
     "kernel_dir": ("folder whose files replace the shipped kernels", {}),
     "adapter": ("folder or Hub id of a PEFT LoRA adapter to merge", {}),
-    "speculate": ("draft tokens and check them, which changes no result", {"action": BooleanOptionalAction}),
+    "speculate": (
+        "draft tokens and check them, which changes no bit on a GPU",
+        {"action": BooleanOptionalAction},
+    ),
 }
 _SAMPLING: Flags = {
     "max_tokens": ("most tokens to generate", _INTEGER),

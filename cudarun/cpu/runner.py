@@ -33,8 +33,8 @@ from cudarun.step_costs import Speeds, StepCosts
 
 FLOAT_BYTES = 4
 CACHE_SHARE = 0.5  # of the memory that the weights leave free
-# NumPy multiplies several rows by another routine than one, which first copies the matrix.
-_SPEEDS = Speeds(bytes_per_second=1e10, operations_per_second=5e10, layer_seconds=3e-4, draft_seconds=0)
+# Fitted to SmolLM2-135M on one core. Two rows take 2.5 times as long as one: BLAS leaves its vector routine.
+_SPEEDS = Speeds(bytes_per_second=5e9, operations_per_second=4e10, layer_seconds=3e-4, draft_share=1.5)
 
 
 @dataclass

@@ -10,6 +10,7 @@ from cudarun.protocol import Ints
 TOKEN_BYTES = 4  # tokens are searched as the bytes of int32
 
 _MATCH_LENGTHS = (3, 5, 8, 12, 18, 27, 40, 64)  # that a search tries, in tokens
+_SEARCHED_PER_TOKEN = 8192  # a search that fails has read the whole source, so a long one then rests
 _PREDICTION_EVIDENCE = 12  # for an output that has agreed with its prediction from the start
 _GRAMMAR_EVIDENCE = 24  # the text is certain, but the model may cut it into other tokens
 
@@ -32,6 +33,7 @@ class Follower:
     def __init__(self, source: bytes | bytearray, shift: int | None = None) -> None:
         self._source = source
         self._shift = shift  # in bytes, from a place in the history to its place in the source
+        self._next_search = 0  # the length of the history
 
     def guess(self, history: bytearray, count: int) -> Guess | None:
         run, before = self._agreement(history)
@@ -54,11 +56,13 @@ class Follower:
         size = min(_MATCH_LENGTHS[-1] * TOKEN_BYTES, end, len(history))
         own = np.frombuffer(history[len(history) - size :], np.int32)
         differing = np.flatnonzero(own != np.frombuffer(self._source[end - size : end], np.int32))
-        *_, earlier, last = -1, -1, *differing.tolist()
+        *_, earlier, last = -1, -1, *differing.tolist()  # as if the tokens before these differed
         return len(own) - 1 - last, max(last - 1 - earlier, 0)
 
     def _search(self, history: bytearray) -> tuple[int, int] | None:
         """The length and the shift of the longest match that has a token after it."""
+        if len(history) < self._next_search:
+            return None
         best = None
         for length in _MATCH_LENGTHS:
             suffix = history[-length * TOKEN_BYTES :]
@@ -66,6 +70,8 @@ class Follower:
             if start < 0 or start % TOKEN_BYTES:
                 break
             best = length, start + len(suffix) - len(history)
+        if best is None:
+            self._next_search = len(history) + len(self._source) // _SEARCHED_PER_TOKEN
         return best
 
     def _find(self, suffix: bytearray) -> int:

@@ -61,6 +61,14 @@ class PagePool:
         self._holders.update(pages)
         return pages
 
+    def borrow(self, count: int, spare: int = 0) -> list[int] | None:
+        """As `take`, for pages that are soon released and are not worth a cached prefix."""
+        wanted = self.held + count + min(self.idle, self._floor)
+        if wanted + spare > self.limit:
+            return None
+        self._grow(wanted)
+        return self.take(count) if wanted <= self.capacity else None
+
     def share(self, pages: list[int]) -> None:
         """Adds a holder to pages that are held."""
         self._holders.update(pages)

@@ -18,7 +18,7 @@ class Rewinds:
 
     def prepare(self, plan: StepPlan, sequence: Sequence, spare: int) -> bool:
         """Says whether the sequence may have a draft in this step. It has then been given a copy."""
-        if sequence in self.behind or (pages := self._pool.take(len(sequence.state), spare)) is None:
+        if sequence in self.behind or (pages := self._pool.borrow(len(sequence.state), spare)) is None:
             return False
         plan.copy_pages(sequence.state, pages)
         self._copies[sequence] = pages

@@ -8,26 +8,42 @@ A draft never leaves the page of its sequence's row. It thus needs no page, and 
 scheduler has something to do.
 """
 
+import itertools
 import struct
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cudarun.engine.drafters import TOKEN_BYTES, Drafter, FromGrammar, FromHistory, FromPrediction, Guess
 from cudarun.engine.request import Sequence
 from cudarun.protocol import PAGE_TOKENS, Ints, Runner, max_decode_rows
 
 MAX_DRAFT_TOKENS = 31
-# Looking for drafts takes the host's time. So a step looks at the sequences that had a guess before, and at
-# one more for every so many.
-_SEQUENCES_PER_LOOK = 64
+
+# Looking for a guess takes the host's time. So a step looks at the sequences that had drafts in the last one,
+# and at others in turn: one for each so much of its own duration.
+_SECONDS_PER_LOOK = 1.25e-3
+# The device waits for the host's work on a step with drafts. These are estimates.
+_HOST_SECONDS_PER_DRAFT = 50e-6
+_HOST_SECONDS_PER_TOKEN = 4e-6
+_ROWS_PER_OFFER = 4  # if rows are scarce, a few long drafts cost the host less than many short ones
+
 _DOUBT = 4  # a guess with this much evidence is as likely to be wrong as right
 _LEAST_CHANCE = 0.5  # of a token, for a guess to be considered
-_HISTORY_PER_EVIDENCE = 4  # earlier successes multiply a guess's evidence by at most one more than this
-_KEPT_ACCEPTED, _KEPT_REJECTIONS = 0.5, 0.8  # how much of each is remembered after a rejection, or any draft
+_HISTORY_PER_EVIDENCE = 4  # earlier successes add at most this many times a guess's own evidence
+_KEPT_ACCEPTED = 0.5  # the share of accepted tokens that still counts after a rejection
+_KEPT_REJECTIONS = 0.8  # the share of rejections that still counts after any draft
 # Each gives one way to draft: every token that has at least this chance of being accepted.
 _CUTS = np.array([0.9, 0.75, 0.6, 0.45, 0.3, 0.15])[:, None]
 _LEAST_GAIN = 1.05
+
+
+class _Offer(NamedTuple):
+    """The longest draft that a sequence can have."""
+
+    sequence: Sequence
+    tokens: Ints  # may be none, at the end of a page
+    chance: float
 
 
 class _Drafting:
@@ -65,71 +81,71 @@ class Speculation:
         self._runner = runner
         self._max_rows = min(max_decode_rows(max_batch), runner.max_rows, runner.max_outputs)
         self._drafting: dict[Sequence, _Drafting] = {}
-        self._promising: dict[Sequence, None] = {}  # those that had a guess at the last look
+        self._promising: list[Sequence] = []  # those to look at first in the next step
 
     def propose(self, sequences: list[Sequence], rows: int) -> dict[Sequence, Ints]:
         """The drafts for a step that decodes these sequences, and has so many rows without any."""
         if rows >= self._max_rows:
             return {}
-        offers, chances = self._gather(sequences)
-        if not offers:
-            return {}
-        lengths = self._choose_lengths(sequences, rows, offers, np.array(chances))
-        return {
-            sequence: tokens[:length]
-            for (sequence, tokens), length in zip(offers.items(), lengths, strict=True)
-            if length
-        }
+        looked_at = dict.fromkeys([*self._promising, *self._in_turn(sequences)])
+        most_offers = max((self._max_rows - rows) // _ROWS_PER_OFFER, 1)
+        offers = list(itertools.islice(filter(None, map(self._look, looked_at)), most_offers))
+        lengths = self._choose_lengths(sequences, rows, offers) if offers else []
+        chosen = list(zip(offers, lengths, strict=True))
+        self._promising = [offer.sequence for offer, length in chosen if length or not len(offer.tokens)]
+        return {offer.sequence: offer.tokens[:length] for offer, length in chosen if length}
 
     def record(self, sequence: Sequence, accepted: int, was_rejected: bool) -> None:
         self._drafting[sequence].record(accepted, was_rejected)
 
     def forget(self, sequence: Sequence) -> None:
-        self._drafting.pop(sequence, None)
-        self._promising.pop(sequence, None)
+        if self._drafting.pop(sequence, None) and sequence in self._promising:
+            self._promising.remove(sequence)
 
-    def _gather(self, sequences: list[Sequence]) -> tuple[dict[Sequence, Ints], list[float]]:
-        """The longest drafts that can be had, and the chance of a token in each."""
-        turn = sequences[0].position % min(len(sequences), _SEQUENCES_PER_LOOK)
-        looked_at = self._promising | dict.fromkeys(sequences[turn::_SEQUENCES_PER_LOOK])
-        self._promising = {}
-        offers, chances = {}, []
-        for sequence in looked_at:
-            if sequence not in self._drafting:
-                self._drafting[sequence] = _Drafting(sequence)
-            drafting = self._drafting[sequence]
-            guess = drafting.guess()
-            if guess is None or (chance := drafting.chance(guess)) < _LEAST_CHANCE:
-                continue
-            self._promising[sequence] = None
-            left_in_page = PAGE_TOKENS - 1 - sequence.position % PAGE_TOKENS
-            most = min(MAX_DRAFT_TOKENS, left_in_page, sequence.samples_left - 1)
-            # A sample that is still in flight stands in the place of the guess's first token.
-            if len(tokens := guess.tokens[sequence.sample_in_flight :][:most]):
-                offers[sequence] = tokens
-                chances.append(chance)
-        return offers, chances
+    def _in_turn(self, sequences: list[Sequence]) -> list[Sequence]:
+        """The oldest sequence's position serves as the clock, so that earlier calls change nothing."""
+        count, clock = len(sequences), sequences[0].position
+        per_step = self._runner.costs.seconds(count, 0) / _SECONDS_PER_LOOK
+        if per_step >= count:
+            return sequences
+        return [sequences[turn % count] for turn in range(int(clock * per_step), int((clock + 1) * per_step))]
 
-    def _choose_lengths(
-        self, sequences: list[Sequence], rows: int, offers: dict[Sequence, Ints], chances: NDArray[np.float64]
-    ) -> list[int]:
+    def _look(self, sequence: Sequence) -> _Offer | None:
+        if sequence not in self._drafting:
+            self._drafting[sequence] = _Drafting(sequence)
+        drafting = self._drafting[sequence]
+        guess = drafting.guess()
+        if guess is None or (chance := drafting.chance(guess)) < _LEAST_CHANCE:
+            return None
+        left_in_page = PAGE_TOKENS - 1 - sequence.position % PAGE_TOKENS
+        most = min(MAX_DRAFT_TOKENS, left_in_page, sequence.samples_left - 1)
+        # A sample that is still in flight stands in the place of the guess's first token.
+        return _Offer(sequence, guess.tokens[sequence.sample_in_flight :][:most], chance)
+
+    def _choose_lengths(self, sequences: list[Sequence], rows: int, offers: list[_Offer]) -> list[int]:
         """Of the ways to draft, and none, the one that promises the most tokens a second."""
         costs, positions = self._runner.costs, sum(sequence.position for sequence in sequences)
-        limits, own_positions, in_flight = np.array(
-            [
-                (len(tokens), sequence.position, sequence.sample_in_flight)
-                for sequence, tokens in offers.items()
-            ]
+        chances, limits, own_positions, in_flight = np.array(
+            [(chance, len(tokens), own.position, own.sample_in_flight) for own, tokens, chance in offers]
         ).T
-        lengths = np.minimum(np.log(_CUTS) // np.log(chances), limits)  # [ways, offers]
+
+        # [ways, offers]. A draft's token n is accepted with a chance of chance ** n.
+        lengths = np.minimum(np.log(_CUTS) // np.log(chances), limits)
         room = self._max_rows - rows
-        lengths = lengths * room // np.maximum(lengths.sum(1, keepdims=True), room)
-        whole = chances**lengths
-        accepted = chances**in_flight * chances * (1 - whole) / (1 - chances)
+        lengths = lengths * room // np.maximum(lengths.sum(1, keepdims=True), room)  # scaled down to fit
+
+        # The expected tokens are a geometric series, which a sample in flight has to agree with too.
+        rejected = 1 - chances**lengths
+        accepted = chances**in_flight * chances * rejected / (1 - chances)
+        tokens = len(sequences) + accepted.sum(1)
+
         # After a rejection, a recurrent model computes the accepted rows again.
-        more_rows = lengths + bool(self._runner.state_pages) * (1 - whole) * (1 + accepted)
+        more_rows = lengths + rejected * (1 + accepted) if self._runner.state_pages else lengths
         seconds = costs.seconds(rows + more_rows.sum(1), positions + more_rows @ own_positions)
-        rates = (len(sequences) + accepted.sum(1)) / (seconds + costs.for_drafts)
-        best = rates.argmax()
-        pays = rates[best] > _LEAST_GAIN * len(sequences) / costs.seconds(rows, positions)
-        return [int(length) * pays for length in lengths[best]]
+        seconds += costs.for_drafts + _HOST_SECONDS_PER_TOKEN * tokens
+        seconds += _HOST_SECONDS_PER_DRAFT * np.count_nonzero(lengths, axis=1)
+
+        best, plain_rate = np.argmax(tokens / seconds), len(sequences) / costs.seconds(rows, positions)
+        if tokens[best] / seconds[best] < _LEAST_GAIN * plain_rate:
+            return [0] * len(offers)
+        return [int(length) for length in lengths[best]]

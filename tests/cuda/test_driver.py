@@ -1,5 +1,6 @@
 """What is said of a machine's driver, NVRTC and GPUs, which are all stubs here."""
 
+import subprocess
 import sys
 import warnings
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from cudarun import DeviceError, loading
 from cudarun.cuda import doctor, graphs
 from cudarun.cuda.driver import gpu, libraries
 from cudarun.cuda.tables import StepSize
+from tests.docs import ROOT
 
 GB = 10**9
 CARDS = {
@@ -122,3 +124,24 @@ def test_a_capture_that_always_fails_gets_one_warning_and_is_then_tried_rarely(m
     model.kernels.graph.side_effect = None
     cache.run(model, "tables", "capacity")
     model.kernels.graph.return_value.assert_called_once()
+
+
+def test_recorded_kernels_compile_even_after_the_main_thread_has_ended():
+    script = """
+import threading
+from cudarun.cuda.driver.launch import Kernels
+from tests.devices import H200, RecordingDevice
+
+def record(kernels):
+    threading.main_thread().join()
+    with kernels.recording() as launches:
+        for threads in (32, 64, 32):
+            kernels.launch("scatter", {"kThreads": threads}, (1, 1), threads)
+    print(len(launches), len(kernels.device.compiled))
+
+threading.Thread(target=record, args=[Kernels(RecordingDevice(H200))]).start()
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True
+    )
+    assert done.stdout == "3 2\n", done.stderr

@@ -80,7 +80,7 @@ def run_at_random(seed, state_pages=0, speculate=False):
         max_batch,
         max_rows=rng.choice([max_batch + 7, 64, 300]),
         max_outputs=max_batch + rng.choice([9 * speculate, 3, 100]),
-        max_pages=rng.choice([3, 4, 5, 8, 12]) + (states + speculate) * state_pages,
+        max_pages=rng.choice([3, 4, 5, 8, 12]) + (states + 6 * speculate) * state_pages,
         page_bytes=rng.choice([1, CACHE_FLOOR_BYTES]),
         slab=rng.choice([1, 4]),
         state_pages=state_pages,
@@ -101,9 +101,8 @@ def run_at_random(seed, state_pages=0, speculate=False):
                 engine.add(request)
         if live and rng.random() < 0.02:
             engine.abort(live.pop(rng.randrange(len(live))))
-        if (
-            speculate and engine.scheduler.running and rng.random() < 0.01
-        ):  # drafts need room, so it ends suddenly
+        # Drafts need spare pages, so with them it is a sudden lack of memory that preempts.
+        if speculate and engine.scheduler.running and rng.random() < 0.01:
             engine.scheduler.pool.limit = engine.scheduler.pool.held
         busy = engine.busy
         if not busy and rng.random() < 0.02:

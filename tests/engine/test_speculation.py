@@ -2,11 +2,14 @@
 
 import json
 import random
+from unittest import mock
 
 import pytest
 
 from cudarun.checkpoint import open_checkpoint
 from cudarun.cuda.runner import SPEEDS
+from cudarun.engine.drafters import FromHistory
+from cudarun.engine.pages import CACHE_FLOOR_BYTES
 from cudarun.step_costs import StepCosts
 from tests.devices import SHAPE_30B
 from tests.engine.fake_runner import EOS, FakeRunner, fake_llm, settled
@@ -16,9 +19,9 @@ def noise(length, seed=0):
     return list(random.Random(seed).randbytes(length))
 
 
-def speculate(reply, prompt=(1,), B=1, costs=None, state_pages=0, **keywords):
+def speculate(reply, prompt=(1,), B=1, max_batch=32, costs=None, **keywords):
     """Has every sequence write `reply`, and returns the runner and the counters."""
-    runner = FakeRunner(max(B, 8), max_outputs=256, max_pages=2000, reply=reply, state_pages=state_pages)
+    runner = FakeRunner(max_batch, max_outputs=256, max_pages=2000, reply=reply)
     runner.costs = costs or runner.costs
     llm = fake_llm(runner, speculate=True, max_context=2048)
     outs = llm.generate(list(prompt), B, max_tokens=len(reply), **keywords)
@@ -97,6 +100,28 @@ def test_the_costs_are_near_the_documented_decode_steps(costs_30b, rows, measure
 def test_a_full_batch_has_no_drafts():
     _, counters = speculate([7, 8] * 20, B=32)
     assert counters.drafted_tokens == 0
+
+
+@pytest.mark.parametrize("reply", [noise(60), [7, 8] * 30], ids=["nothing to draft", "no row to spare"])
+def test_a_large_batch_is_searched_only_a_few_sequences_at_a_time(costs_30b, reply):
+    with mock.patch.object(FromHistory, "guess", autospec=True, side_effect=FromHistory.guess) as guess:
+        runner, _ = speculate(reply, B=250, max_batch=256, costs=costs_30b)
+    assert 0 < guess.call_count < 12 * len(runner.steps)
+
+
+def test_every_sequence_gets_its_turn_beside_one_that_drafts(costs_30b):
+    runner, _ = speculate(noise(400), B=8, max_batch=256, costs=costs_30b, prediction=noise(400))
+    assert len(runner.steps) < 45
+
+
+def test_copies_of_states_evict_no_cached_prefix():
+    runner = FakeRunner(12, max_outputs=256, max_pages=2000, page_bytes=CACHE_FLOOR_BYTES, state_pages=20)
+    runner.reply, llm, turn = [7, 8] * 20, fake_llm(runner, speculate=True), noise(900)
+    llm.generate(turn, max_tokens=1)
+    llm.generate([1], 12, max_tokens=40)
+    llm.generate([*turn, 1], max_tokens=1)
+    assert settled(llm).accepted_tokens > 0
+    assert settled(llm).cached_tokens == 640
 
 
 def test_a_waiting_prompt_comes_before_drafts():

@@ -141,11 +141,18 @@ class Kernels:
             yield recording.launches
         finally:
             self._recording = None
+        self._compile_all(recording.missing)
+
+    def _compile_all(self, missing: Mapping[_Key, tuple[str, str, int]]) -> None:
+        def compile_one(key: _Key) -> Kernel:
+            return self.device.compile(*missing[key])
+
         with ThreadPoolExecutor(_COMPILER_THREADS, initializer=self.device.activate) as threads:
-            kernels = threads.map(
-                lambda arguments: self.device.compile(*arguments), recording.missing.values()
-            )
-            self._compiled.update(zip(recording.missing, kernels, strict=True))
+            try:
+                kernels = threads.map(compile_one, missing)
+            except RuntimeError:  # executors take no work once the main thread has ended
+                kernels = map(compile_one, missing)
+            self._compiled.update(zip(missing, kernels, strict=True))
 
     def graph(self, launches: Sequence[Launch]) -> Callable[[], None]:
         def run() -> None:
