@@ -50,7 +50,8 @@ class SimulatedRunner:
 
     max_rows, max_outputs, page_bytes, max_pages, state_pages = 4096, 1024, 1, 1 << 16, 0
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, max_batch: int) -> None:
+        self.max_batch = max_batch
         self._seconds, self._free_at = seconds, 0.0
         self._results: deque[tuple[float, StepResult]] = deque()
 
@@ -131,7 +132,11 @@ def load(arguments: argparse.Namespace) -> cudarun.LLM:
         return cudarun.load(**keywords)
     checkpoint = open_checkpoint(keywords["model"], random_weights=True)
     options = RunnerOptions(context, keywords["max_batch"], checkpoint.config.vocab_size)
-    return cudarun.LLM(Session(checkpoint, None, SimulatedRunner(arguments.simulate / 1000), options, False))
+    return cudarun.LLM(
+        Session(
+            checkpoint, None, SimulatedRunner(arguments.simulate / 1000, options.max_batch), options, False
+        )
+    )
 
 
 def measure(llm: cudarun.LLM, port: int, clients: ProcessPoolExecutor, arguments: argparse.Namespace) -> bool:

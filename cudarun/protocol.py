@@ -145,6 +145,7 @@ class WeightWriter(Protocol):
 class Runner(Protocol):
     """Runs steps in the order of submission. One thread at a time may call it, not always the same."""
 
+    max_batch: int  # that of its options, or as many recurrent states as its memory could hold
     max_rows: int  # per step; at least max_batch
     max_outputs: int  # per step; at least max_batch
     page_bytes: int

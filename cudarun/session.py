@@ -4,6 +4,7 @@ import contextlib
 import weakref
 from collections import OrderedDict
 from collections.abc import Generator
+from dataclasses import replace
 from queue import Empty, SimpleQueue
 
 from cudarun.checkpoint import Checkpoint
@@ -38,9 +39,9 @@ class Session:
         self.name = checkpoint.name
         self.config = checkpoint.config
         self.tokenizer = tokenizer
-        self.options = options
+        self.options = replace(options, max_batch=runner.max_batch)
         self.runner = runner
-        self.engine = Engine(runner, options.max_batch, prefix_cache, speculate)
+        self.engine = Engine(runner, runner.max_batch, prefix_cache, speculate)
         self.worker = Worker(self.engine)
         # The worker holds no reference to the session, so dropping the session's last one closes it.
         weakref.finalize(self, self.worker.close)

@@ -49,6 +49,7 @@ class CpuRunner:
     def __init__(self, weights: Weights, options: RunnerOptions) -> None:
         config = weights.config
         self.weight_bytes = config.count_parameters() * FLOAT_BYTES
+        self.max_batch = options.max_batch
         self.max_rows = max(options.max_batch, 512)
         self.max_outputs = max(options.max_batch, 256)
         self.observer: Observer | None = None

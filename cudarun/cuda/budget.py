@@ -1,17 +1,23 @@
 """How a GPU's memory is shared among weights, working buffers and the KV cache."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from cudarun.cuda.cache import SPARE_BYTES
 from cudarun.cuda.driver.device import Allocate, Buffer, Device
-from cudarun.cuda.driver.launch import ceil_div, round_up
+from cudarun.cuda.driver.launch import Kernels, ceil_div, round_up
 from cudarun.cuda.model import Model
+from cudarun.cuda.tables import StepSize
 from cudarun.errors import DeviceError
+from cudarun.model.config import ModelConfig
 from cudarun.protocol import PAGE_TOKENS, RunnerOptions
 
 _ALIGNMENT = 256
-_WORK_SHARE = 1 / 16
+# Experts fill their tiles better with more rows. So a step has the first of these sizes whose working buffers
+# take at most that share of what the weights leave.
+_STEP_ROWS = {16384: 1 / 16, 8192: 1 / 16, 4096: 1 / 3, 2048: 1 / 3, 1024: 1}
+_FEWEST_OUTPUTS = 256  # so that scoring a prompt is quick even with a small max_batch
 
 BuildModel = Callable[[Allocate, Allocate], Model]  # from the allocators of weights and of working buffers
 
@@ -60,10 +66,6 @@ class Budget:
             state_pages=model.pages.states.pages_per_state if model.pages.states else 0,
         )
 
-    def is_roomy(self, device: Device, options: RunnerOptions) -> bool:
-        """Whether the working buffers take only a small share of what the weights leave."""
-        return self.work <= (_usable_bytes(device, options) - self.weights) * _WORK_SHARE
-
     def count_pages(self, device: Device, options: RunnerOptions) -> int:
         """How many pages the cache may grow to. Raises DeviceError if the shortest sequence does not fit."""
         usable, (free, _) = _usable_bytes(device, options), device.memory()
@@ -81,3 +83,26 @@ class Budget:
 
     def build(self, device: Device, build: BuildModel) -> Model:
         return build(Arena(device.allocate(self.weights)), Arena(device.allocate(self.work)))
+
+
+def fit_to_memory(
+    config: ModelConfig, options: RunnerOptions, kernels: Kernels, max_rows: int | None
+) -> tuple[RunnerOptions, StepSize, Budget]:
+    """The largest step, and the options with no more slots than there can be recurrent states."""
+
+    def measure(options: RunnerOptions, rows: int) -> tuple[StepSize, Budget]:
+        rows = max(rows, options.max_batch)
+        largest = StepSize(rows, outputs=min(max(options.max_batch, _FEWEST_OUTPUTS), rows))
+        return largest, Budget.measure(partial(Model, config, options, kernels, largest))
+
+    usable = _usable_bytes(kernels.device, options)
+    for rows, share in _STEP_ROWS.items() if max_rows is None else [(max_rows, 1)]:
+        largest, budget = measure(options, rows)
+        if budget.work <= (usable - budget.weights) * share:
+            break
+    if budget.state_pages:
+        sequences = (usable - budget.weights - budget.work) // ((budget.state_pages + 1) * budget.page)
+        if sequences < options.max_batch:
+            options = replace(options, max_batch=max(sequences, 1))
+            largest, budget = measure(options, rows)
+    return options, largest, budget

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 from cudarun.cuda.blocks import BLOCKS
-from cudarun.cuda.budget import Budget
+from cudarun.cuda.budget import fit_to_memory
 from cudarun.cuda.driver.device import Device
 from cudarun.cuda.driver.launch import Kernels
 from cudarun.cuda.graphs import Graphs
 from cudarun.cuda.launchers.sampler import Requests, mark_drafts
 from cudarun.cuda.model import Model
-from cudarun.cuda.tables import Capacity, Planner, StepSize, Tables, upload_tables
+from cudarun.cuda.tables import Capacity, Planner, Tables, upload_tables
 from cudarun.cuda.weight_writer import DeviceWriter
 from cudarun.cuda.weights import TrackLayers
 from cudarun.errors import CheckpointError, DeviceError
@@ -22,9 +22,6 @@ from cudarun.model.limits import MAX_GPU_HIDDEN
 from cudarun.protocol import PAGE_TOKENS, Ints, NoRoomError, Observer, RunnerOptions, Step, StepResult
 from cudarun.step_costs import Speeds, StepCosts
 
-# The largest step that memory allows is used, since experts fill their tiles better with more rows.
-_STEP_ROWS = (16384, 8192, 4096)
-_FEWEST_OUTPUTS = 256  # so that scoring a prompt is quick even with a small max_batch
 # The first three fit an H200's decode steps in docs/performance.md. The last is an estimate of how long the
 # GPU stands idle while the host reads one step's results and queues the next.
 SPEEDS = Speeds(bytes_per_second=4.5e12, operations_per_second=4e14, layer_seconds=14e-6, draft_seconds=3e-4)
@@ -54,20 +51,14 @@ class CudaRunner:
 
         device.activate()
         kernels = Kernels(device, options.kernel_dir)
-        for rows in _STEP_ROWS if max_rows is None else [max_rows]:
-            self.max_rows = max(rows, options.max_batch)
-            self.max_outputs = min(max(options.max_batch, _FEWEST_OUTPUTS), self.max_rows)
-            largest = StepSize(self.max_rows, self.max_outputs)
-            build = partial(Model, config, options, kernels, largest)
-            budget = Budget.measure(build)
-            if budget.is_roomy(device, options):
-                break
+        options, largest, budget = fit_to_memory(config, options, kernels, max_rows)
+        self.max_batch, self.max_rows, self.max_outputs = options.max_batch, largest.rows, largest.outputs
         self.weight_bytes, self.page_bytes, self.state_pages = budget.weights, budget.page, budget.state_pages
         self.costs = StepCosts.estimate(config, budget.weights, budget.page / PAGE_TOKENS, SPEEDS)
         self.max_pages = budget.count_pages(device, options)
         self._longest_context = min(options.max_context, (self.max_pages - self.state_pages) * PAGE_TOKENS)
         try:
-            model = budget.build(device, build)
+            model = budget.build(device, partial(Model, config, options, kernels, largest))
             model.load(weights, progress)
         except MemoryError as error:
             raise DeviceError(f"{device.name} ran out of memory while loading: {error}") from None

@@ -79,7 +79,7 @@ class Loads {
   }
 
   __device__ __forceinline__ void fetch(unsigned load) {
-    const bool of_values = load % kSpanLoads / kBands;
+    const bool of_values = load % kSpanLoads / kBands;  // a span's bands of keys come first
     const int first_page = load / kSpanLoads * kSpanTiles;
     const int band = of_values ? own_band() : load % kSpanLoads % kBands;
     const int bytes = of_values ? sizeof(ValueTile) : sizeof(KeyTile);

@@ -23,7 +23,7 @@ constexpr int kJobsInFlight = (kStages + kSteps - 1) / kSteps + 1;
 constexpr int kStagedTokens = kGroupSize < 32 ? kGroupSize : 32;  // SwiGLU rounds these at a time
 // The jobs that run together cover this many groups, so L2 serves both their weights and their
 // tokens.
-constexpr int kBandGroups = 8;
+constexpr int kStripeGroups = 8;
 
 static_assert(kSteps % kStepsAtOnce == 0 && kStepsAtOnce <= kStages, "whole batches of steps");
 
@@ -74,11 +74,11 @@ struct Ring {
 };
 
 __device__ __forceinline__ Job find_job(const int* counts, int groups, int index) {
-  const int first_group = index / (kBandGroups * kRowBlocks) * kBandGroups;
-  const unsigned width = min(groups - first_group, kBandGroups);
-  const unsigned in_band = index - first_group * kRowBlocks;
-  return {Groups(counts).find(first_group + in_band % width),
-          static_cast<int>(in_band / width) * kBlockTiles};
+  const int first_group = index / (kStripeGroups * kRowBlocks) * kStripeGroups;
+  const unsigned width = min(groups - first_group, kStripeGroups);
+  const unsigned in_stripe = index - first_group * kRowBlocks;
+  return {Groups(counts).find(first_group + in_stripe % width),
+          static_cast<int>(in_stripe / width) * kBlockTiles};
 }
 
 // The copiers have few registers and share their schedulers with the teams, so an instruction that

@@ -9,9 +9,10 @@
 //               beta and an alpha for each value head
 //   parameters  Parameters
 //
-// A sequence's state is in pieces, which two tables of addresses find by slot. Only this layer's
-// kernels write it, and a slot has one run in a step, so a kernel may read it before its wait. At
-// position 0 it may hold anything, and is not read.
+// A sequence's state is in pieces, which two tables of addresses find by slot. Copies of states,
+// and earlier steps, end before a step's first kernel starts. Within the step only this layer's
+// kernels write it, and a slot has one run, so a kernel may read it before its wait. At position 0
+// it may hold anything, and is not read.
 #pragma once
 #include "format.cuh"
 #include "gates.cuh"

@@ -81,9 +81,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   __syncthreads();
 
   const LaneValues* values = reinterpret_cast<const LaneValues*>(shared.value);
-  memory.update(Share::of(shared.key), values[threadIdx.x / kColumnLanes], shared.rates);
+  memory.update(LaneVector::of(shared.key), values[threadIdx.x / kColumnLanes], shared.rates);
   float terms[kLaneColumns];
-  memory.read(terms, Share::of(shared.query));
+  memory.read(terms, LaneVector::of(shared.query));
 #pragma unroll
   for (int i = 0; i < kLaneColumns; ++i) {
     const float result = reduce_lanes<kColumnLanes>(terms[i], Add());

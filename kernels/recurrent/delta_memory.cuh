@@ -20,18 +20,18 @@ __device__ __forceinline__ int first_own_column() {
 }
 
 // A lane's words of a query, a key or a column.
-struct Share {
+struct LaneVector {
   float4 words[kLaneWords];
 
-  static __device__ __forceinline__ Share of(const float4 (&whole)[kKeyWords]) {
-    Share share;
+  static __device__ __forceinline__ LaneVector of(const float4 (&whole)[kKeyWords]) {
+    LaneVector share;
 #pragma unroll
     for (int i = 0; i < kLaneWords; ++i) share.words[i] = whole[i * kColumnLanes + column_lane()];
     return share;
   }
 
   // The lane's term of a dot product.
-  __device__ __forceinline__ float dot(const Share& other) const {
+  __device__ __forceinline__ float dot(const LaneVector& other) const {
     float even = 0.f;
     float odd = 0.f;
 #pragma unroll
@@ -64,7 +64,8 @@ class Memory {
   }
 
   // The whole warp calls this.
-  __device__ __forceinline__ void update(const Share& key, const LaneValues& values, Rates rates) {
+  __device__ __forceinline__ void update(const LaneVector& key, const LaneValues& values,
+                                         Rates rates) {
 #pragma unroll
     for (int column = 0; column < kLaneColumns; ++column) {
       const float recalled = reduce_lanes<kColumnLanes>(key.dot(columns_[column]), Add());
@@ -81,7 +82,7 @@ class Memory {
   }
 
   // Gives the lane's term of each column's result. The caller sums them over the eight lanes.
-  __device__ __forceinline__ void read(float* terms, const Share& query) const {
+  __device__ __forceinline__ void read(float* terms, const LaneVector& query) const {
 #pragma unroll
     for (int column = 0; column < kLaneColumns; ++column)
       terms[column] = query.dot(columns_[column]);
@@ -100,5 +101,5 @@ class Memory {
   }
 
   float4* home_;
-  Share columns_[kLaneColumns] = {};
+  LaneVector columns_[kLaneColumns] = {};
 };

@@ -74,9 +74,9 @@ __device__ __forceinline__ void run_batch(float* results, Memory& memory, const 
 #pragma unroll
   for (int i = 0; i < kBatchRows; ++i) {
     const int row = first + i;
-    memory.update(Share::of(stage.keys[row]), stage.values[row][threadIdx.x / kColumnLanes],
+    memory.update(LaneVector::of(stage.keys[row]), stage.values[row][threadIdx.x / kColumnLanes],
                   stage.rates[row]);
-    memory.read(terms + i * kLaneColumns, Share::of(stage.queries[row]));
+    memory.read(terms + i * kLaneColumns, LaneVector::of(stage.queries[row]));
   }
   sum_over_lanes<kBatchResults, kColumnLanes>(terms);
 #pragma unroll

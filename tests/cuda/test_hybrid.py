@@ -5,10 +5,15 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as TensorType
 
+import cudarun
 from cudarun.cuda.driver.launch import Kernels
+from cudarun.llm import session_of
+from tests.checkpoint.helpers import save_gguf
 from tests.checkpoint.published import CONVERTED, save_published
 from tests.cuda.test_models import TOKENS, assert_close_in_kl
+from tests.cuda.test_stored import divergence
 from tests.devices import load_on
 from tests.tiny import save_tiny
 
@@ -28,6 +33,23 @@ def test_a_file_from_llama_cpp_s_converter_matches_transformers(device, tmp_path
     model = save_published(tmp_path, family)
     with load_on(device, CONVERTED / f"{family}.gguf", weights="bf16") as llm:
         assert_close_in_kl(llm, model, TOKENS, ("bf16", "f16"))
+
+
+def test_a_quantised_file_with_unequal_projections_agrees_with_the_cpu_and_with_itself(device, tmp_path):
+    types = {"attn_qkv": "Q5_0", "attn_gate": "Q4_0", "ssm_out": "Q4_0", "ffn_down": "Q4_0"}
+    model = save_tiny(tmp_path, "qwen3_5", **HEADS)
+
+    def type_of(name):
+        return TensorType["F32" if "conv" in name else types.get(name.split(".")[-2], "Q8_0")]
+
+    path = save_gguf(tmp_path, model, types=type_of)
+    with cudarun.load(path, device="cpu") as reference, load_on(device, path, weights="auto") as llm:
+        assert {"delta_qkv", "delta_gate", "delta_out"} <= {
+            name for name, _ in session_of(llm).options.stored
+        }
+        assert divergence(llm.logits(TOKENS[:17]), reference.logits(TOKENS[:17])).mean() < 0.002
+        (decoded,) = llm.generate(TOKENS[:17], max_tokens=3)
+        assert llm.score(TOKENS[:17] + decoded.token_ids)[0].logprobs[-3:] == decoded.logprobs
 
 
 @pytest.mark.parametrize(("shared_width", "separate"), [(96, False), (32, True)], ids=["joined", "separate"])

@@ -102,7 +102,7 @@ def run_at_random(seed, state_pages=0, speculate=False):
         if live and rng.random() < 0.02:
             engine.abort(live.pop(rng.randrange(len(live))))
         # Drafts need spare pages, so with them it is a sudden lack of memory that preempts.
-        if speculate and engine.scheduler.running and rng.random() < 0.01:
+        if speculate and engine.scheduler.running and rng.random() < 0.02:
             engine.scheduler.pool.limit = engine.scheduler.pool.held
         busy = engine.busy
         if not busy and rng.random() < 0.02:
