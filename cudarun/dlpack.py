@@ -4,6 +4,7 @@ NumPy's and CuPy's own importers do not take bfloat16 in every version that cuda
 """
 
 import ctypes
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -97,7 +98,7 @@ def view_tensor(name: str, value: Any, reader: Reader | None) -> Tensor:
     if not described.data:
         raise RequestError(f"{name} has no memory of its own; if it is sharded, gather it first")
     address, shape = described.data + described.byte_offset, tuple(described.shape[: described.axes])
-    strides = described.strides[: described.axes] if described.strides else None
+    strides = tuple(described.strides[: described.axes]) if described.strides else None
     if on_gpu:
         if strides and not _is_contiguous(shape, strides):
             raise RequestError(f"{name} is on a GPU and is not contiguous; pass a contiguous copy")
@@ -141,7 +142,8 @@ def _export(name: str, value: Any, reader: Reader | None) -> tuple[object, bool]
     raise RequestError(f"{name} is on {there} and the model is on {here}; move the tensor there")
 
 
-def _is_contiguous(shape: tuple[int, ...], strides: list[int]) -> bool:
+@functools.lru_cache  # thousands of experts have the same shape
+def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     return all(size == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
 
 
