@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from cudarun.cuda.driver.device import Allocate, Buffer
+from cudarun.cuda.driver.device import Allocate, Architecture, Buffer
 from cudarun.cuda.driver.launch import Kernels
-from cudarun.cuda.launchers.layout import Inputs, PackedMatrix, Rows, padded
+from cudarun.cuda.launchers.layout import Inputs, MatrixShape, PackedMatrix, Rows, padded
 from cudarun.cuda.launchers.matmul import Epilogue, count_tokens, matmul
 from cudarun.cuda.launchers.packing import round_inputs
 from cudarun.cuda.launchers.routing import Routing
@@ -60,6 +60,15 @@ def swiglu(
     return must_round
 
 
+def _rounding_tiling(down: MatrixShape, tokens: int, architecture: Architecture) -> Tiling | None:
+    """The down matmul's tiling, made to round its own inputs, if it can."""
+    tiling = choose_tiling(down, tokens, False, architecture)
+    if not isinstance(tiling, SplitK):
+        return None
+    rounding = replace(tiling, input_path=InputPath.ROUNDED)
+    return rounding if fits(rounding, down, False, architecture) else None
+
+
 @dataclass(frozen=True)
 class FeedForward:
     """A SwiGLU network, dense or by expert. Whichever kernel rounds its hidden rows gives the same bits."""
@@ -75,12 +84,10 @@ class FeedForward:
     def __call__(self, output: Buffer, inputs: Inputs, rows: Rows) -> None:
         kernels, routing, hidden, shape = self.kernels, self.routing, self.hidden.rounded, self.down.shape
         architecture, tokens = kernels.device.architecture, count_tokens(rows, routing)
-        tiling = choose_tiling(shape, tokens, False, architecture)
-        rounding = replace(tiling, input_path=InputPath.ROUNDED) if isinstance(tiling, SplitK) else None
         are_few = tokens <= (MOST_ROUNDED_TOKENS if routing else 1)
-        can_round = are_few and rounding and fits(rounding, shape, False, architecture)
-        if not swiglu(kernels, self.hidden, self.gate_up, inputs, rows, routing, must_round=not can_round):
-            assert rounding
+        rounding = _rounding_tiling(shape, tokens, architecture) if are_few else None
+        tiling = None
+        if not swiglu(kernels, self.hidden, self.gate_up, inputs, rows, routing, must_round=not rounding):
             tiling, hidden = rounding, replace(hidden, buffer=self.hidden.floats)
         matmul(
             kernels,

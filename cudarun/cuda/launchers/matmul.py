@@ -1,8 +1,10 @@
 """The launchers of the matmul kernels."""
 
 from enum import IntEnum
+from functools import lru_cache
+from typing import NamedTuple
 
-from cudarun.cuda.driver.device import Buffer
+from cudarun.cuda.driver.device import Architecture, Buffer
 from cudarun.cuda.driver.launch import Constants, Kernels, ceil_div
 from cudarun.cuda.launchers.layout import (
     WARP_LANES,
@@ -57,6 +59,44 @@ def matmul_constants(
     }
 
 
+class _Plan(NamedTuple):
+    tiling: Tiling
+    constants: Constants
+    grid: tuple[int, int]
+    shared_bytes: int
+
+
+@lru_cache(maxsize=256)  # every layer of a step asks for the same few, and a short prefill waits for Python
+def _plan(
+    shape: MatrixShape,
+    epilogue: Epilogue,
+    outputs: InputFormat,
+    rows: int,
+    top_k: int | None,
+    tiling: Tiling | None,
+    stacked_rows: int | None,
+    architecture: Architecture,
+) -> _Plan:
+    tokens = rows * (top_k or 1)
+    tiling = tiling or choose_tiling(shape, tokens, epilogue.is_swiglu, architecture)
+    groups = ceil_div(tokens, tiling.group_size)
+    if top_k:  # each expert in use may end on a group of one token
+        used = min(tokens, shape.experts)
+        groups = used + ((tokens - used) // tiling.group_size if rows > tiling.group_size else 0)
+    grid = row_blocks(tiling, shape), groups
+    if isinstance(tiling, Wgmma):
+        grid = min(grid[0] * groups, architecture.multiprocessors * tiling.resident_blocks), 1
+    shared_bytes = tiling.shared_bytes(shape, rounds=epilogue is Epilogue.SWIGLU)
+    constants = {
+        **matmul_constants(shape, tiling, epilogue, outputs),
+        "kFanOut": top_k if top_k and epilogue.is_swiglu else 1,
+        "kSharedBytes": shared_bytes,
+    }
+    if stacked_rows:
+        constants |= {"kOutputWidth": padded(stacked_rows), "kWrittenRows": shape.rows}
+    return _Plan(tiling, constants, grid, shared_bytes)
+
+
 def matmul(
     kernels: Kernels,
     output: Buffer | Inputs,
@@ -75,36 +115,29 @@ def matmul(
     With experts there is an output row per row and rank. SwiGLU reads an input per row, and the other
     epilogues one per row and rank. `stacked_rows` is for `matmul_stack`.
     """
-    shape, architecture, tokens = matrix.shape, kernels.device.architecture, count_tokens(rows, routing)
-    rounds = epilogue is Epilogue.SWIGLU
-    assert inputs.format == shape.format.inputs
-    assert isinstance(output, Inputs) == rounds
-    target = output if isinstance(output, Inputs) else Inputs(inputs.format, output)
-    tiling = tiling or choose_tiling(shape, tokens, epilogue.is_swiglu, architecture)
-    groups = ceil_div(tokens, tiling.group_size)
-    if routing:  # each expert in use may end on a group of one token
-        used = min(tokens, routing.experts)
-        groups = used + ((tokens - used) // tiling.group_size if rows.capacity > tiling.group_size else 0)
-    grid = row_blocks(tiling, shape), groups
-    if isinstance(tiling, Wgmma):
-        grid = min(grid[0] * groups, architecture.multiprocessors * tiling.resident_blocks), 1
-    shared_bytes = tiling.shared_bytes(shape, rounds)
-    constants = {
-        **matmul_constants(shape, tiling, epilogue, target.format),
-        "kFanOut": routing.top_k if routing and epilogue.is_swiglu else 1,
-        "kSharedBytes": shared_bytes,
-    }
-    if stacked_rows:
-        constants |= {"kOutputWidth": padded(stacked_rows), "kWrittenRows": shape.rows}
+    assert inputs.format == matrix.shape.format.inputs
+    assert isinstance(output, Inputs) == (epilogue is Epilogue.SWIGLU)
+    format, target = (output.format, output.buffer) if isinstance(output, Inputs) else (inputs.format, output)
+    top_k = routing.top_k if routing else None
+    plan = _plan(
+        matrix.shape,
+        epilogue,
+        format,
+        rows.capacity,
+        top_k,
+        tiling,
+        stacked_rows,
+        kernels.device.architecture,
+    )
     kernels.launch(
-        tiling.kernel,
-        constants,
-        grid,
-        tiling.warps * WARP_LANES,
-        *(target.buffer, matrix.buffer, inputs.buffer),
+        plan.tiling.kernel,
+        plan.constants,
+        plan.grid,
+        plan.tiling.warps * WARP_LANES,
+        *(target, matrix.buffer, inputs.buffer),
         *((routing.counts, routing.members, routing.capacity) if routing else (rows.count, None, 0)),
         float(scale),
-        shared_bytes=shared_bytes,
+        shared_bytes=plan.shared_bytes,
         stage=matrix.name,
     )
 
