@@ -21,7 +21,7 @@ class DeviceWriter:
 
     def __init__(self, kernels: Kernels, weights: DeviceWeights) -> None:
         self._device, self._weights, self._packer = kernels.device, weights, Packer(kernels)
-        self.reader: Reader | None = Reader(self._device.index, self._device.stream_handle)
+        self.reader: Reader | None = Reader(self._device.index, self._device.stream_handle, self._on_device)
 
     def to_host(self, tensor: Tensor) -> NDArray[Any]:
         if not isinstance(tensor, GpuTensor):
@@ -48,6 +48,7 @@ class DeviceWriter:
 
     def close(self) -> None:
         self.wait()
+        self.reader = None  # it refers back to this writer
         del self._packer  # a traceback may keep this writer, and must not keep the staging buffer
 
     @contextmanager

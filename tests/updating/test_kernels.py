@@ -1,5 +1,6 @@
 """update_weights through the kernels, from the host and from the device's own memory."""
 
+import contextlib
 from unittest import mock
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from cudarun import DeviceError, RequestError
+from cudarun.cuda import weight_writer
 from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.driver.launch import Kernels
 from cudarun.llm import session_of
@@ -112,6 +114,23 @@ def test_a_device_s_matrices_are_read_where_they_lie_with_a_launch_for_all_exper
         llm.update_weights(pairs)
     assert launch.call_count == 3  # gate, up and down
     assert [tensor.streams for tensor in pairs.values()] == [[device.stream_handle]] * 2
+
+
+def test_a_tensor_is_exported_while_the_model_s_gpu_is_current(device, moe):
+    name = "model.norm.weight"
+    tensor, calls = to_device(device, {name: moe.model.model.norm.weight})[name], []
+    export = tensor.__dlpack__
+    tensor.__dlpack__ = lambda stream: calls.append("export") or export(stream=stream)
+
+    @contextlib.contextmanager
+    def noting():
+        calls.append("enter")
+        yield
+        calls.append("leave")
+
+    with load_on(device, moe.old) as llm, mock.patch.object(weight_writer, "keeping_current_gpu", noting):
+        llm.update_weights({name: tensor})
+    assert calls[:3] == ["enter", "export", "leave"]
 
 
 def test_an_iterator_may_reuse_its_buffer(device, moe):
