@@ -32,10 +32,11 @@ sanitize: $(VENV)/.test
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-# Each stamp records that a target's extras are installed.
+# Each stamp records that a target's extras are installed. Few of their modules are ever imported, so
+# compiling them all would only take time.
 $(VENV)/.run: EXTRAS = $(CUDA)
 $(VENV)/.test: EXTRAS = test $(CUDA)
 $(VENV)/.lint: EXTRAS = dev notebook serve
 $(VENV)/.run $(VENV)/.test $(VENV)/.lint: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --editable ".$(if $(EXTRAS),[$(shell echo $(EXTRAS) | tr ' ' ,)])"
+	$(BIN)/pip install --no-compile --editable ".$(if $(EXTRAS),[$(shell echo $(EXTRAS) | tr ' ' ,)])"
 	touch $@

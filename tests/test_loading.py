@@ -188,7 +188,11 @@ def test_kernel_dir_on_the_cpu_gets_a_warning(tiny, tmp_path):
         ("llm.stream", "top_n", "the keywords are"),
         ("llm.chat", "chat_template_kwargs", "did you mean 'template_kwargs'"),
         ("llm.score", "top_logprob", "did you mean 'top_logprobs'"),
-        ("llm.score", "temperature", "the keywords are prompt, top_logprobs$"),
+        (
+            "llm.score",
+            "temperature",
+            "the keywords are prompt, top_logprobs, continuations, logprob_token_ids$",
+        ),
         ("llm.logits", "B", "the keywords are prompt$"),
         ("llm.trace", "layer", "the keywords are prompt$"),
         ("llm.profile", "b", "did you mean 'B'"),

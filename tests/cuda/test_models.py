@@ -211,11 +211,11 @@ def test_a_compile_error_in_kernel_dir_names_its_file_and_line(device, moe, tmp_
 def test_attentions_partials_grow_while_graphs_are_live(device, tmp_path):
     save_tiny(tmp_path, "qwen3", num_hidden_layers=1, max_position_embeddings=2048)
     prompt, sampling = job(1, 5 * 256 - 3, 6)  # the sixth chunk comes in the middle of decoding
-    with load_on(device, tmp_path, max_rows=16, max_batch=16) as llm:
+    with load_on(device, tmp_path, max_rows=32, max_batch=32) as llm:
         (planner,) = session_of(llm).runner.model.planners
         llm.generate(prompt[:3], max_tokens=3)
         partials = planner.partials.count
-        samples = llm.generate(prompt, 16, sampling=sampling)
+        samples = llm.generate(prompt, 32, sampling=sampling)
         assert planner.partials.count > partials
         score = llm.score(prompt + samples[-1].token_ids)[0]
     assert score.logprobs[-6:] == samples[-1].logprobs

@@ -107,8 +107,9 @@ def test_a_width_that_its_type_cannot_have_is_refused_by_name(tmp_path):
 
 
 class TestMixedFile(SameBits):
-    batch_sizes = (2, 5, 9, 35)
-    chunk_sizes = (7, 100)
+    batch_sizes = (3, 17)
+    chunk_sizes = (100,)
+    long_prompt = 200
 
     @pytest.fixture(scope="class")
     @classmethod

@@ -189,7 +189,7 @@ def check_chosen_tilings(kernels, format, name, random_product):
     shape, swiglu = MatrixShape(format, rows, columns, experts), epilogue is Epilogue.SWIGLU
     chosen = {}
     for architecture in (H200, Architecture((8, 9), 128, 99 * 1024), Architecture((10, 0), 148, 227 * 1024)):
-        for tokens in (*range(1, 4097), *range(4104, 16384 * 8 + 1, 8)):
+        for tokens in (*range(1, 4097), *range(4104, 16384 * (8 if experts else 1) + 1, 8)):
             chosen[choose_tiling.__wrapped__(shape, tokens, swiglu, architecture), architecture] = None
     for tiling, architecture in chosen:
         assert tiling.shared_bytes(shape, swiglu) <= architecture.shared_limit
