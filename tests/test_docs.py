@@ -18,7 +18,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:running on the CPU")
 
 @pytest.mark.hub
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/interface.md", "docs/exploring.md", "docs/structured-output.md"]
+    "page",
+    [
+        "README.md",
+        pytest.param("docs/interface.md", marks=pytest.mark.slow),
+        pytest.param("docs/exploring.md", marks=pytest.mark.slow),
+        "docs/structured-output.md",
+    ],
 )
 def test_python_examples_run(page, device, monkeypatch, capsys):
     monkeypatch.setenv("MPLBACKEND", "Agg")
@@ -41,6 +47,7 @@ def test_the_example_of_a_prediction_runs(capsys):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_command_line_examples_run():
     (block,) = examples("docs/interface.md", "sh")
     script = f'cudarun() {{ "{sys.executable}" -m cudarun "$@"; }}\n{block}'

@@ -97,6 +97,7 @@ def test_map_batches_gives_what_generate_does_and_keeps_other_columns(ray, model
     assert "no tokens" in rows[2]["error"]
 
 
+@pytest.mark.slow
 def test_workers_write_the_single_process_output_even_if_one_is_killed(ray, model, tmp_path):
     records = [{"id": i, "prompt": f"p{i}"} for i in range(300)]
     source = write_lines(tmp_path / "in", [{"messages": HI}, "bad", *records])
@@ -129,6 +130,7 @@ def test_a_worker_answers_openais_lines_as_a_single_process_does(ray, model, tmp
     assert answers[0] == answers[1]
 
 
+@pytest.mark.slow
 def test_a_worker_that_always_dies_fails_the_job(ray, model, tmp_path, capsys, monkeypatch):
     class Dying(ray_rows._ChunkWorker):
         def __call__(self, batch):

@@ -15,6 +15,7 @@ from tests.devices import FORMAT_PAIRS, load_on
 from tests.engine.fake_runner import frequent_snapshots
 from tests.harness import HarnessDevice
 
+COVERING_PAIRS = [("int8", "f16"), ("q8_0", "int8"), ("bf16", "f16")]  # every format is in one
 SETTINGS = (
     {"top_logprobs": 3},
     {"temperature": 1.0},
@@ -192,7 +193,14 @@ class SameBits:
 class TestTinyModel(SameBits):
     """One dense layer and one sparse one."""
 
-    @pytest.fixture(scope="class", params=FORMAT_PAIRS, ids="-".join)
+    @pytest.fixture(
+        scope="class",
+        params=[
+            pytest.param(pair, marks=[pytest.mark.slow] * (pair not in COVERING_PAIRS))
+            for pair in FORMAT_PAIRS
+        ],
+        ids="-".join,
+    )
     @classmethod
     def llm(cls, request, device, tmp_path_factory):
         from tests.tiny import save_tiny  # here, so that the full-size tests need no PyTorch
@@ -220,7 +228,7 @@ class TestTinyModel(SameBits):
 class TestWideHeadsInInt8(SameBits):
     """Heads of 128, whose prefill takes wgmma and whose rows need no merge. Also before Hopper."""
 
-    @pytest.fixture(scope="class", params=["this device", "no wgmma"])
+    @pytest.fixture(scope="class", params=["this device", pytest.param("no wgmma", marks=pytest.mark.slow)])
     @classmethod
     def llm(cls, request, device, tmp_path_factory):
         from tests.tiny import save_tiny

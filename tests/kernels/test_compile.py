@@ -26,6 +26,13 @@ ARCHITECTURES = [
 ]
 BUILDS = [(version, architecture) for version in VERSIONS for architecture in ARCHITECTURES]
 RECURRENT = {path.stem for path in SHIPPED.glob("recurrent/*.cu")}
+# Without these, each architecture still has one version, and Hopper both.
+SECOND_BUILDS = [
+    (13, ARCHITECTURES[0]),
+    (13, ARCHITECTURES[1]),
+    (12, ARCHITECTURES[3]),
+    (12, ARCHITECTURES[4]),
+]
 ENTRIES = sorted({path.stem for path in SHIPPED.glob("*/*.cu")} - RECURRENT)
 
 
@@ -97,7 +104,9 @@ def launched_variants(architecture):
 
 
 @pytest.mark.parametrize(
-    ("version", "architecture"), BUILDS, ids=lambda value: getattr(value, "target", value)
+    ("version", "architecture"),
+    [pytest.param(*build, marks=[pytest.mark.slow] * (build in SECOND_BUILDS)) for build in BUILDS],
+    ids=lambda value: getattr(value, "target", value),
 )
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_a_kernel_compiles_and_its_shared_memory_fits(entry, version, architecture):

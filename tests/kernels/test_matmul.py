@@ -211,7 +211,13 @@ def check_chosen_tilings(kernels, format, name, random_product):
     check(wide, max(tiling.group_size for tiling in wide) + 1)
 
 
-@pytest.mark.parametrize("name", REAL_MATRICES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in ("head", "gate_up", "down")))
+        for name in REAL_MATRICES
+    ],
+)
 def test_every_tiling_that_can_be_chosen_gives_the_same_bits(kernels, format, name):
     check_chosen_tilings(kernels, format, name, partial(Product.random, kernels, format))
 

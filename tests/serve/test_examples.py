@@ -21,6 +21,7 @@ def test_the_client_example_gets_a_reply(start):
     assert names["reply"].usage.completion_tokens > 0
 
 
+@pytest.mark.slow
 def test_the_ray_example_answers_each_prompt(model, tmp_path):
     pytest.importorskip("ray")
     with connected(None, 2) as ray:
