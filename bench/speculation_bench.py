@@ -8,7 +8,7 @@ faulty  the same, with one token in 20 changed      prose  a request for a story
 wrong   that request, with a prediction of noise
 
 A rate is that of a whole call, less a call that stops at the first token. The better of two runs counts,
-after one that compiles and captures.
+after one that compiles and captures. On the CPU, whose logprobs differ by rounding, drafts make Equal false.
 """
 
 import argparse
