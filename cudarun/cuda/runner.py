@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from cudarun.cuda.blocks import BLOCKS
 from cudarun.cuda.budget import fit_to_memory
 from cudarun.cuda.driver.device import Device
 from cudarun.cuda.driver.launch import Kernels
@@ -43,8 +42,6 @@ class CudaRunner:
             raise CheckpointError(
                 f"hidden size is {config.hidden_size:,}; the kernels take {MAX_GPU_HIDDEN:,}"
             )
-        if unknown := [block for layer in config.layers for block in layer if type(block) not in BLOCKS]:
-            raise DeviceError(f"there are no kernels for {unknown[0].describe()[0]}; load with device='cpu'")
         self.device = device
         self.observer: Observer | None = None
         self.last_tables: Tables | None = None  # profiles replay the last step
