@@ -123,13 +123,14 @@ def model_config(settings: Settings) -> ModelConfig:
     rope, context = read_rope(settings, head_size, partial=family.hybrid)
     scale = settings.number("attention_multiplier", head_size**-0.5)
     attention = AttentionSpec(heads, kv_heads, head_size, scale, rope, family.qk_norm, family.qkv_bias)
-    mixers = hybrid_mixers(settings, attention, layers) if family.hybrid else [attention] * layers
+    windowed = [replace(attention, window=window) for window in _windows(settings, family, layers)]
+    mixers = hybrid_mixers(settings, attention, layers) if family.hybrid else windowed
     return ModelConfig(
         family=name,
         vocab_size=vocab,
         hidden_size=hidden,
         layers=tuple(map(LayerSpec, mixers, _mlps(settings, family, layers))),
-        max_context=_full_attention_context(settings, family, layers, context),
+        max_context=_exact_context(settings, context),
         norm_epsilon=settings.number("rms_norm_eps", 1e-6),
         tied_head=settings.flag("tie_word_embeddings"),
         embedding_scale=settings.number("embedding_multiplier", 1.0),
@@ -181,27 +182,27 @@ def _experts(settings: Settings, default_width: int | None) -> ExpertsSpec:
     )
 
 
-def _full_attention_context(settings: Settings, family: Family, layers: int, context: int) -> int:
-    """A sequence that fits in one window or chunk sees all of itself, so a cap keeps results exact."""
-    caps = {}
-    if family.windowed and _slides(settings, layers):
-        caps["a sliding window"] = settings.integer("sliding_window")
-    if (chunks := settings.section("dual_chunk_attention_config")).values:
-        caps["dual chunk attention"] = chunks.integer("chunk_size") - chunks.integer("local_size")
-    for cause, cap in caps.items():
-        if 0 < cap < context:
-            context = cap
-            warnings.warn(
-                f"{settings.file}: the model has {cause}, which caps its context at {cap:,} tokens",
-                stacklevel=2,
-            )
-    return context
-
-
-def _slides(settings: Settings, layers: int) -> bool:
-    if settings.get("sliding_window") is None or not settings.flag("use_sliding_window", True):
-        return False
+def _windows(settings: Settings, family: Family, layers: int) -> list[int | None]:
+    """Each layer's sliding window."""
+    used = settings.get("sliding_window") is not None and settings.flag("use_sliding_window", True)
+    if not family.windowed or not used:
+        return [None] * layers
+    window = settings.integer("sliding_window")
     if settings.get("model_type") not in ("qwen2", "qwen3"):  # those two slide in some layers only
-        return True
-    kinds, first = settings.get("layer_types"), settings.integers("max_window_layers")
-    return "sliding_attention" in kinds if isinstance(kinds, list) else min(first, default=28) < layers
+        return [window] * layers
+    first, kinds = min(settings.integers("max_window_layers"), default=28), settings.get("layer_types")
+    slides = [kind == "sliding_attention" for kind in kinds] if kinds else [i >= first for i in range(layers)]
+    return [window if flag else None for flag in slides]
+
+
+def _exact_context(settings: Settings, context: int) -> int:
+    """A sequence that fits in one chunk of dual chunk attention sees all of itself."""
+    chunks = settings.section("dual_chunk_attention_config")
+    cap = chunks.integer("chunk_size") - chunks.integer("local_size") if chunks.values else 0
+    if not 0 < cap < context:
+        return context
+    warnings.warn(
+        f"{settings.file}: the model has dual chunk attention, which caps its context at {cap:,} tokens",
+        stacklevel=2,
+    )
+    return cap

@@ -15,6 +15,7 @@ from cudarun.cuda.launchers.sampler import Sampler
 from cudarun.cuda.tables import StepSize, Tables, most_table_bytes
 from cudarun.cuda.weights import TrackLayers
 from cudarun.model.config import ModelConfig, Weights
+from cudarun.model.unfinished import ON_GPU, refuse_unfinished
 from cudarun.protocol import Floats, Observer, RunnerOptions
 
 
@@ -30,6 +31,7 @@ class Model:
         allocate_weights: Allocate,
         allocate_work: Allocate,
     ) -> None:
+        refuse_unfinished(config, options.max_context, ON_GPU)
         self.config, self.kernels = config, kernels
         self._builder = builder = Builder(
             config, options, kernels, largest.rows, allocate_weights, allocate_work

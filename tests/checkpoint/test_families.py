@@ -8,6 +8,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 import cudarun
 from cudarun import CheckpointError
 from cudarun.checkpoint import open_checkpoint
+from cudarun.model.unfinished import ON_CPU
 from tests.checkpoint.helpers import IDS, LLAMA3_ROPE, YARN, assert_matches, edit_config
 from tests.tiny import ALL_FAMILIES, HYBRID_FAMILIES, save_tiny
 
@@ -66,7 +67,6 @@ def test_yarn_uses_its_stated_factor(tmp_path, positions):
     )
 
 
-@pytest.mark.filterwarnings("ignore:.*sliding window")
 @pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_absent_settings_take_the_defaults_of_transformers(tmp_path, family):
     sizes = {"vocab_size": 99, "hidden_size": 512, "intermediate_size": 64, "num_hidden_layers": 4}
@@ -97,17 +97,21 @@ def test_either_key_gives_the_expert_count(tmp_path, key):
 )
 def test_unused_sliding_window_is_ignored(tmp_path, llama, settings):
     edit_config(tmp_path, sliding_window=16, **settings)
-    assert open_checkpoint(tmp_path, random_weights=True).config.max_context == 512
+    assert {layer.mixer.window for layer in open_checkpoint(tmp_path, random_weights=True).config.layers} == {
+        None
+    }
 
 
 @pytest.mark.parametrize(
     ("family", "settings"), [("mistral", {}), ("qwen2", {"use_sliding_window": True, "max_window_layers": 1})]
 )
-def test_sliding_window_in_use_caps_the_context(tmp_path, family, settings):
-    model = save_tiny(tmp_path, family, sliding_window=len(IDS) + 1, **settings)
-    with pytest.warns(UserWarning, match="sliding window.*41 tokens"):
-        assert open_checkpoint(tmp_path).config.max_context == 41
-    with pytest.warns(UserWarning, match="sliding window"):
+def test_sliding_window_matches_transformers(tmp_path, family, settings):
+    model = save_tiny(tmp_path, family, sliding_window=7, **settings)
+    assert open_checkpoint(tmp_path).config.max_context == 512
+    if "window" in ON_CPU:
+        with pytest.raises(CheckpointError, match="max_context=7"):
+            assert_matches(tmp_path, model)
+    else:
         assert_matches(tmp_path, model)
 
 
