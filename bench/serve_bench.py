@@ -49,6 +49,7 @@ class SimulatedRunner:
     """A device whose every step takes a fixed time. It leaves only the host's share of the work."""
 
     max_rows, max_outputs, page_bytes, max_pages, state_pages = 4096, 1024, 1, 1 << 16, 0
+    window = None
 
     def __init__(self, seconds: float, max_batch: int) -> None:
         self.max_batch = max_batch

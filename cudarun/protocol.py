@@ -41,6 +41,40 @@ def max_decode_rows(max_batch: int) -> int:
     return max(max_batch, 32)
 
 
+@dataclass(frozen=True)
+class Window:
+    """Of the layers that see only the latest positions.
+
+    Together they keep each PAGE_TOKENS positions in a stripe: a few pages, apart from the other layers' page.
+    """
+
+    tokens: int  # the most positions that a row sees in any of them, its own included
+    stripe_pages: int
+    in_every_layer: bool  # then there are only stripes, and `Step.page_table` stays empty
+
+    def first_page(self, position: int) -> int:
+        """The index of the first stripe that a row at this position sees."""
+        return max(position - self.tokens + 1, 0) // PAGE_TOKENS
+
+    @property
+    def most_stripes(self) -> int:
+        """That one row sees."""
+        return -(-(self.tokens - 1) // PAGE_TOKENS) + 1
+
+
+def longest_context(pages: int, window: Window | None, max_context: int) -> int:
+    """The most tokens of one sequence that so many pages hold, up to `max_context`."""
+    if window:
+        stripes = pages // (window.stripe_pages + (not window.in_every_layer))
+        if stripes < window.most_stripes:
+            pages = stripes
+        elif window.in_every_layer:
+            return max_context
+        else:
+            pages -= window.most_stripes * window.stripe_pages
+    return min(pages * PAGE_TOKENS, max_context)
+
+
 class NoRoomError(DeviceError):
     """A step needed memory that is not free. Nothing of it ran, and the runner is still usable."""
 
@@ -62,6 +96,10 @@ class RunnerOptions:
     def format_of(self, name: str, layer: int | None) -> WeightFormat:
         """The format of one matrix. Runners ask for each, and assume nothing about the others."""
         return self.stored.get((name, layer), WEIGHT_FORMATS[self.weights])
+
+    def window_of(self, tokens: int | None) -> int | None:
+        """A layer's window, unless no sequence can be longer."""
+        return tokens if tokens and tokens < self.max_context else None
 
 
 @dataclass(frozen=True)
@@ -90,6 +128,9 @@ class Step:
     Recurrent layers also keep a state for each slot, in pages of its own. A slot's rows go on from the
     position that its state has reached, or begin at position 0, where the state counts as zeros. Copying
     a state's pages, one for one, copies the state. Copies happen in order, so one may read another's result.
+
+    A slot's rows read only the stripes that their windows reach; any earlier one may have a new owner. A
+    slot has at most `Window.most_stripes`, and as many more as `Runner.max_rows` positions take.
     """
 
     starts: list[SlotStart]
@@ -104,6 +145,7 @@ class Step:
     keep_logits: bool = False
     masked_outputs: Sequence[int] = ()  # those that draw under a mask, which `Runner.sample` brings
     states: Sequence[tuple[int, Sequence[int]]] = ()  # (slot, its state's pages); set with `page_table`
+    stripes: Sequence[tuple[int, int, Sequence[int]]] = ()  # as `page_table`, with a stripe's pages; likewise
     # A row that is alone in its slot is a decode row, and so are the first this many: short runs, such as
     # drafts, deep in their sequences. If it is not 0 it is at most `max_decode_rows`, and covers all drafts.
     decode_rows: int = 0
@@ -151,6 +193,7 @@ class Runner(Protocol):
     page_bytes: int
     max_pages: int  # the most that `grow` may be asked for
     state_pages: int  # that one sequence's recurrent state takes; 0 if the model has none
+    window: Window | None  # if the model has windowed layers; it then has no recurrent ones
     costs: StepCosts
 
     def grow(self, pages: int) -> int:

@@ -14,7 +14,7 @@ from cudarun.engine.request import Event, Request
 from cudarun.engine.worker import Worker, raise_copy
 from cudarun.progress import REFRESH_SECONDS, Progress
 from cudarun.prompts import PromptReader
-from cudarun.protocol import PAGE_TOKENS, Runner, RunnerOptions
+from cudarun.protocol import Runner, RunnerOptions, longest_context
 from cudarun.results import Completion, Delta, set_decoded_tokens
 from cudarun.text import Tokenizer
 
@@ -47,7 +47,9 @@ class Session:
         weakref.finalize(self, self.worker.close)
 
         # The most tokens in one sequence: the setting, or what the KV cache can hold if that is less.
-        self.context = min(options.max_context, (runner.max_pages - runner.state_pages) * PAGE_TOKENS)
+        self.context = longest_context(
+            runner.max_pages - runner.state_pages, runner.window, options.max_context
+        )
         eos_ids = self.config.eos_token_ids | (tokenizer.eos_token_ids if tokenizer else frozenset())
         self.reader = PromptReader(
             tokenizer, self.config.vocab_size, self.context, eos_ids, self.config.routing_shape

@@ -6,7 +6,7 @@ from cudarun.cpu.blocks import BLOCKS
 from cudarun.cpu.blocks.base import Block, Builder, Pass
 from cudarun.model.config import Weights
 from cudarun.model.unfinished import ON_CPU, refuse_unfinished
-from cudarun.protocol import NO_EXPERT, Floats, Ints, Observer, RunnerOptions
+from cudarun.protocol import NO_EXPERT, Floats, Ints, Observer, RunnerOptions, Window
 
 
 class Model:
@@ -23,7 +23,9 @@ class Model:
             self._layers.append([BLOCKS[type(spec)](spec, builder) for spec in layer])
         self.tensors = builder.tensors
         self.state_floats = builder.state_floats
-        self.page_floats = builder.page_floats or builder.state_floats
+        self.page_floats = builder.page_floats or builder.stripe_floats or builder.state_floats
+        stripe_pages = -(-builder.stripe_floats // self.page_floats)
+        self.window = Window(builder.window, stripe_pages, not builder.page_floats) if stripe_pages else None
 
     def forward(self, tokens: Ints, rows: Pass, observer: Observer | None = None) -> Floats:
         """Writes the rows' state to their pages, and returns the residual stream [rows, hidden]."""

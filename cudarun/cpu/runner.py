@@ -1,5 +1,6 @@
 """The Runner on the CPU. A step runs when it is submitted."""
 
+import functools
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -43,6 +44,12 @@ class _Slot:
     generated: list[int]
 
 
+def _runs(step: Step) -> list[slice]:
+    """The rows of each slot."""
+    edges = np.flatnonzero(np.diff(step.row_slots)) + 1
+    return [slice(*ends) for ends in pairwise([0, *edges.tolist(), len(step.row_slots)])]
+
+
 class CpuRunner:
     """Keeps weights, activations and the KV cache in float32, whatever formats they are rounded to."""
 
@@ -65,12 +72,15 @@ class CpuRunner:
         self._model = Model(weights, options)
         self.page_bytes = self._model.page_floats * FLOAT_BYTES
         self.state_pages = -(-self._model.state_floats // self._model.page_floats)
-        self.max_pages = self.state_pages + 1 + int((free - needed) * CACHE_SHARE) // self.page_bytes
+        self.window = self._model.window
+        fewest_pages = self.state_pages + 1 + (self.window.stripe_pages if self.window else 0)
+        self.max_pages = fewest_pages + int((free - needed) * CACHE_SHARE) // self.page_bytes
         self.costs = StepCosts.estimate(config, self.weight_bytes, self.page_bytes / PAGE_TOKENS, _SPEEDS)
 
         self._options = options
         self._pages: list[Floats] = []
         self._page_tables: defaultdict[int, dict[int, int]] = defaultdict(dict)
+        self._stripes: defaultdict[int, dict[int, Sequence[int]]] = defaultdict(dict)
         self._states: dict[int, Sequence[int]] = {}
         self._slots: dict[int, _Slot] = {}
         self._results: deque[StepResult] = deque()
@@ -97,14 +107,19 @@ class CpuRunner:
             self._pages[destination][:] = self._pages[source]
         for slot, index, page in step.page_table:
             self._page_tables[slot][index] = page
+        for slot, index, pages in step.stripes:
+            self._stripes[slot][index] = pages
         self._states.update(step.states)
         tokens = step.row_tokens.copy()
         for row in np.flatnonzero(tokens == LAST_SAMPLE):
             tokens[row] = self._slots[step.row_slots[row]].generated[-1]
-        rows = Pass(step.row_positions, self._spans(step), self._read_states(step))
+        stripes = self._read_stripes(step)
+        rows = Pass(step.row_positions, self._spans(step, stripes), self._read_states(step))
         with np.errstate(all="ignore"):  # non-finite logits are reported in the result
             residual = self._model.forward(tokens, rows, self.observer)
-        self._write_states(step, rows.runs)
+        for run in rows.runs:
+            self._split(run.state, self._states[step.row_slots[run.rows.start]])
+        self._write_stripes(step, stripes)
         if step.masked_outputs:
             self._unsampled = step, rows, residual
         else:
@@ -129,34 +144,54 @@ class CpuRunner:
         self._pages.clear()
         vars(self).pop("_model", None)
 
-    def _spans(self, step: Step) -> list[Span]:
+    def _spans(self, step: Step, stripes: dict[int, dict[int, Floats]]) -> list[Span]:
         indices = step.row_positions // PAGE_TOKENS
         edges = np.flatnonzero((np.diff(step.row_slots) != 0) | (np.diff(indices) != 0)) + 1
         spans = []
         for first, end in pairwise([0, *edges.tolist(), len(indices)]):
-            table = self._page_tables[step.row_slots[first]]
-            pages = [self._pages[table[index]] for index in range(indices[first] + 1)]
-            spans.append(Span(slice(first, end), int(step.row_positions[first]), pages))
+            slot, position, last = step.row_slots[first], int(step.row_positions[first]), indices[first]
+            table, seen = self._page_tables[slot], []
+            pages = [self._pages[table[index]] for index in range(last + 1)] if table else []
+            if self.window:
+                seen = [stripes[slot][index] for index in range(self.window.first_page(position), last + 1)]
+            spans.append(Span(slice(first, end), position, pages, seen))
         return spans
 
+    def _read_stripes(self, step: Step) -> dict[int, dict[int, Floats]]:
+        """Those that the rows see, by slot and index. Slots that share a stripe share the array."""
+        if not self.window:
+            return {}
+        join, stripes = functools.cache(self._join), {}
+        for rows in _runs(step):
+            slot, positions = int(step.row_slots[rows.start]), step.row_positions[rows].tolist()
+            seen = range(self.window.first_page(positions[0]), positions[-1] // PAGE_TOKENS + 1)
+            stripes[slot] = {index: join(tuple(self._stripes[slot][index])) for index in seen}
+        return stripes
+
+    def _write_stripes(self, step: Step, stripes: dict[int, dict[int, Floats]]) -> None:
+        if stripes:
+            indices = step.row_positions // PAGE_TOKENS
+            for slot, index in set(zip(step.row_slots.tolist(), indices.tolist(), strict=True)):
+                self._split(stripes[slot][index], self._stripes[slot][index])
+
     def _read_states(self, step: Step) -> list[Run]:
-        """Joins the pages of each state, so that the blocks need not know of them."""
         if not self.state_pages:
             return []
-        edges = np.flatnonzero(np.diff(step.row_slots)) + 1
         runs = []
-        for first, end in pairwise([0, *edges.tolist(), len(step.row_slots)]):
-            state = np.concatenate([self._pages[page] for page in self._states[step.row_slots[first]]])
-            if step.row_positions[first] == 0:
+        for rows in _runs(step):
+            state = self._join(self._states[step.row_slots[rows.start]])
+            if step.row_positions[rows.start] == 0:
                 state[:] = 0
-            runs.append(Run(slice(first, end), state))
+            runs.append(Run(rows, state))
         return runs
 
-    def _write_states(self, step: Step, runs: Sequence[Run]) -> None:
-        for run in runs:
-            pages = self._states[step.row_slots[run.rows.start]]
-            for page, values in zip(pages, run.state.reshape(len(pages), -1), strict=True):
-                self._pages[page][:] = values
+    def _join(self, pages: Sequence[int]) -> Floats:
+        """A state or a stripe in one array, so that the blocks need not know of its pages."""
+        return self._pages[pages[0]] if len(pages) == 1 else np.concatenate([self._pages[p] for p in pages])
+
+    def _split(self, joined: Floats, pages: Sequence[int]) -> None:
+        for page, values in zip(pages, joined.reshape(len(pages), -1), strict=True):
+            self._pages[page][:] = values
 
     @np.errstate(all="ignore")
     def _outputs(

@@ -2,11 +2,13 @@
 
 import hashlib
 from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator
 
 from cudarun.protocol import PAGE_TOKENS, Ints, Runner
 
 CACHE_FLOOR_BYTES = 512 * 2**20  # past this, the cache grows only for live sequences
 FLOOR_STATES = 16  # a model with recurrent layers gets room for this many states besides
+FLOOR_WINDOWS = 4  # and one with windowed layers for this many whole windows
 
 
 def pages_for(tokens: int) -> int:
@@ -20,6 +22,11 @@ def extend_keys(keys: list[bytes], root: bytes, tokens: Ints) -> None:
         keys.append(hashlib.blake2b((keys[-1] if keys else root) + content, digest_size=32).digest())
 
 
+def part_keys(key: bytes, parts: int) -> Iterator[bytes]:
+    """For the pages of a snapshot or a stripe, from the key of the page that it belongs to."""
+    return (key + part.to_bytes(4) for part in range(parts))
+
+
 class PagePool:
     """Every usable page is free, or held by sequences, or idle: unheld, but keeping a prefix.
 
@@ -30,6 +37,8 @@ class PagePool:
         self._runner = runner
         self.capacity = capacity
         self._floor = CACHE_FLOOR_BYTES // runner.page_bytes + FLOOR_STATES * runner.state_pages
+        if window := runner.window:
+            self._floor += FLOOR_WINDOWS * window.most_stripes * window.stripe_pages
         self.limit = runner.max_pages  # lowered for a while when the device runs out of memory
         self._free = list(range(capacity))
         self._holders: Counter[int] = Counter()
@@ -76,7 +85,7 @@ class PagePool:
     def has(self, key: bytes) -> bool:
         return key in self._page_of
 
-    def take_prefix(self, keys: list[bytes]) -> list[int]:
+    def take_prefix(self, keys: Iterable[bytes]) -> list[int]:
         """The cached pages for the longest run of the first keys."""
         pages = []
         for key in keys:
@@ -103,13 +112,16 @@ class PagePool:
                 del self._idle[page], self._page_of[key], self._key_of[page]
                 self._free.append(page)
 
-    def release(self, pages: list[int]) -> None:
-        for page in reversed(pages):  # so that the end of a prefix is evicted before its start
+    def release(self, pages: list[int], evict_first: bool = False) -> None:
+        """With `evict_first`, those that become idle go before all that are idle already."""
+        for page in pages if evict_first else reversed(pages):  # the end of a prefix goes before its start
             self._holders[page] -= 1
             if not self._holders[page]:
                 self._holders.pop(page)
                 if page in self._key_of:
                     self._idle[page] = None
+                    if evict_first:
+                        self._idle.move_to_end(page, last=False)
                 else:
                     self._free.append(page)
         if not self._holders:

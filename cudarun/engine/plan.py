@@ -7,7 +7,7 @@ import numpy as np
 from cudarun.engine.experts import ExpertLog
 from cudarun.engine.masks import Constraint
 from cudarun.engine.request import Sequence
-from cudarun.protocol import LAST_SAMPLE, SAMPLE, Experts, Ints, SlotStart, Step
+from cudarun.protocol import LAST_SAMPLE, PAGE_TOKENS, SAMPLE, Experts, Ints, SlotStart, Step
 from cudarun.text.grammar import GrammarError
 
 _ATTENTION_DOUBLES_AT = 8192  # at about this position, a row's attention takes as long as all its other work
@@ -60,6 +60,7 @@ class StepPlan:
         self._page_copies = page_copies
         self._page_table: list[tuple[int, int, int]] = []
         self._states: list[tuple[int, list[int]]] = []
+        self._stripes: list[tuple[int, int, list[int]]] = []
         self._row_runs: list[tuple[Ints, Ints, Ints]] = []  # slots, positions, tokens
         self._output_rows: list[int] = []
         self._output_slots: list[int] = []
@@ -70,6 +71,7 @@ class StepPlan:
         generated = np.array(sequence.token_ids, np.int32)
         self._starts.append(SlotStart(slot, request.sampling, sequence.seed, request.prompt, generated))
         self._page_table += [(slot, index, page) for index, page in enumerate(sequence.pages)]
+        self._stripes += [(slot, index, pages) for index, pages in sequence.stripes.items()]
         if sequence.state:
             self._states.append((slot, sequence.state))
 
@@ -80,6 +82,13 @@ class StepPlan:
     def add_page(self, sequence: Sequence, page: int) -> None:
         self._page_table.append((sequence.slot, len(sequence.pages), page))
         sequence.pages.append(page)
+
+    def add_stripes(self, sequence: Sequence, pages: list[int], stripe_pages: int) -> None:
+        """After those that the sequence has."""
+        for first in range(0, len(pages), stripe_pages):
+            index = sequence.stripes_end // PAGE_TOKENS
+            sequence.stripes[index] = pages[first : first + stripe_pages]
+            self._stripes.append((sequence.slot, index, sequence.stripes[index]))
 
     def decode(self, sequences: list[Sequence]) -> None:
         """Gives each sequence a row for its last sampled token, and an output that samples the next."""
@@ -200,6 +209,7 @@ class StepPlan:
             keep_logits=any(run.sequence.request.logits is not None for run in self.scored),
             masked_outputs=list(self.masked),
             states=self._states,
+            stripes=self._stripes,
             decode_rows=self.decode_rows if self._has_decode_runs else 0,
             keep_experts=bool(self._logged_chunks or self._logged_outputs),
         )

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from cudarun.engine.experts import ExpertLog
 from cudarun.engine.masks import Constraint, Rules
-from cudarun.protocol import Ints
+from cudarun.protocol import PAGE_TOKENS, Ints
 from cudarun.results import Completion, Delta, FinishReason, Score, SharedIds
 from cudarun.sampling import Sampling, count_rivals, sequence_seed
 from cudarun.text import TextStream, Tokenizer
@@ -20,6 +20,7 @@ from cudarun.text.thinking import Thinking
 # A streamed request's delta, or None: the request has ended, with its results or with `error`.
 Event = tuple["Request", Delta | None]
 Listener = Callable[[list[Event]], object]
+Stripes = dict[int, list[int]]  # the pages of windowed layers, by position // PAGE_TOKENS
 
 
 @dataclass(eq=False)
@@ -114,6 +115,7 @@ class Sequence:
         # The scheduler's state. It counts submitted steps as done, and so runs ahead of the output.
         self.slot = -1
         self.pages: list[int] = []
+        self.stripes: Stripes = {}  # in order and without a gap, from the start of its window
         self.state: list[int] = []  # the pages of its recurrent state
         self.page_keys: list[bytes] = []  # of its first pages, as far as they have been needed
         self.position = 0  # of its next row
@@ -126,6 +128,11 @@ class Sequence:
     @property
     def sample_in_flight(self) -> bool:
         return len(self.token_ids) + self.samples_left < self.request.max_tokens
+
+    @property
+    def stripes_end(self) -> int:
+        """The first position for which it has no stripe yet."""
+        return (next(reversed(self.stripes)) + 1) * PAGE_TOKENS if self.stripes else self.position
 
     def tokens(self) -> Ints:
         """The prompt, and the output that has come back."""

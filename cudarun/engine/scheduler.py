@@ -11,22 +11,26 @@ from itertools import takewhile
 from cudarun.engine.counters import Counters
 from cudarun.engine.pages import PagePool, extend_keys, pages_for
 from cudarun.engine.plan import Draft, StepPlan, row_work
-from cudarun.engine.request import Sequence
+from cudarun.engine.request import Sequence, Stripes
 from cudarun.engine.rewinds import Rewinds
 from cudarun.engine.snapshots import Snapshots
 from cudarun.engine.speculation import Speculation
+from cudarun.engine.windows import Windows, pages_of
 from cudarun.protocol import PAGE_TOKENS, Ints, Runner
 
 # Decoding sequences wait for the whole step, so the prefill beside them is limited to the work of this
 # many rows at the start of a prompt. docs/performance.md has the wait that results.
 WORK_BESIDE_DECODE = 6144
+# A chunk's stripes are all held during its step, and most are left behind at once. So it takes at most this
+# many pages for them, which is 3,264 rows of Gemma 4.
+CHUNK_STRIPE_PAGES = 512
 
 
 class Scheduler:
     """A sequence is waiting, or holds a slot: as one of those being prefilled, or of those decoding.
 
     Prompts are prefilled one after another, except that the next begins when one pauses: for a snapshot,
-    or for the continuations of its context to be forked.
+    for its window to move on, or for the continuations of its context to be forked.
     """
 
     def __init__(
@@ -50,6 +54,9 @@ class Scheduler:
         self._decoding: dict[Sequence, None] = {}  # likewise
         self._page_copies: list[tuple[int, int]] = []  # for the next step
         self._snapshots = Snapshots(pool, runner.state_pages) if runner.state_pages else None
+        self._windows = Windows(pool, runner.window) if runner.window else None
+        self._stripe_pages = runner.window.stripe_pages if runner.window else 0
+        self._only_stripes = bool(runner.window and runner.window.in_every_layer)
         self._speculation = Speculation(runner, max_batch)
         self._rewinds = Rewinds(pool)
         self._lacks_pages = False  # for the first waiting sequence, and none has left since
@@ -76,7 +83,7 @@ class Scheduler:
             self.pool.release(self._snapshots.end(sequence) + sequence.state)
             sequence.state = []
         else:
-            self.pool.release(sequence.pages)
+            self.pool.release(self._windows.end(sequence) if self._windows else sequence.pages)
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.pages = -1, []
 
@@ -86,12 +93,16 @@ class Scheduler:
         plan = StepPlan(copies)
         if decode:
             at_page_end = [s for s in self._decoding if not s.position % PAGE_TOKENS]
+            self._move_windows(at_page_end)
             for sequence in at_page_end:
                 self._add_page(plan, sequence)
             if self._snapshots and self.prefix_cache:
                 for sequence in filter(self._snapshots.is_due, at_page_end):
                     self._snapshots.save_in_reply(plan, sequence, self._keys(sequence, sequence.position))
             self._decode(plan)
+        if self._windows:
+            for sequence in [s for s in self._prefilling if s.position == s.stripes_end]:
+                self._add_page(plan, sequence)
         prefilled = [] if plan.drafts else self._prefill(plan)
         if not plan.rows:
             self._page_copies = copies
@@ -100,6 +111,7 @@ class Scheduler:
         # slots and pages of the sequences that it finishes.
         for sequence in prefilled:
             self._publish(sequence)
+        self._move_windows(prefilled)
         for sequence in [s for s in self._decoding if not s.samples_left]:
             self.remove(sequence)
         return plan
@@ -138,17 +150,32 @@ class Scheduler:
         }
 
     def _take(self, count: int, spare: int = 0) -> list[int] | None:
-        """As the pool's `take`, but snapshots give way."""
+        """As the pool's `take`, but what is held only for later prompts gives way."""
+        keeper = self._snapshots or self._windows
         while (pages := self.pool.take(count, spare)) is None:
-            if not (self._snapshots and self._snapshots.give_way(count + spare)):
+            if not (keeper and keeper.give_way(count + spare)):
                 break
         return pages
 
+    @property
+    def _spare(self) -> int:
+        """Pages that let each running sequence grow once, so that a newcomer is not preempted at once."""
+        return self.running * (self._stripe_pages + (not self._only_stripes))
+
+    def _move_windows(self, sequences: list[Sequence]) -> None:
+        if windows := self._windows:
+            for sequence in filter(windows.has_moved, sequences):
+                windows.leave_behind(sequence, self._keys(sequence, sequence.position))
+
     def _add_page(self, plan: StepPlan, sequence: Sequence) -> None:
-        """Finds a page for the sequence's next row, preempting the youngest sequences, or even this one."""
+        """Finds room for the sequence's next row, preempting the youngest sequences, or even this one."""
+        lacks_page = not self._only_stripes and sequence not in self._prefilling  # that has all but stripes
         while sequence.slot >= 0:
-            if pages := self._take(1):
-                plan.add_page(sequence, pages[0])
+            if pages := self._take(self._stripe_pages + lacks_page):
+                if lacks_page:
+                    plan.add_page(sequence, pages.pop())
+                if pages:
+                    plan.add_stripes(sequence, pages, self._stripe_pages)
                 return
             youngest = next(reversed(self._prefilling or self._decoding))
             self.remove(youngest)
@@ -178,8 +205,10 @@ class Scheduler:
         return prefilled
 
     def _prepare_chunk(self, plan: StepPlan, sequence: Sequence) -> int | None:
-        """Takes the snapshot for which the sequence has paused, and returns where it has to pause next."""
+        """Takes the snapshot or the stripes for which the sequence has paused. Returns its next pause."""
         pause, fork_at = None, sequence.request.first_target
+        if self._windows:
+            pause = self._add_stripes(plan, sequence)
         if self._snapshots:
             if self._snapshots.next_stop(sequence) == sequence.position:
                 self._snapshots.save_at_stop(plan, sequence, self._keys(sequence, sequence.position))
@@ -187,6 +216,17 @@ class Scheduler:
         if sequence.position < fork_at and self._next_sibling(sequence):
             return min(pause or fork_at, fork_at)
         return pause
+
+    def _add_stripes(self, plan: StepPlan, sequence: Sequence) -> int:
+        """For as much of the sequence's next chunk as there is room for. Returns where they end."""
+        end = min(len(self._to_prefill(sequence)), self._chunk_end(plan, sequence))
+        most = sequence.position // PAGE_TOKENS + max(CHUNK_STRIPE_PAGES // self._stripe_pages, 1)
+        count = min(pages_for(end), most) - sequence.stripes_end // PAGE_TOKENS
+        while count > 0 and not (pages := self._take(count * self._stripe_pages, self._spare)):
+            count //= 2
+        if count > 0 and pages:
+            plan.add_stripes(sequence, pages, self._stripe_pages)
+        return sequence.stripes_end
 
     def _has_room(self, plan: StepPlan) -> bool:
         if plan.decode_rows and plan.prefill_work >= WORK_BESIDE_DECODE:
@@ -202,13 +242,21 @@ class Scheduler:
         most = left / row_work(position)
         return max(min(rows, int(left / row_work(position + most / 2))), 1)
 
+    def _to_prefill(self, sequence: Sequence) -> Ints:
+        request = sequence.request
+        return sequence.tokens() if sequence.samples_left else request.prompt[: len(request.targets)]
+
+    def _chunk_end(self, plan: StepPlan, sequence: Sequence) -> int:
+        """How far the step has rows and outputs for the sequence."""
+        end = sequence.position + self._room(plan, sequence.position)
+        if sequence.scores_prompt and not sequence.token_ids:
+            return min(end, sequence.request.targets_submitted + self._runner.max_outputs - len(plan.owners))
+        return end
+
     def _add_chunk(self, plan: StepPlan, sequence: Sequence, pause: int | None) -> bool:
         """Adds as many of the sequence's tokens as fit before `pause`, and says if they were its last."""
-        request = sequence.request
-        tokens = sequence.tokens() if sequence.samples_left else request.prompt[: len(request.targets)]
-        end = min(pause or len(tokens), sequence.position + self._room(plan, sequence.position))
-        if sequence.scores_prompt and not sequence.token_ids:
-            end = min(end, request.targets_submitted + self._runner.max_outputs - len(plan.owners))
+        request, tokens = sequence.request, self._to_prefill(sequence)
+        end = min(pause or len(tokens), len(tokens), self._chunk_end(plan, sequence))
         self._counters.prefilled_tokens += end - sequence.position
         plan.prefill(sequence, tokens[sequence.position : end])
         if sequence.scores_prompt:
@@ -231,7 +279,8 @@ class Scheduler:
         if (log := request.experts) and log.submitted < len(log.prompt):
             reusable = min(reusable, log.submitted)
         keys = self._keys(sequence, reusable)
-        started = self._start_from_cache(plan, sequence, keys, len(tokens))
+        start = self._start_with_window if self._windows else self._start_from_cache
+        started = start(plan, sequence, keys, len(tokens))
         if not started and self._snapshots and not self.running:  # it may fit without its snapshot
             started = self._start_from_cache(plan, sequence, [], len(tokens))
         self._lacks_pages = not started
@@ -251,8 +300,7 @@ class Scheduler:
             position = snapshots.last_position(keys)
             usable, snapshot = position // PAGE_TOKENS, snapshots.take(keys, position)
         cached = self.pool.take_prefix(keys[:usable])
-        # A spare page for each running sequence keeps the newcomer from being preempted at once.
-        new = self._take(pages_for(length) - len(cached) + self._runner.state_pages, spare=self.running)
+        new = self._take(pages_for(length) - len(cached) + self._runner.state_pages, self._spare)
         if new is None:
             self.pool.release(cached + snapshot)
             return False
@@ -264,6 +312,25 @@ class Scheduler:
             snapshots.begin(sequence, keys, snapshot)
         elif snapshot:
             self.pool.release(snapshot)
+        return True
+
+    def _start_with_window(self, plan: StepPlan, sequence: Sequence, keys: list[bytes], length: int) -> bool:
+        """As `_start_from_cache`. It needs room for one window, and takes more for each chunk if it can."""
+        windows = self._windows
+        assert windows is not None
+        keys = keys if self._only_stripes else list(takewhile(self.pool.has, keys))
+        position = sequence.position = windows.last_position(keys)
+        cached = sequence.pages = self.pool.take_prefix(keys[: position // PAGE_TOKENS])
+        has_siblings = len(sequence.request.unfinished) > 1 or sequence.request.first_target > 0
+        windows.begin(sequence, keys, keeps=self.prefix_cache or has_siblings)
+        count = 0 if self._only_stripes else pages_for(length) - len(cached)
+        new = self._take(count + windows.count_to_start(position, length) * self._stripe_pages, self._spare)
+        if new is None:
+            self.pool.release(windows.end(sequence))
+            sequence.pages = []
+            return False
+        self._start(plan, sequence, cached, new[:count], position)
+        plan.add_stripes(sequence, new[count:], self._stripe_pages)
         return True
 
     def _next_sibling(self, leader: Sequence) -> Sequence | None:
@@ -293,22 +360,37 @@ class Scheduler:
         if not self._free_slots:
             return False
         full, partial = divmod(leader.position, PAGE_TOKENS)
-        count = pages_for(len(sibling.request.prompt)) - full + len(leader.state)
-        own = self._take(count, spare=self.running) if writes else []
+        count = 0 if self._only_stripes else pages_for(len(sibling.request.prompt)) - full + len(leader.state)
+        own = self._take(count + (self._stripe_pages if partial else 0), self._spare) if writes else []
         if own is None:
             return False
         shared = leader.pages[:full]
         self.pool.share(shared)
         sibling.page_keys = self._keys(leader, leader.position)
-        self._start(plan, sibling, shared, own, leader.position)
+        if self._windows and writes:
+            sibling.stripes = self._fork_stripes(leader, own[count:])
+        self._start(plan, sibling, shared, own[:count], leader.position)
         if writes:
             # The next step copies before it writes, so the sources survive even if they are released.
             self._page_copies += zip(leader.state, sibling.state, strict=True)
-            if partial:
+            if partial and leader.pages:
                 self._page_copies.append((leader.pages[full], sibling.pages[full]))
-        if self._snapshots:
-            self._snapshots.inherit(sibling, leader)
+        if keeper := self._snapshots or self._windows:
+            keeper.inherit(sibling, leader)
         return True
+
+    def _fork_stripes(self, leader: Sequence, own: list[int]) -> Stripes:
+        """Shares the full stripes of the leader's window. `own` gets a copy of a partial one."""
+        assert self._windows is not None
+        last = leader.position // PAGE_TOKENS
+        stripes = {
+            i: leader.stripes[i] for i in range(self._windows.window.first_page(leader.position), last)
+        }
+        self.pool.share(pages_of(stripes))
+        if own:
+            self._page_copies += zip(leader.stripes[last], own, strict=True)
+            stripes[last] = own
+        return stripes
 
     def _start(
         self, plan: StepPlan, sequence: Sequence, shared: list[int], own: list[int], position: int
@@ -322,7 +404,9 @@ class Scheduler:
 
     def _publish(self, sequence: Sequence) -> None:
         keys = self._keys(sequence, sequence.position)
-        if self._snapshots:
+        if self._windows:
+            self._windows.publish(sequence, keys)
+        if self._snapshots or self._windows:
             # It may have computed cached pages again. If the older copies stayed, they would be evicted
             # first, from the middle of its prefix.
             self.pool.discard(keys)

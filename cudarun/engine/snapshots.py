@@ -10,16 +10,13 @@ turn will need, but only until some sequence needs the memory.
 
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from cudarun.engine.pages import PagePool
+from cudarun.engine.departures import likely_departures
+from cudarun.engine.pages import PagePool, part_keys
 from cudarun.engine.plan import StepPlan
-from cudarun.engine.request import Request, Sequence
+from cudarun.engine.request import Sequence
 from cudarun.protocol import PAGE_TOKENS
-from cudarun.text.thinking import find_thinking
 
 SNAPSHOT_GAP = 512  # the fewest tokens that a snapshot must save over the one before it
-PROMPT_TAIL = 256  # the last tokens of a prompt often change: a short question, or the opening of a reply
 _KEPT_OF_REPLY = 2  # so that one of them lies before the reply's end, which a template may rewrite
 
 
@@ -43,7 +40,7 @@ class Snapshots:
     def last_position(self, keys: list[bytes]) -> int:
         """Where the last snapshot along these pages stands, or 0 if there is none."""
         for page in reversed(range(len(keys))):
-            if all(self._pool.has(self._key(keys[page], part)) for part in range(self._state_pages)):
+            if all(map(self._pool.has, part_keys(keys[page], self._state_pages))):
                 return (page + 1) * PAGE_TOKENS
         return 0
 
@@ -58,7 +55,7 @@ class Snapshots:
         """
         start = sequence.position
         trail = self._trails[sequence] = _Trail(latest=start, held={start: source} if source else {})
-        for place in sorted({*_likely_departures(sequence.request), len(cached_keys) * PAGE_TOKENS}):
+        for place in sorted({*likely_departures(sequence.request), len(cached_keys) * PAGE_TOKENS}):
             if place >= max([start, *trail.stops]) + SNAPSHOT_GAP:
                 trail.stops.append(place)
             elif place < start and (earlier := self.last_position(cached_keys[: place // PAGE_TOKENS])):
@@ -132,20 +129,4 @@ class Snapshots:
         trail.held[position], trail.latest = pages, position
 
     def _keys(self, keys: list[bytes], position: int) -> list[bytes]:
-        return [self._key(keys[position // PAGE_TOKENS - 1], part) for part in range(self._state_pages)]
-
-    @staticmethod
-    def _key(page_key: bytes, part: int) -> bytes:
-        return page_key + part.to_bytes(4)
-
-
-def _likely_departures(request: Request) -> list[int]:
-    """The ends of pages up to which the next prompt will probably repeat this one.
-
-    Chat templates drop earlier thoughts once the user speaks again. After a chain of tool calls, the first
-    of those thoughts can lie far before the end of the prompt.
-    """
-    places = [request.first_target or max(len(request.prompt) - PROMPT_TAIL, 0)]
-    if request.tokenizer and (thinking := find_thinking(request.tokenizer, [])):
-        places += np.flatnonzero(request.prompt == thinking.open_id)[:1].tolist()
-    return [place - place % PAGE_TOKENS for place in places]
+        return list(part_keys(keys[position // PAGE_TOKENS - 1], self._state_pages))

@@ -4,13 +4,23 @@ from collections import Counter
 from typing import Any
 
 from cudarun.display.tables import Cells, size
-from cudarun.protocol import PAGE_TOKENS, RunnerOptions
+from cudarun.protocol import PAGE_TOKENS, Runner, RunnerOptions
 from cudarun.session import Session
 
 
 def _weight_formats(options: RunnerOptions) -> str:
     kept = [name for name, _ in Counter(format.name for format in options.stored.values()).most_common()]
     return f"{', '.join(kept)} as stored, any others {options.weights}" if kept else options.weights
+
+
+def _per_token(runner: Runner) -> str:
+    window, token_bytes = runner.window, runner.page_bytes / PAGE_TOKENS
+    if not window:
+        return f"{size(token_bytes)} a token"
+    latest = f"for each of the last {window.tokens:,}"
+    if window.in_every_layer:
+        return f"{size(token_bytes * window.stripe_pages)} {latest} tokens"
+    return f"{size(token_bytes)} a token and {size(token_bytes * window.stripe_pages)} more {latest}"
 
 
 def describe(session: Session) -> tuple[str, Cells]:
@@ -32,9 +42,7 @@ def describe(session: Session) -> tuple[str, Cells]:
     if session.engine.failure:
         return title, [*rows, ("Stopped", str(session.engine.failure))]
     page, pages = runner.page_bytes, session.engine.counters().allocated_pages
-    cache = (
-        f"{size(page / PAGE_TOKENS)} a token, {size(pages * page)} of at most {size(runner.max_pages * page)}"
-    )
+    cache = f"{_per_token(runner)}, {size(pages * page)} of at most {size(runner.max_pages * page)}"
     state = f"{size(runner.state_pages * page)} a sequence, out of the KV cache's memory"
     return title, [
         *rows,

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar, cast
+from itertools import islice
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from cudarun.engine.engine import Engine
 from cudarun.engine.pages import pages_for
 from cudarun.engine.worker import Worker, raise_copy
 from cudarun.errors import RequestError
-from cudarun.protocol import SAMPLE, Ints, Observer, SlotStart, Step
+from cudarun.protocol import PAGE_TOKENS, SAMPLE, Ints, Observer, Runner, SlotStart, Step
 from cudarun.sampling import Sampling
 
 if TYPE_CHECKING:
@@ -19,26 +20,55 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_WINDOWED_ROWS = 1024  # in a step, as each sequence holds stripes for a window and a step
+
+
+class _Room(NamedTuple):
+    """What each sequence takes."""
+
+    pages: int
+    state_pages: int
+    stripes: int = 0
+    stripe_pages: int = 0
+
+    @classmethod
+    def measure(cls, runner: Runner, length: int) -> "_Room":
+        pages, window = pages_for(length), runner.window
+        if not window:
+            return cls(pages, runner.state_pages)
+        stripes = min(pages, window.most_stripes + pages_for(_most_rows(runner)))
+        return cls(0 if window.in_every_layer else pages, runner.state_pages, stripes, window.stripe_pages)
+
+    @property
+    def total(self) -> int:
+        return self.pages + self.state_pages + self.stripes * self.stripe_pages
+
+
+def _most_rows(runner: Runner) -> int:
+    return min(runner.max_rows, _WINDOWED_ROWS) if runner.window else runner.max_rows
+
 
 class Scratch:
     """Slots 0 to `count` - 1 of an idle runner, on pages that the prefix cache never learns of."""
 
-    def __init__(self, engine: Engine, count: int, pages: list[int]) -> None:
+    def __init__(self, engine: Engine, count: int, length: int, pages: list[int]) -> None:
         self.runner = cast("CpuRunner | CudaRunner", engine.runner)
         self._page_table: list[tuple[int, int, int]] = []
         self._states: list[tuple[int, list[int]]] = []
-        each, state_pages = len(pages) // count, self.runner.state_pages
+        self._stripes: list[list[list[int]]] = []  # by slot; they are used in turn
+        room, unused = _Room.measure(self.runner, length), iter(pages)
         for slot in range(count):
-            own = pages[slot * each : (slot + 1) * each]
-            self._page_table += [(slot, index, page) for index, page in enumerate(own[state_pages:])]
-            if state_pages:
-                self._states.append((slot, own[:state_pages]))
+            self._page_table += [(slot, index, next(unused)) for index in range(room.pages)]
+            self._stripes.append([list(islice(unused, room.stripe_pages)) for _ in range(room.stripes)])
+            if room.state_pages:
+                self._states.append((slot, list(islice(unused, room.state_pages))))
 
     def prefill(self, tokens: Ints, observer: Observer | None = None) -> None:
         """Reads [count, length] tokens, in as many steps as they need."""
         slots, positions = np.indices(tokens.shape, np.int32).reshape(2, -1)
-        for first in range(0, tokens.size, self.runner.max_rows):
-            rows = slice(first, first + self.runner.max_rows)
+        most = _most_rows(self.runner)
+        for first in range(0, tokens.size, most):
+            rows = slice(first, first + most)
             self._run(self._step(slots[rows], positions[rows], tokens.ravel()[rows]), observer)
 
     def decode(self, tokens: Ints, position: int, observer: Observer | None = None) -> None:
@@ -57,7 +87,11 @@ class Scratch:
         page_table, self._page_table = self._page_table, []
         states, self._states = self._states, []
         no_outputs = slots[:0], slots[:0], slots[:0]
-        return Step([], [], page_table, slots, positions, tokens, *no_outputs, states=states)
+        stripes = []
+        for row in np.flatnonzero(positions % PAGE_TOKENS == 0) if self.runner.window else ():
+            slot, index = int(slots[row]), int(positions[row]) // PAGE_TOKENS
+            stripes.append((slot, index, self._stripes[slot][index % len(self._stripes[slot])]))
+        return Step([], [], page_table, slots, positions, tokens, *no_outputs, states=states, stripes=stripes)
 
     def _run(self, step: Step, observer: Observer | None) -> None:
         self.runner.observer = observer
@@ -76,12 +110,12 @@ def with_scratch(worker: Worker, count: int, length: int, work: Callable[[Scratc
         if engine.suspension:
             raise_copy(engine.suspension)
         pool = engine.scheduler.pool
-        pages = pool.take(count * (engine.runner.state_pages + pages_for(length)))
+        pages = pool.take(count * _Room.measure(engine.runner, length).total)
         if pages is None:
             pool.release([])  # lets the pool try for more memory next time
             raise RequestError(f"the KV cache has no room for {count:,} x {length:,} tokens; ask for fewer")
         try:
-            return work(Scratch(engine, count, pages))
+            return work(Scratch(engine, count, length, pages))
         finally:
             pool.release(pages)
 

@@ -6,7 +6,7 @@ from cudarun.errors import CheckpointError
 from cudarun.model.config import ModelConfig
 
 # Fields of the blocks' specs, which must have their defaults.
-ON_CPU = ("window", "sinks", "values_from_keys", "value_norm", "out_bias", "post_norm")
+ON_CPU: tuple[str, ...] = ()
 ON_GPU = ("window", "sinks", "values_from_keys", "value_norm", "out_bias", "post_norm")
 
 

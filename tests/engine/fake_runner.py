@@ -1,6 +1,7 @@
 """A runner whose outputs are hashes of what its pages really hold, and which asserts the protocol."""
 
 from collections import deque
+from contextlib import contextmanager
 from itertools import groupby
 from types import SimpleNamespace
 from unittest import mock
@@ -9,7 +10,8 @@ import numpy as np
 import tokenizers
 
 from cudarun import LLM
-from cudarun.engine import snapshots
+from cudarun.engine import departures, snapshots, windows
+from cudarun.engine.pages import pages_for
 from cudarun.llm import session_of
 from cudarun.protocol import (
     LAST_SAMPLE,
@@ -104,7 +106,9 @@ class FakeRunner:
         slab=1,
         reply=(),
         state_pages=0,
+        window=None,
     ):
+        self.window, self._stripes = window, {}
         self.state_pages, self._states = state_pages, {}
         self.max_batch, self.max_rows, self.max_outputs = max_batch, max_rows, max_outputs
         self.max_pages, self.page_bytes, self.slab = max_pages, page_bytes, slab
@@ -139,7 +143,7 @@ class FakeRunner:
         self.steps.append(step)
         self.in_flight_at_submit.append(len(self._results))
         for start in step.starts:
-            self._tables[start.slot], self._states[start.slot] = {}, None
+            self._tables[start.slot], self._stripes[start.slot], self._states[start.slot] = {}, {}, None
             self._slots[start.slot] = SimpleNamespace(
                 start=start, prompt=start.prompt.tolist(), generated=start.generated.tolist(), last=None
             )
@@ -148,6 +152,10 @@ class FakeRunner:
         for slot, index, page in step.page_table:
             assert 0 <= page < len(self.pages)
             self._tables[slot][index] = page
+        for slot, index, pages in step.stripes:
+            assert len(pages) == self.window.stripe_pages
+            self._stripes[slot][index] = list(pages)
+            self._stripes[slot].pop(index - self.window.most_stripes - pages_for(self.max_rows), None)
         for slot, pages in step.states:
             assert len(pages) == self.state_pages
             self._states[slot] = list(pages)
@@ -200,6 +208,9 @@ class FakeRunner:
         for slots in started, sampling, running:
             assert len(set(slots)) == len(slots)
             assert all(0 <= slot < self.max_batch for slot in slots)
+        assigned = {page for _, _, page in step.page_table}
+        assert assigned.isdisjoint(page for _, _, pages in step.stripes for page in pages)
+        assert not (assigned and self.window and self.window.in_every_layer)
         if self.state_pages:  # a snapshot may be saved and restored in one step
             return
         assert not step.states
@@ -216,29 +227,53 @@ class FakeRunner:
         for slot, group in groupby(rows, key=lambda row: row[0]):
             _, positions, tokens = zip(*group, strict=True)
             assert positions == tuple(range(positions[0], positions[-1] + 1))
-            table = [self._tables[slot][index] for index in range(positions[-1] // PAGE_TOKENS + 1)]
-            state = self._states[slot] if self.state_pages else []
-            assert len(set(table + state)) == len(table + state)
-            for page in table + state:
-                readers.setdefault(page, set()).add(slot)
-            full, rest = divmod(positions[0], PAGE_TOKENS)
-            earlier = sum(sum(self.pages[page]) for page in table[:full]) + sum(
-                self.pages[table[full]][:rest]
+            window, indices = self.window, range(positions[-1] // PAGE_TOKENS + 1)
+            table = [] if window and window.in_every_layer else [self._tables[slot][i] for i in indices]
+            stripes = (
+                {i: self._stripes[slot][i] for i in indices[window.first_page(positions[0]) :]}
+                if window
+                else {}
             )
+            state = self._states[slot] if self.state_pages else []
+            own = table + state + windows.pages_of(stripes)
+            assert len(set(own)) == len(own)
+            for page in own:
+                readers.setdefault(page, set()).add(slot)
+            earlier = self._read_earlier(table, stripes, positions[0])
             for part, page in enumerate(state if positions[0] else []):
                 assert self.pages[page] == _state(part, positions[0], earlier), "not this sequence's state"
             for position, token in zip(positions, tokens, strict=True):
                 token = self._slots[slot].last if token == LAST_SAMPLE else token
                 assert 0 <= token < VOCAB
-                page, cell = table[position // PAGE_TOKENS], _cell(earlier, token)
-                self.pages[page][position % PAGE_TOKENS] = cell
-                writers[page] = slot
+                (index, offset), cell = divmod(position, PAGE_TOKENS), _cell(earlier, token)
+                if table:
+                    self.pages[table[index]][offset:], writers[table[index]] = [cell], slot
+                for part, page in enumerate(stripes.get(index, ())):
+                    self.pages[page][offset:], writers[page] = [(part, earlier, earlier + cell)], slot
                 earlier += cell
                 found.append(None if token == NAN_TOKEN else cell)
             for part, page in enumerate(state):
                 self.pages[page], writers[page] = _state(part, positions[-1] + 1, earlier), slot
         assert all(readers[page] == {slot} for page, slot in writers.items()), "a shared page was written"
         return found
+
+    def _read_earlier(self, table, stripes, position):
+        """The sum of the cells before a position. A stripe's entry has the sums before and after its own."""
+        full, rest = divmod(position, PAGE_TOKENS)
+        earlier = None if position else 0
+        if table:
+            earlier = sum(sum(self.pages[page]) for page in table[:full])
+            earlier += sum(self.pages[table[full]][:rest])
+        later = earlier
+        for index in reversed(stripes):
+            if count := min(max(position - index * PAGE_TOKENS, 0), PAGE_TOKENS):
+                ends = [(self.pages[page][0], self.pages[page][count - 1]) for page in stripes[index]]
+                (_, before, _), (_, _, after) = ends[0]
+                for part, (first, last) in enumerate(ends):
+                    assert (first[:2], last[::2]) == ((part, before), (part, after)), "not one stripe"
+                assert later in (None, after), "not this sequence's stripe"
+                earlier, later = after if earlier is None else earlier, before
+        return earlier
 
     def _outputs(self, step, row_cells, allowed):
         count = len(step.output_rows)
@@ -313,9 +348,14 @@ def fake_llm(
     return LLM(Session(checkpoint, tokenizer if text else None, runner, options, prefix_cache, speculate))
 
 
+@contextmanager
 def frequent_snapshots():
     """A context in which even short sequences save their recurrent states."""
-    return mock.patch.multiple(snapshots, SNAPSHOT_GAP=PAGE_TOKENS, PROMPT_TAIL=2)
+    with (
+        mock.patch.object(snapshots, "SNAPSHOT_GAP", PAGE_TOKENS),
+        mock.patch.object(departures, "PROMPT_TAIL", 2),
+    ):
+        yield
 
 
 def settled(llm):

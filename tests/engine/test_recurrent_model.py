@@ -13,13 +13,18 @@ from tests.engine.test_scheduler import ids
 from tests.tiny import save_tiny
 
 
-@pytest.fixture(scope="module")
-def loaded(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("hybrid")
-    reference = save_tiny(folder, "qwen3_5")
+def save_in_bf16(folder, family, **settings):
+    reference = save_tiny(folder, family, **settings)
     for weight in reference.parameters():
         weight.copy_(weight.bfloat16())  # as the runner rounds its matrices
     reference.save_pretrained(folder)
+    return reference
+
+
+@pytest.fixture(scope="module")
+def loaded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hybrid")
+    reference = save_in_bf16(folder, "qwen3_5")
     with frequent_snapshots(), cudarun.load(folder, device="cpu", weights="bf16") as llm:
         yield llm, reference
 

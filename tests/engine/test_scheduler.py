@@ -1,14 +1,16 @@
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from cudarun import DeviceError, Sampling
 from cudarun.continuations import read_continuations
+from cudarun.engine import scheduler, windows
 from cudarun.engine.engine import Engine
 from cudarun.engine.pages import CACHE_FLOOR_BYTES
 from cudarun.prompts import PromptReader
-from cudarun.protocol import LAST_SAMPLE
+from cudarun.protocol import LAST_SAMPLE, Window, longest_context
 from tests.engine.fake_runner import (
     NAN_TOKEN,
     VOCAB,
@@ -33,6 +35,9 @@ def ids(length, seed=0):
 def random_request(rng, stems, capacity):
     """Prompts share stems and favour page edges. Any one sequence fits in the cache."""
     length = rng.choice([1, 2, 63, 64, 65, 127, 128, 129, rng.randint(1, 180)])
+    if len(stems[0]) > 180 and rng.random() < 0.5:  # several windows long
+        length += 192
+    length = min(length, capacity - 1)
     prompt = rng.choice(stems)[:length]
     if rng.random() < 0.5:
         prompt[rng.randrange(length)] = rng.randrange(256)
@@ -71,23 +76,32 @@ def predict_at_random(rng, request):
         request.prediction = np.array([token for tokens in edited for token in tokens], np.int32)
 
 
-def run_at_random(seed, state_pages=0, speculate=False):
+def random_window(rng):
+    return Window(rng.choice([2, 40, 64, 65, 66, 128]), rng.choice([1, 2, 3]), rng.random() < 0.3)
+
+
+def run_at_random(seed, layers, speculate=False):
     """Checks one history of arrivals and aborts, and returns its counters."""
     rng = random.Random(seed)
+    state_pages = 1 + seed % 2 if layers == "recurrent" else 0
+    window = random_window(rng) if layers == "windowed" else None
     max_batch = rng.choice([1, 2, 4, 8])
     states = rng.choice([1, max_batch, max_batch, max_batch + 2]) if state_pages else 0  # that have room
+    stripes = rng.choice([2, 3, 4, 8]) * window.stripe_pages if window else 0  # their pages
     runner = FakeRunner(
         max_batch,
         max_rows=rng.choice([max_batch + 7, 64, 300]),
         max_outputs=max_batch + rng.choice([9 * speculate, 3, 100]),
-        max_pages=rng.choice([3, 4, 5, 8, 12]) + (states + 6 * speculate) * state_pages,
+        max_pages=rng.choice([3, 4, 5, 8, 12]) + (states + 6 * speculate) * state_pages + stripes,
         page_bytes=rng.choice([1, CACHE_FLOOR_BYTES]),
         slab=rng.choice([1, 4]),
         state_pages=state_pages,
+        window=window,
     )
     engine = Engine(runner, max_batch, prefix_cache=rng.random() < 0.8, speculate=speculate)
-    stems = [ids(180, stem) for stem in range(2)]
-    arrivals = [random_call(rng, stems, (runner.max_pages - state_pages) * 64) for _ in range(12)]
+    stems = [ids(372 if window else 180, stem) for stem in range(2)]
+    capacity = longest_context(runner.max_pages - state_pages, window, 1024)
+    arrivals = [random_call(rng, stems, capacity) for _ in range(12)]
     requests = [request for call in arrivals for request in call]
     for request in requests * speculate:
         predict_at_random(rng, request)
@@ -134,18 +148,25 @@ def run_at_random(seed, state_pages=0, speculate=False):
     return counters
 
 
-@pytest.mark.parametrize("recurrent", [False, True])
-def test_random_arrivals_and_aborts_in_a_tiny_cache_leak_nothing_and_equal_solo_runs(recurrent):
-    with frequent_snapshots():
-        histories = [run_at_random(seed, state_pages=recurrent * (1 + seed % 2)) for seed in range(120)]
+@pytest.fixture(params=["full", "recurrent", "windowed"])
+def layers(request):
+    """Even short sequences save snapshots, let go of stripes, and pause for them."""
+    with (
+        frequent_snapshots(),
+        mock.patch.object(windows, "PROMPT_TAIL", 2),
+        mock.patch.object(scheduler, "CHUNK_STRIPE_PAGES", 4),
+    ):
+        yield request.param
+
+
+def test_random_arrivals_and_aborts_in_a_tiny_cache_leak_nothing_and_equal_solo_runs(layers):
+    histories = [run_at_random(seed, layers) for seed in range(120)]
     for name in "preemptions", "cached_tokens", "aborted_requests":
         assert sum(getattr(counters, name) > 0 for counters in histories) > 20, f"too few had {name}"
 
 
-@pytest.mark.parametrize("recurrent", [False, True])
-def test_right_wrong_and_partly_right_drafts_leak_nothing_and_equal_solo_runs_too(recurrent):
-    with frequent_snapshots():
-        histories = [run_at_random(seed, recurrent * (1 + seed % 2), speculate=True) for seed in range(120)]
+def test_right_wrong_and_partly_right_drafts_leak_nothing_and_equal_solo_runs_too(layers):
+    histories = [run_at_random(seed, layers, speculate=True) for seed in range(120)]
     with_rejections = [
         counters for counters in histories if 0 < counters.accepted_tokens < counters.drafted_tokens
     ]

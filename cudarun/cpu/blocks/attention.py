@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from cudarun.cpu.blocks.activations import sigmoid
-from cudarun.cpu.blocks.base import Builder, Pass, softmax
+from cudarun.cpu.blocks.base import Builder, Norm, Pass, softmax
 from cudarun.model.blocks.attention import AttentionSpec
 from cudarun.protocol import PAGE_TOKENS, Floats
 
@@ -14,16 +14,27 @@ class Attention:
     def __init__(self, spec: AttentionSpec, builder: Builder) -> None:
         self._spec = spec
         self._norm = builder.norm("attention_norm")
-        self._matrices = {name: builder.tensor(name) for name in ("q", "k", "v", "out")}
-        self._biases = {name: builder.tensor(f"{name}_bias") for name in "qkv" if spec.qkv_bias}
+        self._matrices = {name: builder.tensor(name) for name in (*spec.projections, "out")}
+        self._biases = {name: builder.tensor(f"{name}_bias") for name in spec.projections if spec.qkv_bias}
         self._head_norms = {name: builder.norm(f"{name}_norm") for name in "qk" if spec.qk_norm}
+        self._value_norm = Norm(np.ones(spec.head_size, np.float32), self._norm.epsilon)
+        self._sinks = builder.tensor("sinks") if spec.sinks else None
+        self._out_bias = builder.tensor("out_bias") if spec.out_bias else None
+        self._post_norm = builder.norm("attention_post_norm") if spec.post_norm else None
         self._int8_cache = builder.options.kv_cache == "int8"
         self._state_shape = (2, spec.kv_heads, PAGE_TOKENS, spec.head_size)  # keys, then values
-        self._state = builder.reserve_in_pages(math.prod(self._state_shape))
+        self._window = window = builder.options.window_of(spec.window)
+        floats = math.prod(self._state_shape)
+        self._state = (
+            builder.reserve_in_stripes(floats, window) if window else builder.reserve_in_pages(floats)
+        )
 
     def __call__(self, residual: Floats, rows: Pass) -> Floats:
         x = self._norm(residual)
-        q, k, v = (self._project(name, x) for name in "qkv")
+        q, k = self._project("q", x), self._project("k", x)
+        v = k if self._spec.values_from_keys else self._project("v", x)
+        if self._spec.value_norm:
+            v = self._value_norm(v)
         if self._spec.output_gate:
             q, gate = q[:, 0::2], q[:, 1::2]
         if self._spec.qk_norm:
@@ -36,14 +47,22 @@ class Attention:
             entries = round_to_int8(entries)
         mixed = np.empty_like(q)
         for span in rows.spans:
-            pages = [page[self._state].reshape(self._state_shape) for page in span.pages]
+            holders = span.stripes if self._window else span.pages
+            pages = [holder[self._state].reshape(self._state_shape) for holder in holders]
             count, offset = span.rows.stop - span.rows.start, span.position % PAGE_TOKENS
             pages[-1][:, :, offset : offset + count] = entries[:, :, span.rows]
-            keys, values = np.concatenate(pages, axis=2)[:, :, : span.position + count]
-            mixed[span.rows] = attend(q[span.rows] * self._spec.scale, keys, values)
+            keys, values = np.concatenate(pages, axis=2)[
+                :, :, : (len(pages) - 1) * PAGE_TOKENS + offset + count
+            ]
+            mixed[span.rows] = attend(
+                q[span.rows] * self._spec.scale, keys, values, self._window, self._sinks
+            )
         if self._spec.output_gate:
             mixed *= sigmoid(gate)
-        return mixed.reshape(len(x), -1) @ self._matrices["out"].T
+        result = mixed.reshape(len(x), -1) @ self._matrices["out"].T
+        if self._out_bias is not None:
+            result += self._out_bias
+        return self._post_norm(result) if self._post_norm else result
 
     def _project(self, name: str, x: Floats) -> Floats:
         """[rows, heads, head_size], where a gate counts as a head."""
@@ -60,13 +79,21 @@ def rotate(x: Floats, cos: Floats, sin: Floats) -> Floats:
     return np.concatenate([first * cos - second * sin, second * cos + first * sin, unturned], axis=-1)
 
 
-def attend(q: Floats, keys: Floats, values: Floats) -> Floats:
+def attend(
+    q: Floats, keys: Floats, values: Floats, window: int | None = None, sinks: Floats | None = None
+) -> Floats:
     """Causal attention of q [rows, heads, head_size], the last rows of [kv_heads, length, head_size]."""
     rows, (kv_heads, length, head_size) = len(q), keys.shape
     grouped = q.swapaxes(0, 1).reshape(kv_heads, -1, head_size)  # the queries that share each KV head
     scores = (grouped @ keys.swapaxes(1, 2)).reshape(-1, rows, length)
     scores[..., length - rows :] += np.triu(np.full((rows, rows), -np.inf, np.float32), 1)
-    mixed = softmax(scores).reshape(kv_heads, -1, length) @ values
+    if window:
+        scores[:, np.tri(rows, length, length - rows - window, bool)] = -np.inf
+    if sinks is not None:
+        scores = np.concatenate(
+            [scores, np.broadcast_to(sinks[:, None, None], (len(sinks), rows, 1))], axis=-1
+        )
+    mixed = softmax(scores)[..., :length].reshape(kv_heads, -1, length) @ values
     return mixed.reshape(-1, rows, head_size).swapaxes(0, 1)
 
 

@@ -13,11 +13,12 @@ from cudarun.protocol import Experts, Floats, Ints, RunnerOptions
 
 @dataclass(frozen=True)
 class Span:
-    """Adjacent rows of one sequence, all of which fall in the last of `pages`."""
+    """Adjacent rows of one sequence, all of which fall in the last of `pages` and of `stripes`."""
 
     rows: slice
     position: int  # of the first row
     pages: Sequence[Floats]  # each one flat, with a range for every block that has reserved one
+    stripes: Sequence[Floats] = ()  # likewise for windowed layers, from the first that a row sees
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Builder:
     options: RunnerOptions
     layer: int | None = None
     page_floats: int = field(default=0, init=False)
+    stripe_floats: int = field(default=0, init=False)
+    window: int = field(default=0, init=False)  # the longest of any block
     state_floats: int = field(default=0, init=False)
     tensors: dict[TensorKey, Floats] = field(default_factory=dict, init=False)
 
@@ -78,6 +81,12 @@ class Builder:
         """A range of every page, for what a block keeps of each position."""
         self.page_floats += floats
         return slice(self.page_floats - floats, self.page_floats)
+
+    def reserve_in_stripes(self, floats: int, window: int) -> slice:
+        """As `reserve_in_pages`, for a block whose rows see only `window` positions."""
+        self.stripe_floats += floats
+        self.window = max(self.window, window)
+        return slice(self.stripe_floats - floats, self.stripe_floats)
 
     def reserve_state(self, floats: int) -> slice:
         """A range of every sequence's state, which is zeros before position 0."""
