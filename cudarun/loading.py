@@ -162,7 +162,7 @@ def automatic_formats(checkpoint: Checkpoint) -> dict[str, Any]:
     """What "auto" makes of RunnerOptions. A quantised GGUF keeps what it can, and Q8_0 takes the rest."""
     if checkpoint.is_quantized_gguf:
         return {"weights": "q8_0", "stored": checkpoint.stored_formats}
-    return {"weights": "int8"}
+    return {"weights": "int8", "stored": checkpoint.stored_formats}  # gpt-oss's MXFP4
 
 
 def check_kernel_dir(folder: Path | None) -> str | None:

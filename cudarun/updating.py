@@ -89,11 +89,8 @@ class _Update:
 
     def write(self, item: _Checked) -> None:
         writer, tensor, placement = self._writer, item.tensor, item.placement
-        if placement.reordering or not placement.quantized or tensor.dtype == np.float64:
-            tensor = writer.to_host(tensor).reshape(placement.shape).astype(np.float32, copy=False)
-            if placement.reordering:
-                axis, order = placement.reordering
-                tensor = tensor.take(order, axis)
+        if placement.is_rearranged or not placement.quantized or tensor.dtype == np.float64:
+            tensor = placement.arrange(writer.to_host(tensor).astype(np.float32, copy=False))
         for key, rows in placement.parts:
             if placement.quantized:
                 writer.write_matrix(key, tensor, rows)

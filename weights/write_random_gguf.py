@@ -27,7 +27,7 @@ from cudarun.checkpoint import Checkpoint, open_checkpoint
 from cudarun.checkpoint.families import FAMILIES
 from cudarun.checkpoint.files import read_json
 from cudarun.checkpoint.gguf_model import ARCHITECTURES, NAMING
-from cudarun.checkpoint.hybrid_folder import text_settings
+from cudarun.checkpoint.multimodal import text_settings
 from cudarun.checkpoint.settings import Settings
 from cudarun.errors import CheckpointError, CudarunError
 from cudarun.model.config import ModelConfig

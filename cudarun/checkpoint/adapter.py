@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudarun.checkpoint.adapter_files import MERGE_WITH_PEFT, Adapter
+from cudarun.checkpoint.families import FAMILIES
 from cudarun.checkpoint.folder import NAMING
-from cudarun.checkpoint.hybrid_folder import SKIPPED_PREFIXES
+from cudarun.checkpoint.multimodal import SKIPPED_PREFIXES, text_name
 from cudarun.checkpoint.weights import Checkpoint
 from cudarun.errors import CheckpointError
 from cudarun.model.blocks.delta_net import DeltaNetSpec
@@ -157,7 +158,7 @@ class _Matching:
             self._changes[key] = replace(self._changes[key], up=own_up, down=own_down, scale=scale)
 
     def _parameters(self, module: str) -> dict[str, _Parameter]:
-        found = self._modules.get(module.replace("model.language_model.", "model.", 1), {})
+        found = self._modules.get(text_name(module), {})
         names = {tensor.name for parameter in found.values() for tensor in parameter.tensors}
         if self._config.tied_head and ("embedding" in names or f"{module}.weight" in HEAD_NAMES.transformers):
             raise self._refusal(
@@ -171,6 +172,8 @@ class _Matching:
         parameter = next(iter(found.values()))
         if isinstance(parameter.experts, range) and self._adapter.peft_version < _EXPERTS_SINCE:
             raise self._refusal(f"{module} stacks experts as PEFT did before 0.19; {MERGE_WITH_PEFT}")
+        if isinstance(parameter.experts, range) and FAMILIES[self._config.family].transposed_experts:
+            raise self._refusal(f"{module} has the transposed experts of gpt-oss; {MERGE_WITH_PEFT}")
         mixer = None if parameter.layer is None else self._config.layers[parameter.layer].mixer
         if isinstance(mixer, DeltaNetSpec) and mixer.tiled_heads and ".linear_attn." in module:
             raise self._refusal(

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from cudarun.checkpoint import hybrid_folder
-from cudarun.checkpoint.families import FAMILIES, family_name, model_config
+from cudarun.checkpoint import gpt_oss, hybrid_folder, multimodal
+from cudarun.checkpoint.families import FAMILIES, family_name
 from cudarun.checkpoint.files import ADAPTER_CONFIG, read_json
+from cudarun.checkpoint.model_config import model_config
 from cudarun.checkpoint.safetensors_file import INDEX, SINGLE, read_safetensors, weight_files
 from cudarun.checkpoint.settings import Settings
 from cudarun.checkpoint.stored import StoredTensor
@@ -36,12 +37,16 @@ def open_folder(folder: Path, name: str, random_weights: bool) -> Checkpoint:
             f"{name} has an {ADAPTER_CONFIG}, but the adapter is not applied; to use it, {_USE_ADAPTER}",
             stacklevel=2,
         )
-    hybrid = FAMILIES[config.family].hybrid
+    family = FAMILIES[config.family]
     stored = read_safetensors(folder, fp8_block, _skipped_prefixes(config.family))
     if not any(key.startswith("model.") for key in stored):  # saved from the base class, as AutoModel does
         stored = {key if key.startswith("lm_head.") else f"model.{key}": stored[key] for key in stored}
-    if hybrid:
-        stored = hybrid_folder.text_tensors(stored)
+    if family.multimodal:
+        stored = multimodal.text_tensors(stored)
+    if family.hybrid:
+        stored = hybrid_folder.reshaped_tensors(stored)
+    if family.transposed_experts:
+        stored = gpt_oss.folder_tensors(stored)
     tensors = {key: tensor for key, tensor in stored.items() if not key.endswith(RECOMPUTED)}
     if config.tied_head and _HEAD in tensors:
         if _equal(tensors.setdefault(_EMBEDDING, tensors[_HEAD]), tensors[_HEAD]):
@@ -53,7 +58,7 @@ def open_folder(folder: Path, name: str, random_weights: bool) -> Checkpoint:
             )
             config = replace(config, tied_head=False)
     checkpoint = Checkpoint(name, config, locate_tensors(config, tensors, NAMING, folder), folder)
-    return hybrid_folder.restore_values(checkpoint) if hybrid else checkpoint
+    return hybrid_folder.restore_values(checkpoint) if family.hybrid else checkpoint
 
 
 def needed_files(folder: Path, name: str) -> list[str]:
@@ -62,7 +67,7 @@ def needed_files(folder: Path, name: str) -> list[str]:
 
 
 def _skipped_prefixes(family: str) -> tuple[str, ...]:
-    return hybrid_folder.SKIPPED_PREFIXES if FAMILIES[family].hybrid else ()
+    return multimodal.SKIPPED_PREFIXES if FAMILIES[family].multimodal else ()
 
 
 def _read_settings(folder: Path, name: str) -> Settings:
@@ -72,16 +77,17 @@ def _read_settings(folder: Path, name: str) -> Settings:
             raise CheckpointError(f"{name} is an adapter, not a whole model; {_USE_ADAPTER}")
         raise _lacks(folder, name, file.name)
     settings = Settings(file, read_json(file))
-    return hybrid_folder.text_settings(settings) if FAMILIES[family_name(settings)].hybrid else settings
+    return multimodal.text_settings(settings) if FAMILIES[family_name(settings)].multimodal else settings
 
 
 def read_config(folder: Path, name: str) -> tuple[ModelConfig, tuple[int, int]]:
     """The model's settings, and the size of the blocks that share an FP8 scale."""
     settings, generation = _read_settings(folder, name), folder / "generation_config.json"
     quantization = settings.section("quantization_config")
-    if quantization.values and quantization.get("quant_method") != "fp8":
+    method = FAMILIES[family_name(settings)].quant_method
+    if quantization.values and quantization.get("quant_method") != method:
         raise quantization.refuse(
-            "quant_method", "use the unquantised model, its FP8 release or a GGUF of it"
+            "quant_method", f"use the unquantised model, its {method.upper()} release or a GGUF of it"
         )
     block = quantization.integers("weight_block_size") or [128, 128]
     if len(block) != 2 or not all(1 <= size <= 1 << 30 for size in block):

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from cudarun.checkpoint import hybrid_gguf
-from cudarun.checkpoint.families import DEFAULT_ROPE_THETA, FAMILIES, model_config
+from cudarun.checkpoint import gpt_oss, hybrid_gguf, windowed_gguf
+from cudarun.checkpoint.families import FAMILIES
 from cudarun.checkpoint.gguf_file import read_gguf
+from cudarun.checkpoint.model_config import DEFAULT_ROPE_THETA, model_config
 from cudarun.checkpoint.settings import Settings
 from cudarun.checkpoint.stored import StoredTensor
 from cudarun.checkpoint.weights import Checkpoint, Naming, locate_tensors, random_tensors
 from cudarun.errors import CheckpointError
 from cudarun.model.blocks.attention import AttentionSpec
-from cudarun.model.config import EMBEDDING_NAMES, HEAD_NAMES
+from cudarun.model.config import EMBEDDING_NAMES, HEAD_NAMES, ModelConfig
 from cudarun.model.rope import Rope
 
 ARCHITECTURES = {
@@ -25,8 +26,11 @@ ARCHITECTURES = {
     "qwen35": "qwen3_5",
     "qwen35moe": "qwen3_5_moe",
     "granitemoe": "granitemoe",
+    "gpt-oss": "gpt_oss",
+    "gemma4": "gemma4",
 }
 _ADJACENT_PAIRS = ("llama", "granitemoe")
+_STOPPING_DIVISOR = 1e20  # one above this stands for a pair that does not turn
 NAMING = Naming("gguf", layer_prefix="blk.{layer}.")
 # The keys of config.json, and GGUF's for them after the architecture's name.
 KEYS = {
@@ -69,7 +73,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "attention.clamp_kqv": (0,),
     "attention.max_alibi_bias": (0,),
     "attn_logit_softcapping": (0,),
-    "final_logit_softcapping": (0,),
     "expert_gating_func": (1, 0),
     "expert_group_count": (1, 0),
     "expert_weights_scale": (1, 0),
@@ -90,8 +93,14 @@ def open_gguf(path: Path, name: str, random_weights: bool) -> Checkpoint:
     if hybrid:
         config = hybrid_gguf.hybrid_config(settings, stated, architecture)
         tensors = hybrid_gguf.trunk_tensors(tensors, stated, architecture)
+    elif architecture == "gpt-oss":
+        config = model_config(windowed_gguf.gpt_oss_settings(settings, stated))
+        tensors = gpt_oss.gguf_tensors(tensors)
+    elif architecture == "gemma4":
+        config = model_config(windowed_gguf.gemma_settings(settings, stated, tensors))
     else:
         config = model_config(settings)
+    stated.choice(f"{architecture}.final_logit_softcapping", config.logit_cap or 0)
     for key, neutral in _NEUTRAL.items():
         stated.choice(f"{architecture}.{key}", *neutral)
     if stated.get("prism.hadamard.version"):
@@ -99,13 +108,14 @@ def open_gguf(path: Path, name: str, random_weights: bool) -> Checkpoint:
     if architecture != "granitemoe":
         for key in FAMILIES["granitemoe"].reads:
             stated.choice(f"{architecture}.{KEYS[key]}", 0)
-    # In these architectures, every layer that has attention has the same.
-    attention = next(layer.mixer for layer in config.layers if isinstance(layer.mixer, AttentionSpec))
+    # These keys describe the last layer's attention. Only Gemma's windowed layers have other heads.
+    *_, attention = (layer.mixer for layer in config.layers if isinstance(layer.mixer, AttentionSpec))
     stated.choice(f"{architecture}.rope.dimension_count", 2 * len(attention.rope.frequencies))
     stated.choice(f"{architecture}.attention.value_length", attention.head_size)
     if not hybrid and (divisors := tensors.pop("rope_freqs.weight", None)):
-        attention = replace(attention, rope=_divide_frequencies(attention.rope, divisors))
-        config = replace(config, layers=tuple(layer._replace(mixer=attention) for layer in config.layers))
+        config = _with_divided_frequencies(config, divisors)
+    elif architecture == "gemma4":
+        raise CheckpointError(f"{path} lacks the tensor rope_freqs.weight")
     sources = random_tensors(config) if random_weights else locate_tensors(config, tensors, NAMING, path)
     interleaved_head_size = attention.head_size if architecture in _ADJACENT_PAIRS else None
     checkpoint = Checkpoint(name, config, sources, None, metadata, interleaved_head_size)
@@ -117,7 +127,8 @@ def _as_config_json(stated: Settings, architecture: str, tensors: dict[str, Stor
     values = {key: stated.get(labels[key]) for key in KEYS}
     rope = {key: stated.get(labels[key]) or None for key in _ROPE_KEYS}
     rope["factor"] = rope["factor"] or stated.get(f"{architecture}.rope.scale_linear") or 1.0
-    rope["truncate"] = stated.flag(f"{architecture}.rope.scaling.yarn_truncate", True)
+    # The files of gpt-oss that were published first do not say that it does not truncate.
+    rope["truncate"] = stated.flag(f"{architecture}.rope.scaling.yarn_truncate", architecture != "gpt-oss")
     scaling = stated.choice(f"{architecture}.rope.scaling.type", "linear", "yarn", "none")
     family = ARCHITECTURES[architecture]
     window = values["sliding_window"] or None
@@ -132,6 +143,7 @@ def _as_config_json(stated: Settings, architecture: str, tensors: dict[str, Stor
         "vocab_size": tensors[embedding].shape[0],
         "rope_theta": stated.get(labels["rope_theta"], DEFAULT_ROPE_THETA),
         "rope_scaling": None if scaling == "none" else {"rope_type": scaling, **rope},
+        "rope_parameters": None,
         "sliding_window": window,
         "use_sliding_window": True,
         "max_window_layers": 0,
@@ -141,10 +153,21 @@ def _as_config_json(stated: Settings, architecture: str, tensors: dict[str, Stor
     return Settings(stated.file, values, labels)
 
 
+def _with_divided_frequencies(config: ModelConfig, divisors: StoredTensor) -> ModelConfig:
+    """GGUF has a divisor for each frequency: for Llama 3's scaling, and for Gemma's global layers."""
+    layers = []
+    for layer in config.layers:
+        mixer = layer.mixer
+        if isinstance(mixer, AttentionSpec) and not (config.family == "gemma4" and mixer.window):
+            mixer = replace(mixer, rope=_divide_frequencies(mixer.rope, divisors))
+        layers.append(layer._replace(mixer=mixer))
+    return replace(config, layers=tuple(layers))
+
+
 def _divide_frequencies(rope: Rope, divisors: StoredTensor) -> Rope:
-    """GGUF stores Llama 3's scaling as a divisor for each frequency."""
     pairs = len(rope.frequencies)
     if divisors.shape != (pairs,) or divisors.array.dtype.kind != "f" or not (divisors.array > 0).all():
         raise CheckpointError(f"{divisors.file}: rope_freqs.weight must hold {pairs} positive floats")
     frequencies = np.array(rope.frequencies, np.float32) / divisors.array
+    frequencies[divisors.array.astype(np.float32) > _STOPPING_DIVISOR] = 0
     return replace(rope, frequencies=tuple(frequencies.tolist()))

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from cudarun.checkpoint.attention import FULL_LAYER, every_nth_is_full, read_layer_types
 from cudarun.checkpoint.settings import Settings
 from cudarun.checkpoint.stored import StoredTensor
 from cudarun.model.blocks import BlockSpec
@@ -9,7 +10,7 @@ from cudarun.model.blocks.attention import AttentionSpec
 from cudarun.model.blocks.delta_net import DeltaNetSpec
 from cudarun.model.limits import DELTA_HEAD_SIZES, MAX_TAPS, MAX_WIDTH, MIN_TAPS
 
-DELTA_LAYER, ATTENTION_LAYER = "linear_attention", "full_attention"  # as `layer_types` names them
+DELTA_LAYER = "linear_attention"  # as `layer_types` names it
 _USUAL_INTERVAL = 4
 # Tensors that files may give one more axis than the specs do, by the end of their names.
 _UNIT_AXES = {".conv1d.weight": 1, ".shared_expert_gate.weight": 0, ".ffn_gate_inp_shexp.weight": 0}
@@ -19,23 +20,12 @@ def hybrid_mixers(settings: Settings, attention: AttentionSpec, layers: int) -> 
     settings.choice("attn_output_gate", True)
     settings.choice("output_gate_type", "silu", "swish")  # of DeltaNet; attention's gate is a sigmoid
     delta_net, gated = _delta_net(settings), replace(attention, output_gate=True)
-    kinds = _layer_types(settings, layers)
-    if ATTENTION_LAYER not in kinds:
+    interval = settings.integer("full_attention_interval", _USUAL_INTERVAL)
+    kinds = read_layer_types(settings, every_nth_is_full(interval, layers, DELTA_LAYER), DELTA_LAYER)
+    if FULL_LAYER not in kinds:
         key = "full_attention_interval" if settings.get("layer_types") is None else "layer_types"
         raise settings.refuse(key, "cudarun needs attention in at least one layer")
     return [delta_net if kind == DELTA_LAYER else gated for kind in kinds]
-
-
-def _layer_types(settings: Settings, layers: int) -> list[str]:
-    kinds = settings.get("layer_types")
-    if kinds is None:
-        interval = settings.integer("full_attention_interval", _USUAL_INTERVAL)
-        return [DELTA_LAYER if (layer + 1) % interval else ATTENTION_LAYER for layer in range(layers)]
-    if not isinstance(kinds, list) or len(kinds) != layers:
-        raise settings.refuse("layer_types", f"cudarun needs an entry for each of the {layers} layers")
-    if any(kind not in (DELTA_LAYER, ATTENTION_LAYER) for kind in kinds):
-        raise settings.refuse("layer_types", f"cudarun supports only {DELTA_LAYER!r}, {ATTENTION_LAYER!r}")
-    return kinds
 
 
 def _delta_net(settings: Settings) -> DeltaNetSpec:

@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from cudarun.checkpoint.families import model_config
-from cudarun.checkpoint.hybrid import ATTENTION_LAYER, DELTA_LAYER, without_unit_axis
+from cudarun.checkpoint.attention import FULL_LAYER
+from cudarun.checkpoint.hybrid import DELTA_LAYER, without_unit_axis
+from cudarun.checkpoint.model_config import model_config
 from cudarun.checkpoint.settings import Settings
 from cudarun.checkpoint.stored import StoredTensor
 from cudarun.checkpoint.weights import Checkpoint
@@ -58,7 +59,7 @@ def _layer_types(stated: Settings, key: str, layers: int) -> list[str] | None:
         return None
     if not isinstance(recurrent, list) or any(flag not in (False, True) for flag in recurrent):
         raise stated.refuse(key, "cudarun needs true or false for each layer")
-    return [DELTA_LAYER if flag else ATTENTION_LAYER for flag in recurrent[:layers]]
+    return [DELTA_LAYER if flag else FULL_LAYER for flag in recurrent[:layers]]
 
 
 def _with_tiled_heads(config: ModelConfig) -> ModelConfig:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cudarun.checkpoint import hybrid_folder, hybrid_gguf
+from cudarun.checkpoint import gpt_oss, hybrid_folder, hybrid_gguf, multimodal
 from cudarun.checkpoint.families import FAMILIES
 from cudarun.checkpoint.folder import NAMING, RECOMPUTED
 from cudarun.checkpoint.hybrid import shape_without_unit_axis
@@ -37,13 +37,27 @@ class Placement:
     quantized: bool
     # An axis along which the model has another order, and the index that each of its places takes.
     reordering: tuple[int, NDArray[np.intp]] | None
+    transposed: bool = False  # its matrices are [columns, rows]; `reordering` applies once they are not
+
+    @property
+    def is_rearranged(self) -> bool:
+        return self.transposed or self.reordering is not None
+
+    def arrange(self, values: NDArray[Any]) -> NDArray[Any]:
+        """In the model's order."""
+        values = values.reshape(self.shape)
+        values = values.swapaxes(1, 2) if self.transposed else values
+        if self.reordering:
+            axis, order = self.reordering
+            values = values.take(order, axis)
+        return np.ascontiguousarray(values)
 
 
 class Places:
     """Knows every name that a checkpoint of this model may use, in any of the layouts of its experts."""
 
     def __init__(self, config: ModelConfig) -> None:
-        self._config, self._hybrid = config, FAMILIES[config.family].hybrid
+        self._config, self._family = config, FAMILIES[config.family]
         self._named: dict[str, list[tuple[int | None, TensorSpec]]] = defaultdict(list)
         for layer in (None, *range(len(config.layers))):
             for spec in config.tensors(layer):
@@ -55,13 +69,15 @@ class Places:
 
     def passes_over(self, name: str) -> bool:
         """Whether loading, too, would leave this tensor out."""
-        return name.endswith(RECOMPUTED) or (self._hybrid and name.startswith(hybrid_folder.SKIPPED_PREFIXES))
+        return name.endswith(RECOMPUTED) or (
+            self._family.multimodal and name.startswith(multimodal.SKIPPED_PREFIXES)
+        )
 
     def find(self, name: str, shape: tuple[int, ...]) -> Placement:
         """Raises a RequestError unless the model has a tensor of this name and shape."""
         pattern = name if name.startswith(("model.", "lm_head.")) else f"model.{name}"
-        if self._hybrid:
-            pattern = hybrid_folder.text_name(pattern)
+        if self._family.multimodal:
+            pattern = multimodal.text_name(pattern)
         expert = None
         if match := _EXPERT.search(pattern):
             expert, pattern = int(match[0]), f"{pattern[: match.start()]}{{expert}}{pattern[match.end() :]}"
@@ -79,14 +95,20 @@ class Places:
             parts.append(Part(key, slice(rows, rows + spec.shape[0])))
             rows += spec.shape[0]
         expected = (*([first.experts] if stacked else []), rows, *first.shape[1:])
+        transposed = stacked and self._family.transposed_experts
+        if transposed:
+            expected = first.experts, first.shape[1], rows
         if shape_without_unit_axis(name, shape) != expected:
             raise RequestError(f"{name} has shape {list(shape)}, but the model's is {list(expected)}")
-        return Placement(expected, parts, first.quantized, self._reordering(first.name, layer))
+        reordering = (
+            (1, gpt_oss.row_order(pattern, rows)) if transposed else self._reordering(first.name, layer)
+        )
+        return Placement(expected, parts, first.quantized, reordering, transposed)
 
     def floats(self, name: str, values: NDArray[Any]) -> NDArray[np.float32]:
         """A tensor that is not quantised, as runners take it. `name` is the model's own."""
         floats = np.array(values, np.float32, order="C")
-        return hybrid_folder.restored(name, floats) if self._hybrid else floats
+        return hybrid_folder.restored(name, floats) if self._family.hybrid else floats
 
     def _reordering(self, name: str, layer: int | None) -> tuple[int, NDArray[np.intp]] | None:
         mixer = None if layer is None else self._config.layers[layer].mixer

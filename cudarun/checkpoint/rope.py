@@ -33,23 +33,28 @@ def read_rope(settings: Settings, head_size: int, *, partial: bool) -> tuple[Rop
         raise settings.refuse("rope_parameters", "cudarun needs the same RoPE in every layer")
     outer = {key: settings.get(key) for key in _OUTER_KEYS}
     rope = replace(settings, values={**outer, "rope_type": inner.get("type"), **inner})
+    kind = rope.choice("rope_type", "default", "linear", "llama3", "yarn", "proportional")
     if not partial:
-        rope.choice("partial_rotary_factor", 1.0)
         rope.choice("mrope_section", None)
+    if not partial and kind != "proportional":
+        rope.choice("partial_rotary_factor", 1.0)
     turned = int(head_size * rope.number("partial_rotary_factor", 1.0))
     if turned % 2 or not 0 < turned <= head_size:
         raise rope.refuse("partial_rotary_factor", f"it must select whole pairs of a head of {head_size}")
-    kind = rope.choice("rope_type", "default", "linear", "llama3", "yarn")
     context = rope.integer("max_position_embeddings")
     theta = rope.number("rope_theta")
     if theta <= 1:
         raise rope.refuse("rope_theta", "cudarun needs a number above 1")
-    exponents = np.arange(0, turned, 2, dtype=np.float32) / turned
+    paired = head_size if kind == "proportional" else turned
+    exponents = np.arange(0, paired, 2, dtype=np.float32) / paired
     periods = (theta ** exponents.astype(np.float64)).astype(np.float32)  # positions per radian
     if kind == "yarn":
         return _yarn(rope, periods, theta, context)
     if kind == "llama3":
         frequencies = _llama3(rope, 1 / periods)
+    elif kind == "proportional":  # the pairs of a whole head, of which the slow ones stand still
+        frequencies = 1 / periods / rope.number("factor", 1.0)
+        frequencies[turned // 2 :] = 0
     else:
         frequencies = 1 / periods / (rope.number("factor") if kind == "linear" else 1)
     return Rope(tuple(frequencies.tolist())), context

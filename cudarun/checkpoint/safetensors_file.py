@@ -26,6 +26,7 @@ _FP8 = {
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
 }
 _DTYPES: dict[str, Any] = {**_FLOATS, **_FP8}
+_MXFP4_ENDINGS = ("_proj_blocks", "_proj_scales")  # of the only tensors that may be plain bytes
 
 
 def weight_files(folder: Path, skipped: tuple[str, ...]) -> list[str]:
@@ -58,7 +59,7 @@ def read_safetensors(
                 )
             tensors[name] = tensor
     for name, tensor in list(tensors.items()):
-        if tensor.array.itemsize == 1 and not name.endswith("_scale_inv"):
+        if tensor.array.itemsize == 1 and not name.endswith(("_scale_inv", *_MXFP4_ENDINGS)):
             scales = tensors.pop(f"{name}_scale_inv", None)
             if scales is None:
                 raise CheckpointError(f"{tensor.file}: the FP8 tensor {name} lacks its {name}_scale_inv")
@@ -90,14 +91,16 @@ def map_tensors(path: Path, skipped: tuple[str, ...]) -> dict[str, StoredTensor]
     for name, entry in header.items():
         if name.startswith(skipped):
             continue
-        if entry["dtype"] not in _DTYPES:
+        is_mxfp4 = entry["dtype"] == "U8" and name.endswith(_MXFP4_ENDINGS)
+        if entry["dtype"] not in _DTYPES and not is_mxfp4:
             raise CheckpointError(
                 f"{path}: the tensor {name} has type {entry['dtype']}; cudarun reads {', '.join(_DTYPES)}"
             )
         shape = tuple(entry["shape"])
-        if len(shape) > 3 or 0 in shape:
+        if len(shape) > (4 if is_mxfp4 else 3) or 0 in shape:
             raise CheckpointError(f"{path}: the tensor {name} has the impossible shape {list(shape)}")
-        array = np.ndarray(shape, _DTYPES[entry["dtype"]], data, start + entry["data_offsets"][0])
+        dtype = np.uint8 if is_mxfp4 else _DTYPES[entry["dtype"]]
+        array = np.ndarray(shape, dtype, data, start + entry["data_offsets"][0])
         tensors[name] = StoredTensor(path, shape, array)
     return tensors
 

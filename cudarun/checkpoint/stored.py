@@ -24,13 +24,18 @@ class StoredTensor:
     array: NDArray[Any]  # as `shape`, but the last axis counts blocks in a block format
     decode: Decoder | None = None  # for all but floats and Q8_0
     block_type: str | None = None  # GGUF's name for a type that has a decoder
+    # Copies a range of rows as a GGUF would store them, if `array` does not hold them so.
+    gather: Callable[[int | None, slice], NDArray[Any]] | None = None
 
     def rows(
         self, start: int, count: int, expert: int | None = None, as_stored: bool = False
     ) -> NDArray[Any]:
-        """A view of the file, or a decoded copy if the format needs one and it is not wanted `as_stored`."""
+        """A view of the file, where that will do. A format with a decoder is decoded, unless `as_stored`."""
         if self.decode is None or as_stored:
-            return (self.array if expert is None else self.array[expert])[start : start + count]
+            span = slice(start, start + count)
+            if self.gather:
+                return self.gather(expert, span)
+            return (self.array if expert is None else self.array[expert])[span]
         columns = self.shape[-1]
         dtype = np.float32 if count * columns <= _MAX_FLOAT32_VALUES else np.float16
         values = np.empty((count, columns), dtype)

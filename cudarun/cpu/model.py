@@ -18,9 +18,12 @@ class Model:
         self._head = self._embedding if config.tied_head else builder.tensor("head")
         self._final_norm = builder.norm("final_norm")
         self._layers: list[list[Block]] = []
+        self._layer_scales: list[Floats] = []
         for index, layer in enumerate(config.layers):
             builder.layer = index
             self._layers.append([BLOCKS[type(spec)](spec, builder) for spec in layer])
+            if config.layer_scales:
+                self._layer_scales.append(builder.tensor("layer_scale"))
         self.tensors = builder.tensors
         self.state_floats = builder.state_floats
         self.page_floats = builder.page_floats or builder.stripe_floats or builder.state_floats
@@ -35,6 +38,8 @@ class Model:
             rows.routing = None
             for block in blocks:
                 residual = residual + block(residual, rows) * self._config.residual_scale
+            if self._layer_scales:
+                residual *= self._layer_scales[index]
             if rows.routing is not None:
                 choices, _ = rows.routing
                 rows.experts[:, index, : choices.shape[1]] = choices
@@ -44,4 +49,7 @@ class Model:
 
     def logits(self, residual: Floats) -> Floats:
         """[rows, hidden] -> [rows, vocabulary]."""
-        return self._final_norm(residual) @ self._head.T * self._config.logit_scale
+        logits = self._final_norm(residual) @ self._head.T * self._config.logit_scale
+        cap = self._config.logit_cap
+        capped: Floats = cap * np.tanh(logits / cap) if cap else logits
+        return capped

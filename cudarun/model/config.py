@@ -14,6 +14,7 @@ from cudarun.model.tensors import EMBEDDING_SPREAD, FileNames, Matrix, TensorKey
 
 EMBEDDING_NAMES = FileNames(("model.embed_tokens.weight",), ("token_embd.weight",))
 HEAD_NAMES = FileNames(("lm_head.weight",), ("output.weight",))
+_LAYER_SCALE = norm_tensor("layer_scale", 1, "layer_scalar", "layer_output_scale.weight")
 
 
 class LayerSpec(NamedTuple):
@@ -38,6 +39,8 @@ class ModelConfig:
     residual_scale: float = 1.0  # multiplies each block's result before it joins the residual stream
     logit_scale: float = 1.0  # multiplies the head's output
     eos_token_ids: frozenset[int] = frozenset()
+    layer_scales: bool = False  # each layer ends by multiplying the residual stream by its "layer_scale"
+    logit_cap: float | None = None  # the logits become cap * tanh(logits / cap)
 
     @property
     def expert_blocks(self) -> list[ExpertsSpec]:
@@ -56,7 +59,8 @@ class ModelConfig:
     def tensors(self, layer: int | None) -> list[TensorSpec]:
         """The tensors of a layer or, with None, those outside the layers."""
         if layer is not None:
-            return [tensor for block in self.layers[layer] for tensor in block.tensors(self.hidden_size)]
+            tensors = [tensor for block in self.layers[layer] for tensor in block.tensors(self.hidden_size)]
+            return [*tensors, _LAYER_SCALE] if self.layer_scales else tensors
         shape = self.vocab_size, self.hidden_size
         return [
             TensorSpec("embedding", shape, EMBEDDING_NAMES, random_spread=EMBEDDING_SPREAD),

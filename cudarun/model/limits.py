@@ -3,7 +3,7 @@
 # What the kernels can run.
 MAX_HEAD_SIZE = 128
 HEAD_SIZE_MULTIPLE = 8
-WIDE_HEAD_SIZE = 256  # the one size above those
+WIDE_HEAD_SIZE, WIDEST_HEAD_SIZE = 256, 512  # the only sizes above those
 MAX_HEADS_PER_KV_HEAD = 16
 DELTA_HEAD_SIZES = (32, 64, 128)  # of DeltaNet's keys, and of its values
 MIN_TAPS, MAX_TAPS = 2, 8  # of DeltaNet's convolution

@@ -11,6 +11,8 @@ ON_GPU = ("window", "sinks", "values_from_keys", "value_norm", "out_bias", "post
 
 
 def refuse_unfinished(config: ModelConfig, max_context: int, unfinished: tuple[str, ...]) -> None:
+    if unfinished is ON_GPU and config.family in ("gpt_oss", "gemma4"):
+        raise CheckpointError(f"a GPU cannot yet run a {config.family} model's feed-forward blocks")
     for block in {block for layer in config.layers for block in layer}:
         for field in fields(block):  # type: ignore[arg-type]
             value = getattr(block, field.name)

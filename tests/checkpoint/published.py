@@ -58,7 +58,7 @@ _VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1,
 _VISION |= {"patch_size": 2, "num_position_embeddings": 4}
 
 
-def _draw(name, shape):
+def draw(name, shape):
     """Values that bf16 holds exactly. NumPy never changes RandomState, so they are those of converted/."""
     values = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
     if name.endswith("A_log"):
@@ -80,7 +80,7 @@ def save_published(folder, family, **text_overrides):
     model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
     tensors = {}
     for name, weight in model.eval().requires_grad_(False).named_parameters():
-        tensors[name] = _draw(name, weight.shape)
+        tensors[name] = draw(name, weight.shape)
         weight.copy_(tensors[name])
     others = {name: tensors.pop(name) for name in list(tensors) if name.startswith("model.visual.")}
     others |= _mtp_tensors(tensors, config.text_config)
@@ -106,7 +106,7 @@ def _mtp_tensors(tensors, config):
         f"mtp.{norm}.weight": (hidden,) for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
     }
     shapes["mtp.fc.weight"] = (hidden, 2 * hidden)
-    return {name: _draw(name, shape) for name, shape in shapes.items()}
+    return {name: draw(name, shape) for name, shape in shapes.items()}
 
 
 def convert(llama_cpp, folder, out, *flags):

@@ -13,6 +13,8 @@ CHATML = (
 )
 BYTE_LETTERS = sorted(pre_tokenizers.ByteLevel.alphabet())
 PIECES = ["▁▁", "▁▁▁▁", "ll", "He", "llo", "Hello", "▁Hello", "or", "ld", "▁w", "▁wor", "▁world", "▁▁▁"]
+GEMMA_MARKERS = ["<|turn>", "<turn|>", "<|think|>", "<|channel>", "<channel|>", '<|"|>', "<|tool>", "<tool|>"]
+GEMMA_MARKERS += ["<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"]
 
 
 def byte_level():
@@ -46,6 +48,21 @@ def sentencepiece():
     )
     backend.add_special_tokens(["<unk>", "<s>", "</s>"])
     return adding_bos(backend)
+
+
+def gemma_style(size=None):
+    """Laid out as Gemma 4's tokenizer.json is. Unused tokens fill it up to `size`."""
+    normal = [*"▁Helowrd<>/s\n", *PIECES, "\n\n"]
+    texts = ["<pad>", "<eos>", "<bos>", "<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), *normal]
+    texts += [f"<unused{index}>" for index in range((size or 0) - len(texts) - len(GEMMA_MARKERS))]
+    vocab = {text: index for index, text in enumerate(texts)}
+    backend = Tokenizer(models.BPE(vocab, cuts(normal, vocab), unk_token="<unk>", byte_fallback=True))
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    backend.add_special_tokens([*texts[:4], *GEMMA_MARKERS])
+    return backend
 
 
 def adding_bos(backend, template="<s> $A"):

@@ -1,20 +1,33 @@
-"""The SwiGLU feed-forward network that every token goes through."""
+"""The gated feed-forward network that every token goes through."""
 
 from dataclasses import dataclass
 
-from cudarun.model.tensors import FileNames, TensorSpec
+from cudarun.model.blocks.activation import Activation
+from cudarun.model.tensors import FileNames, TensorSpec, norm_tensor
 
 
 @dataclass(frozen=True)
 class DenseSpec:
     width: int
+    activation: Activation = Activation.SWIGLU
+    post_norm: bool = False  # an RMSNorm of the block's result, before it joins the residual stream
 
     def tensors(self, hidden: int) -> list[TensorSpec]:
-        matrices = [
+        return [*self.norms(hidden), *self.matrices(hidden)]
+
+    def norms(self, hidden: int) -> list[TensorSpec]:
+        if not self.post_norm:
+            return [mlp_norm(hidden)]
+        return [
+            norm_tensor("mlp_norm", hidden, "pre_feedforward_layernorm.weight", "ffn_norm.weight"),
+            norm_tensor("mlp_post_norm", hidden, "post_feedforward_layernorm.weight", "post_ffw_norm.weight"),
+        ]
+
+    def matrices(self, hidden: int) -> list[TensorSpec]:
+        return [
             TensorSpec(name, shape, FileNames((f"mlp.{name}_proj.weight",), (f"ffn_{name}.weight",)))
             for name, shape in swiglu_shapes(self.width, hidden).items()
         ]
-        return [mlp_norm(hidden), *matrices]
 
     def describe(self) -> tuple[str, str]:
         return "Feed-forward", f"width {self.width:,}"

@@ -1,17 +1,20 @@
-"""A mixture of experts: a router, and SwiGLU networks of which each token uses a few."""
+"""A mixture of experts: a router, and gated networks of which each token uses a few."""
 
 from dataclasses import dataclass
 
+from cudarun.model.blocks.activation import Activation
 from cudarun.model.blocks.dense import mlp_norm, swiglu_shapes
 from cudarun.model.tensors import QUIET_SPREAD, USUAL_SPREAD, FileNames, TensorSpec
 
 _MOE = "block_sparse_moe."  # Mixtral's and Granite's name for the block
-_STACKED_GATE_UP = ("mlp.experts.gate_up_proj", _MOE + "experts.gate_up_proj", _MOE + "input_linear.weight")
-_STACKED_DOWN = ("mlp.experts.down_proj", _MOE + "experts.down_proj", _MOE + "output_linear.weight")
-_ROUTER = FileNames(
-    ("mlp.gate.weight", _MOE + "gate.weight", _MOE + "router.layer.weight", _MOE + "router.weight"),
-    ("ffn_gate_inp.weight",),
-)
+_STACKS = ("mlp.experts.", _MOE + "experts.", "experts.")
+_STACKED_GATE_UP = (*(stack + "gate_up_proj" for stack in _STACKS), _MOE + "input_linear.weight")
+_STACKED_DOWN = (*(stack + "down_proj" for stack in _STACKS), _MOE + "output_linear.weight")
+_ROUTERS = ("mlp.gate", "mlp.router", "router.proj", _MOE + "gate", _MOE + "router.layer", _MOE + "router")
+_ROUTER = FileNames(tuple(f"{module}.weight" for module in _ROUTERS), ("ffn_gate_inp.weight",))
+_ROUTER_BIAS = FileNames(("mlp.router.bias",), ("ffn_gate_inp.bias",))
+_GATE_UP_BIAS = FileNames(("mlp.experts.gate_up_proj_bias",), ("ffn_gate_up_exps.bias",))
+_DOWN_BIAS = FileNames(("mlp.experts.down_proj_bias",), ("ffn_down_exps.bias",))
 _SHARED_ROUTER = FileNames(("mlp.shared_expert_gate.weight",), ("ffn_gate_inp_shexp.weight",))
 
 
@@ -35,18 +38,35 @@ class ExpertsSpec:
     width: int
     renormalize: bool = True  # otherwise the gates are the softmax over all experts
     shared_width: int = 0  # zero if there is no shared expert
+    activation: Activation = Activation.SWIGLU
+    biases: bool = False  # of the router and of every expert's matrices; gate's and up's alternate
 
     def tensors(self, hidden: int) -> list[TensorSpec]:
-        experts, inward, outward = self.experts, (self.width, hidden), (hidden, self.width)
         return [
             mlp_norm(hidden),
+            *self.routed_tensors(hidden),
+            *(self._shared_tensors(hidden) if self.shared_width else []),
+            *(self._biases(hidden) if self.biases else []),
+        ]
+
+    def routed_tensors(self, hidden: int) -> list[TensorSpec]:
+        experts, inward, outward = self.experts, (self.width, hidden), (hidden, self.width)
+        return [
             TensorSpec("router", (experts, hidden), _ROUTER, quantized=False),
             TensorSpec("gate", inward, _expert_names("gate", "w1"), experts=experts),
             TensorSpec("up", inward, _expert_names("up", "w3"), experts=experts),
             TensorSpec(
                 "down", outward, _expert_names("down", "w2"), experts=experts, random_spread=QUIET_SPREAD
             ),
-            *(self._shared_tensors(hidden) if self.shared_width else []),
+        ]
+
+    def _biases(self, hidden: int) -> list[TensorSpec]:
+        return [
+            TensorSpec("router_bias", (self.experts,), _ROUTER_BIAS, quantized=False),
+            TensorSpec("gate_up_bias", (self.experts, 2 * self.width), _GATE_UP_BIAS, quantized=False),
+            TensorSpec(
+                "down_bias", (self.experts, hidden), _DOWN_BIAS, quantized=False, random_spread=QUIET_SPREAD
+            ),
         ]
 
     def _shared_tensors(self, hidden: int) -> list[TensorSpec]:
