@@ -42,11 +42,11 @@ def peer_ids(peer, path, text):
 def compare(path, peer):
     """Prints one line about the file, and returns whether all its ids agree."""
     try:
-        metadata = read_gguf(path)[0] | {"tokenizer.ggml.add_bos_token": False}
-        tokenizer = tokenizer_from_gguf(metadata, path.name)
+        tokenizer = tokenizer_from_gguf(read_gguf(path)[0], path.name)
     except CheckpointError as error:
         print(f"{path.name}: refused ({str(error).partition(';')[0]})")
         return True
+    tokenizer._bos_ids = []  # the vectors have none
     failed, results = [], []
     if Path(f"{path}.inp").exists():
         failed, count = failed_vectors(tokenizer, path)

@@ -68,7 +68,8 @@ def _settings_by_layer(settings: Settings, kinds: list[str]) -> list[Settings]:
 
 def _attention(settings: Settings, kind: str, hidden: int) -> AttentionSpec:
     heads, kv_heads, head_size = read_heads(settings, hidden, (WIDE_HEAD_SIZE, WIDEST_HEAD_SIZE))
-    own_rope = {"rope_theta": None, "rope_scaling": settings.section("rope_parameters").section(kind).values}
+    own_rope: dict[str, Any] = {"rope_theta": None, "rope_scaling": None}
+    own_rope["rope_parameters"] = settings.section("rope_parameters").section(kind).values
     rope, _ = read_rope(replace(settings, values={**settings.values, **own_rope}), head_size, partial=False)
     return AttentionSpec(
         heads=heads,

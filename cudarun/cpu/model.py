@@ -49,7 +49,7 @@ class Model:
 
     def logits(self, residual: Floats) -> Floats:
         """[rows, hidden] -> [rows, vocabulary]."""
-        logits = self._final_norm(residual) @ self._head.T * self._config.logit_scale
-        cap = self._config.logit_cap
-        capped: Floats = cap * np.tanh(logits / cap) if cap else logits
-        return capped
+        logits: Floats = self._final_norm(residual) @ self._head.T * self._config.logit_scale
+        if cap := self._config.logit_cap:
+            logits = np.tanh(logits / np.float32(cap)) * np.float32(cap)
+        return logits

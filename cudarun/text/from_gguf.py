@@ -23,6 +23,9 @@ class _Kind(IntEnum):
     UNUSED = 5
 
 
+_MODELS = ("llama", "gpt2", "gemma4")
+# Special in Gemma's own tokenizer. The converter makes them ordinary, so that llama.cpp prints them.
+_GEMMA_MARKERS = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>')
 # A GGUF has no generation_config.json to list all the tokens that end a turn, and converters often give
 # them the wrong kind, so they are known by their text.
 _END_MARKERS = (
@@ -55,8 +58,8 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any], source: str) -> Tokenizer |
     model = str(fields.get("model", "none"))
     if model in ("none", "no_vocab"):
         return None
-    if model not in ("llama", "gpt2"):
-        raise CheckpointError(f"{source}: tokenizer.ggml.model is {model!r}; supported: llama, gpt2")
+    if model not in _MODELS:
+        raise CheckpointError(f"{source}: tokenizer.ggml.model is {model!r}; supported: {', '.join(_MODELS)}")
     pre_tokenizer = _find_pre_tokenizer(fields, source) if model == "gpt2" else None
 
     with reading_tokenizer(source):
@@ -66,8 +69,15 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any], source: str) -> Tokenizer |
             fields = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | fields
         ids = _ids_by_role(fields, vocab, len(tokens))
         ends = _end_ids(tokens, vocab, ids)
-        added = _added_tokens(tokens, ends | {ids[role] for role in _FILL_MARKERS if role in ids}, fields)
-        if pre_tokenizer is None:
+        markers = ends | {ids[role] for role in _FILL_MARKERS if role in ids}
+        markers |= {vocab[text] for text in _GEMMA_MARKERS if model == "gemma4" and text in vocab}
+        added = _added_tokens(tokens, markers, fields)
+        if model == "gemma4":  # SentencePiece's spelling, with a list of merges
+            # Its first files asked for no BOS, without which the model fails. llama.cpp overrides them too.
+            fields |= {"add_bos_token": True, "add_space_prefix": False}
+            backend = _sentencepiece(vocab, _listed_merges(fields), None, fields)
+            merge, adds_bos = None, True
+        elif pre_tokenizer is None:
             ordinary = {t: i for t, i in vocab.items() if tokens[i][1] == _Kind.NORMAL and i not in added}
             merges = ScoreMerges(ordinary, fields.get("scores") or [0.0] * len(tokens))
             ranked = merges.ranked()
@@ -131,10 +141,11 @@ def _end_ids(tokens: list[tuple[str, int]], vocab: Mapping[str, int], ids: Mappi
     # Qwen has an ordinary token for HTML's </s>. llama.cpp ends replies there, and Qwen does not.
     if "</s>" in markers and tokens[vocab["</s>"]][1] == _Kind.NORMAL:
         markers.remove("</s>")
+    ends = {vocab[text] for text in markers} | {ids[role] for role in _ENDING_ROLES if role in ids}
     # Beside these, <|end|> closes one of the several messages in a reply.
-    if markers & {"<|return|>", "<|flush|>"} and markers & {"<|call|>", "<|calls|>"}:
-        markers.discard("<|end|>")
-    return {vocab[text] for text in markers} | {ids[role] for role in _ENDING_ROLES if role in ids}
+    if "<|end|>" in markers and markers & {"<|return|>", "<|flush|>"} and markers & {"<|call|>", "<|calls|>"}:
+        ends.remove(vocab["<|end|>"])
+    return ends
 
 
 def _added_tokens(
@@ -151,10 +162,14 @@ def _added_tokens(
     return added
 
 
+def _listed_merges(fields: Mapping[str, Any]) -> list[tuple[str, str]]:
+    return [(left, right) for left, right in (merge.split(" ") for merge in fields["merges"])]
+
+
 def _byte_level(
     vocab: dict[str, int], fields: Mapping[str, Any], pre_tokenizer: PreTokenizer
 ) -> tokenizers.Tokenizer:
-    merges = [tuple(merge.split(" ")) for merge in fields["merges"]]
+    merges = _listed_merges(fields)
     backend = tokenizers.Tokenizer(models.BPE(vocab, merges, ignore_merges=pre_tokenizer.ignore_merges))
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [
@@ -167,7 +182,7 @@ def _byte_level(
 
 
 def _sentencepiece(
-    vocab: dict[str, int], merges: list[tuple[str, str]], unknown: str, fields: Mapping[str, Any]
+    vocab: dict[str, int], merges: list[tuple[str, str]], unknown: str | None, fields: Mapping[str, Any]
 ) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(models.BPE(vocab, merges, unk_token=unknown, byte_fallback=True))
     prefix = fields.get("add_space_prefix", True)

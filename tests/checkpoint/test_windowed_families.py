@@ -68,6 +68,7 @@ def test_family_matches_transformers_also_after_an_update(tmp_path, family, sett
         np.testing.assert_allclose(llm.logits(IDS), logits(tmp_path), rtol=0, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*converted to bf16")
 @pytest.mark.parametrize("family", WINDOWED_FAMILIES)
 def test_release_and_its_converted_gguf_match_transformers(tmp_path, family):
     model = save_release(tmp_path, family)
