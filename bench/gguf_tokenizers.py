@@ -26,7 +26,7 @@ TEXTS = {
 
 def failed_vectors(tokenizer, path):
     """The vectors beside `path` that give other ids, and how many vectors there are."""
-    texts = Path(f"{path}.inp").read_bytes().decode().split(VECTOR_SEPARATOR)[:-1]
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(VECTOR_SEPARATOR).split(VECTOR_SEPARATOR)
     lines = Path(f"{path}.out").read_text().splitlines()
     pairs = zip(texts, lines, strict=True)
     return [text for text, line in pairs if tokenizer.encode(text) != list(map(int, line.split()))], len(
