@@ -6,7 +6,7 @@ from cudarun.llm import LLM
 from cudarun.loading import generate, load
 from cudarun.results import Completion, Delta, Score
 from cudarun.sampling import Sampling
-from cudarun.text.reply_parser import ToolCall
+from cudarun.text.reply_parts import ToolCall
 
 __all__ = [
     "LLM",

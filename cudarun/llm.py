@@ -21,7 +21,8 @@ from cudarun.results import Completion, Delta, Score
 from cudarun.sampling import KEYWORDS
 from cudarun.session import Session
 from cudarun.text.calls.tools import ToolUse, check_room_for_calls, read_tool_use
-from cudarun.text.reply_parser import Parts, ReplyFormat
+from cudarun.text.reply_formats import find_reply_format
+from cudarun.text.reply_parts import Parts
 from cudarun.updating import Pairs, update_weights
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -179,8 +180,8 @@ class LLM:
 
 def _split_replies(request: Request, use: ToolUse | None) -> None:
     assert request.tokenizer is not None
-    form = ReplyFormat(request.tokenizer, request.prompt_ids, request.sampling.skip_special_tokens, use)
-    for out in request.completions if form.thinking or use else ():
+    form = find_reply_format(request.tokenizer, request.prompt_ids, request.sampling.skip_special_tokens, use)
+    for out in request.completions if form.may_split else ():
         parts = Parts.joined(list(form.parse(out.token_ids, out.text, out.finish_reason == "length")))
         out.content, out.reasoning, out.tool_calls = parts.content, parts.reasoning or None, parts.calls
 

@@ -21,7 +21,7 @@ from cudarun.text.calls.grammar import compile_with_calls
 from cudarun.text.calls.tools import ToolUse
 from cudarun.text.continuation import encode_continuation
 from cudarun.text.grammar import GrammarCompiler
-from cudarun.text.reply_parser import ReplyFormat
+from cudarun.text.reply_formats import find_reply_format
 from cudarun.text.thinking import find_thinking
 
 Prompt = str | Sequence[int] | NDArray[np.integer[Any]]
@@ -164,9 +164,9 @@ class PromptReader:
 
     def _check_no_open_call(self, ids: list[int], use: ToolUse) -> None:
         """A grammar starts afresh with the reply, so it would not cover the rest of such a call."""
-        if self.tokenizer and ReplyFormat(self.tokenizer, ids, True, use).open_call:
+        if self.tokenizer and (begun := find_reply_format(self.tokenizer, ids, True, use).begun_part):
             raise RequestError(
-                "continue_final_message leaves a tool call open, and tool_choice, parallel_tool_calls, "
+                f"continue_final_message leaves {begun} open, and tool_choice, parallel_tool_calls, "
                 "'strict' and json_schema can be enforced only on whole calls; end the message before it"
             )
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudarun.display.tokens import shaded_html, shaded_text
-from cudarun.text.reply_parser import ToolCall
+from cudarun.text.reply_parts import ToolCall
 
 FinishReason = Literal["stop", "length"]
 

@@ -41,6 +41,7 @@ class Rules:
 
 class _Phase(Enum):
     START = auto()  # a thought or the answer may begin
+    HEADER = auto()  # the tokens that lead into one or the other, in a reply made of messages
     THOUGHT = auto()
     GAP = auto()  # the newlines that models write between a thought and the answer
     ANSWER = auto()
@@ -60,6 +61,17 @@ class Constraint:
         self._phase = _Phase.ANSWER
         if thinking and thinking.state != "closed":
             self._phase = _Phase.THOUGHT if thinking.state == "open" else _Phase.START
+        # What is left of each header that may come next, and where it leads.
+        self._headers: tuple[tuple[tuple[int, ...], _Phase], ...] = ()
+        if thinking and thinking.headers and rules.grammar and self._phase is _Phase.START:
+            self._phase = _Phase.ANSWER
+            # A grammar that itself begins with the marker describes all the messages.
+            if not rules.grammar.start.validate_tokens([thinking.open_id]):
+                self._phase = _Phase.HEADER
+                self._headers = (
+                    (thinking.headers.thought, _Phase.THOUGHT),
+                    (thinking.headers.answer, _Phase.ANSWER),
+                )
 
     @property
     def applies(self) -> bool:
@@ -76,7 +88,7 @@ class Constraint:
                 self._phase = _Phase.ANSWER
                 matcher.consume(token)
         self._read = len(self._token_ids)
-        return None if self._phase is _Phase.THOUGHT else matcher
+        return None if self._phase in (_Phase.THOUGHT, _Phase.HEADER) else matcher
 
     def ahead(self, drafts: Sequence[int]) -> "list[Constraint | None]":
         """A stand-in for this constraint after each draft, for `build_masks` in this step only.
@@ -108,8 +120,14 @@ class Constraint:
         """Follows a token that comes before the answer has begun."""
         thinking = self._thinking
         assert thinking is not None
-        if self._phase is _Phase.THOUGHT:
-            if token == thinking.close_id:
+        if self._phase is _Phase.HEADER:
+            self._headers = tuple((rest[1:], phase) for rest, phase in self._headers if rest[0] == token)
+            self._phase = next((phase for rest, phase in self._headers if not rest), _Phase.HEADER)
+        elif self._phase is _Phase.THOUGHT:
+            if token == thinking.close_id and thinking.headers:
+                self._phase = _Phase.HEADER
+                self._headers = ((thinking.headers.answer_after_thought, _Phase.ANSWER),)
+            elif token == thinking.close_id:
                 self._phase = _Phase.GAP
         elif self._phase is _Phase.GAP and token in grammar.vocabulary.newline_ids:
             self._gap_tokens += 1
@@ -125,6 +143,8 @@ class Constraint:
     def free_mask(self) -> bytes:
         """The mask while no grammar has a say."""
         rules = self.rules
+        if self._phase is _Phase.HEADER:
+            return _mask_of([rest[0] for rest, _ in self._headers], rules.vocab_size).tobytes()
         may_end = not rules.grammar and len(self._token_ids) >= rules.min_tokens
         return _every_token(rules.vocab_size) if may_end else rules.all_but_stops
 

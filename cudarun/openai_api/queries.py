@@ -17,7 +17,8 @@ from cudarun.sampling import GRAMMAR_KEYWORDS, count_rivals
 from cudarun.session import Session
 from cudarun.text.calls.tools import ToolUse, check_room_for_calls, read_tool_use
 from cudarun.text.effort import with_effort
-from cudarun.text.reply_parser import ReplyFormat
+from cudarun.text.reply_formats import find_reply_format
+from cudarun.text.reply_parts import ReplyFormat
 
 MAX_SEQUENCES = 4096  # running or queued in the server, and so also in one query
 MAX_REPORTED = 2**24  # echoed tokens, logprobs and experts in one reply
@@ -113,8 +114,8 @@ def _reply_format(
         check_room_for_calls(request.sampling, use)
     if options.raw_replies or request.tokenizer is None:
         return None
-    form = ReplyFormat(request.tokenizer, request.prompt_ids, request.sampling.skip_special_tokens, use)
-    return form if form.thinking or use else None
+    form = find_reply_format(request.tokenizer, request.prompt_ids, request.sampling.skip_special_tokens, use)
+    return form if form.may_split else None
 
 
 def _query(

@@ -18,7 +18,7 @@ from cudarun.openai_api.queries import Query
 from cudarun.results import Delta
 from cudarun.sampling import count_rivals
 from cudarun.text import TextStream, Tokenizer
-from cudarun.text.reply_parser import Parts, ReplyParser, ToolCall
+from cudarun.text.reply_parts import Parts, ToolCall
 from cudarun.text.tokenizer import decode_token
 
 Json = dict[str, Any]
@@ -96,7 +96,7 @@ class _Choice:
     def __init__(self, query: Query, request: Request, name: Callable[[int], str]) -> None:
         self._query, self._request, self._name = query, request, name
         self._first = True
-        self._parser = ReplyParser(query.reply_format) if query.reply_format and query.stream else None
+        self._parser = query.reply_format.new_parser() if query.reply_format and query.stream else None
         self._call_count = 0
         self._offset = 0  # of the next token, in the text of the reply
         self._decoder = TextStream(

@@ -11,7 +11,7 @@ from cudarun.openai_api.errors import error_body
 from cudarun.openai_api.queries import Query
 from cudarun.openai_api.replies import Json, dumps, function_json
 from cudarun.results import Delta
-from cudarun.text.reply_parser import Parts, ReplyParser, ToolCall
+from cudarun.text.reply_parts import Parts, ToolCall
 
 
 @dataclass
@@ -48,7 +48,7 @@ class ResponsesReply:
             "model": query.model,
             "error": None,
         }
-        self._parser = ReplyParser(query.reply_format) if query.reply_format else None
+        self._parser = query.reply_format.new_parser() if query.reply_format else None
         self._numbers = itertools.count()
         self._begun = False
         self._items: list[str] = []  # the JSON of those that are done

@@ -4,6 +4,7 @@ from typing import Any
 
 from cudarun.checks import check_choice
 from cudarun.errors import RequestError
+from cudarun.text import harmony
 from cudarun.text.thinking import find_thinking
 from cudarun.text.tokenizer import Tokenizer
 
@@ -17,6 +18,10 @@ def with_effort(tokenizer: Tokenizer | None, effort: object, template_kwargs: An
     if effort is None or tokenizer is None or not isinstance(template_kwargs, dict | None):
         return template_kwargs
     thinks = check_choice(_LEVEL, effort, EFFORTS) != "none"
+    if harmony.marker_ids(tokenizer) and effort not in harmony.EFFORTS:
+        raise RequestError(
+            f"{_LEVEL}={effort!r} cannot be honoured; this model knows {', '.join(harmony.EFFORTS)}"
+        )
     wanted = {_LEVEL: effort, _SWITCH: thinks}
     variables = {name: value for name, value in wanted.items() if tokenizer._template.mentions(name)}
     if not variables and thinks != _always_thinks(tokenizer):

@@ -11,6 +11,8 @@ from cudarun.checkpoint.files import OTHER_TOKENIZER_FILES, read_json
 from cudarun.text.tokenizer import Tokenizer, reading_tokenizer
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+# Of gpt-oss and of Gemma 4. Otherwise only generation_config.json names them, and not every copy of it does.
+_ENDS_OF_ANSWER_AND_CALL = (("<|return|>", "<|call|>"), ("<turn|>", "<|tool_response>"))
 
 
 def tokenizer_from_folder(folder: Path) -> Tokenizer | None:
@@ -37,11 +39,13 @@ def tokenizer_from_folder(folder: Path) -> Tokenizer | None:
         _add_tokens(backend, settings, list(named.values()))
         if settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast"):
             _set_prefix_space(backend, settings)
-        eos = backend.token_to_id(named.get("eos_token", ""))
+        ends = [backend.token_to_id(named.get("eos_token", ""))]
+        for pair in ([*map(backend.token_to_id, texts)] for texts in _ENDS_OF_ANSWER_AND_CALL):
+            ends += pair if None not in pair else []
         return Tokenizer(
             backend,
             bos_ids=_leading_ids(backend),
-            eos_token_ids=[] if eos is None else [eos],
+            eos_token_ids=[token for token in ends if token is not None],
             named_tokens=named,
             templates=_read_templates(folder, settings),
         )

@@ -1,55 +1,22 @@
-"""Splits a reply into reasoning, content and tool calls, as its tokens arrive.
+"""Splits a reply into reasoning, content and tool calls by their markers, as its tokens arrive.
 
 Reasoning and content pass through at once. A call is held until it is whole, so that one that turns out to
 be cut off or malformed can still be given as text. The work is linear in the length of the reply.
 """
 
-import hashlib
 import re
-import string
-from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
 
-from cudarun.text.calls.bodies import Function, ends_inside_value, read_body
+from cudarun.text.calls.bodies import ends_inside_value, read_body
 from cudarun.text.calls.tools import ToolUse
 from cudarun.text.marked_text import MarkedText, Signs
+from cudarun.text.reply_parts import CallIds, Parts, ReplyFormat
 from cudarun.text.stream import TextStream
 from cudarun.text.thinking import begun_answer, find_thinking
 from cudarun.text.tokenizer import Tokenizer
 
-# Mistral's templates take only ids of nine letters and digits.
-_ID_LETTERS, _ID_LENGTH = string.ascii_letters + string.digits, 9
-_TOKENS_PER_SLICE = 128
 _CHARACTERS_PER_SLICE = 512  # each marker costs a copy of the rest of its slice
-
-
-@dataclass
-class ToolCall:
-    """A model's request to run one of the tools."""
-
-    id: str  # the same prompt and reply give the same id
-    name: str
-    arguments: dict[str, Any]
-
-
-@dataclass
-class Parts:
-    """A reply, or what it has gained. Its reasoning comes before the rest."""
-
-    reasoning: str = ""
-    content: str = ""
-    calls: list[ToolCall] = field(default_factory=list)
-
-    @classmethod
-    def joined(cls, pieces: Sequence["Parts"]) -> "Parts":
-        return cls(
-            "".join(piece.reasoning for piece in pieces),
-            "".join(piece.content for piece in pieces),
-            [call for piece in pieces for call in piece.calls],
-        )
 
 
 class _Search:
@@ -70,8 +37,8 @@ class _Search:
         return (text[: unsure.start()], "", unsure[0]) if unsure else (text, "", "")
 
 
-class ReplyFormat:
-    """What to look for in the replies to one prompt."""
+class MarkedFormat(ReplyFormat):
+    """A reply that is content, but for a thought and calls between their markers."""
 
     def __init__(
         self,
@@ -80,11 +47,10 @@ class ReplyFormat:
         skip_special_tokens: bool,
         use: ToolUse | None,
     ) -> None:
+        super().__init__(tokenizer, prompt_ids, skip_special_tokens, use)
         thinking = find_thinking(tokenizer, prompt_ids)
         self.thinking = thinking = None if thinking and thinking.state == "closed" else thinking
-        self.use = use
-        self.new_decoder = partial(TextStream, tokenizer, prompt_ids, (), skip_special_tokens)
-        self.prompt_digest = hashlib.blake2b(array("q", prompt_ids) if use else b"").digest()
+        self.may_split = bool(thinking or use)
         thought_ids = (thinking.open_id, thinking.close_id) if thinking else ()
         self.signs = signs = Signs(tokenizer, thought_ids, use.syntax.markers if use else ())
         openers = [signs[name] for name in (use.syntax.opener, *use.syntax.other_openers)] if use else []
@@ -104,20 +70,18 @@ class ReplyFormat:
             begun = (signs.of_token.get(i) or decoder.push(i) for i in begun_answer(tokenizer, prompt_ids))
             self.open_call = ReplyParser(self).call_left_open("".join(begun))
 
+    @property
+    def begun_part(self) -> str | None:
+        return "a tool call" if self.open_call else None
+
+    def new_parser(self) -> "ReplyParser":
+        return ReplyParser(self)
+
     def reasoning_tokens(self, token_ids: list[int]) -> int:
-        """How many of a reply's tokens are its thought, with the markers."""
         thinking = self.thinking
         if thinking is None or (thinking.state != "open" and token_ids[:1] != [thinking.open_id]):
             return 0
         return token_ids.index(thinking.close_id) + 1 if thinking.close_id in token_ids else len(token_ids)
-
-    def parse(self, token_ids: list[int], text: str, cut_off: bool) -> Iterator[Parts]:
-        """A finished reply, in pieces that are each quick to make."""
-        parser = ReplyParser(self)
-        yield parser.push([], text)
-        for start in range(0, len(token_ids), _TOKENS_PER_SLICE):
-            yield parser.push(token_ids[start : start + _TOKENS_PER_SLICE], "")
-        yield parser.push([], "", last=True, cut_off=cut_off)
 
 
 class _Trimmed:
@@ -160,7 +124,7 @@ class _HeldCall:
 class ReplyParser:
     """Reads one sequence. Each state is a method, which takes text and returns what it has not used."""
 
-    def __init__(self, form: ReplyFormat) -> None:
+    def __init__(self, form: MarkedFormat) -> None:
         self._form = form
         self._marked = MarkedText(form.signs, form.new_decoder())
         self._state: Callable[[str], str] = self._at_start
@@ -172,7 +136,7 @@ class ReplyParser:
         self._has_content = False
         self._ends_with_call = False
         self._thought_opener = form.signs.of_token[form.thinking.open_id] if form.thinking else None
-        self._id_hash = hashlib.blake2b(form.prompt_digest)
+        self._ids = CallIds(form.prompt_digest)
         self._call = _HeldCall(opener="")
         self._held_thought: list[str] = []  # from the first opener of a call in it
         if form.thinking and form.thinking.state == "open":
@@ -190,7 +154,6 @@ class ReplyParser:
         return "".join([call.opener, *call.body, *call.stretch, self._unused])
 
     def push(self, token_ids: Iterable[int], text: str, last: bool = False, cut_off: bool = False) -> Parts:
-        """Takes new tokens and their text. `cut_off` says that the reply has run out of tokens."""
         self._parts, self._last = Parts(), last
         self._read(self._marked.push(token_ids, text, last))
         if last:
@@ -220,13 +183,21 @@ class ReplyParser:
         form, rest = self._form, text.lstrip()
         self._add_content(text[: len(text) - len(rest)])
         if rest[:1] == self._thought_opener:
-            self._state = self._in_thought
+            self._state = self._at_label
             return rest[1:]
         if form.use and form.use.syntax.bare and rest.startswith("{"):
             self._state = self._in_call
         elif rest:
             self._state = self._in_content
         return rest
+
+    def _at_label(self, text: str) -> str:
+        """Drops the word with which some models name their thought."""
+        label = self._form.thinking.label if self._form.thinking else ""
+        if len(text) < len(label) and label.startswith(text):
+            return text
+        self._state = self._in_thought
+        return text.removeprefix(label)
 
     def _in_thought(self, text: str) -> str:
         form = self._form
@@ -247,7 +218,7 @@ class ReplyParser:
     def _end_in_thought(self, cut_off: bool) -> None:
         """Models sometimes go from their thought straight to their calls, and stop without closing it."""
         held, answer = "".join(self._held_thought), ReplyParser(self._form)
-        answer._state, answer._id_hash = answer._in_content, self._id_hash
+        answer._state, answer._ids = answer._in_content, self._ids
         answer._read_in_slices(held)
         whole = Parts.joined([answer._parts, answer.push([], "", last=True)])
         if whole.calls and not (whole.content or cut_off):
@@ -274,7 +245,7 @@ class ReplyParser:
         if marker:
             stretch, call.stretch = "".join(call.stretch), []
             call.body.append(stretch)
-            call.inside_value = ends_inside_value(use.syntax, stretch, call.inside_value)
+            call.inside_value = ends_inside_value(use.syntax, self._form.signs, stretch, call.inside_value)
             if call.inside_value:
                 call.body.append(marker)
             elif use.syntax.closer:
@@ -289,23 +260,18 @@ class ReplyParser:
         """A model that stops by itself may leave the closer out, as may a stop string."""
         use, call = self._form.use, self._call
         assert use
-        body = self._form.signs.spell_out("".join(call.body + call.stretch))
-        functions, rest = read_body(use, body)
+        marked = "".join(call.body + call.stretch)
+        body = self._form.signs.spell_out(marked)
+        functions, rest = read_body(use, marked, self._form.signs)
         own_text = self._form.signs.spell_out(call.opener + body + closer)[call.in_prompt :]
         text_may_follow = bool(call.opener) and not use.syntax.closer
         if not functions or (cut_off and use.syntax.closer) or (rest.strip() and not text_may_follow):
             self._add_content(own_text)
             return
-        self._id_hash.update(body.encode())
-        self._parts.calls += map(self._with_id, functions)
+        self._parts.calls += self._ids.name(body, functions)
         self._content.follow_marker(is_empty=not self._has_content)
         self._ends_with_call = True
         self._add_content(min(rest, own_text, key=len))
-
-    def _with_id(self, function: Function) -> ToolCall:
-        self._id_hash.update(b"\0")
-        letters = (_ID_LETTERS[byte % len(_ID_LETTERS)] for byte in self._id_hash.digest()[:_ID_LENGTH])
-        return ToolCall("".join(letters), function.name, function.arguments)
 
     def _add_content(self, marked: str) -> None:
         if text := self._content.add(self._form.signs.spell_out(marked)):

@@ -2,14 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from cudarun.text import harmony
+from cudarun.text.continuation import encode_continuation
+from cudarun.text.stream import TextStream
 from cudarun.text.tokenizer import Tokenizer
 
-_MARKER_TEXTS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+# What opens a thought, what closes it, and its label.
+_MARKER_TEXTS = (
+    ("<think>", "</think>", ""),
+    ("[THINK]", "[/THINK]", ""),
+    ("<|channel>", "<channel|>", "thought\n"),
+)
+_LONGEST_HEADER = 64  # tokens
 
 # "unopened": the reply may begin with a thought. "open": it begins inside one. "closed": it is the answer.
 ThoughtState = Literal["unopened", "open", "closed"]
+
+
+class Headers(NamedTuple):
+    """The tokens that must come before a thought and before the answer, in a reply made of messages."""
+
+    thought: tuple[int, ...]
+    answer: tuple[int, ...]
+    answer_after_thought: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -19,6 +36,8 @@ class Thinking:
     open_id: int
     close_id: int
     state: ThoughtState  # at the end of the prompt
+    label: str = ""  # follows the opening token, and is no part of the thought
+    headers: Headers | None = None
 
 
 def find_thinking(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> Thinking | None:
@@ -27,11 +46,39 @@ def find_thinking(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> Thinking |
     Only the prompt's last turn counts, which is what follows its last special token. So neither an earlier
     reply's thought nor a marker in a user's message is taken for the state of this reply.
     """
-    for texts in _MARKER_TEXTS:
+    if ids := harmony.marker_ids(tokenizer):
+        state, headers = harmony_state(tokenizer, prompt_ids), _harmony_headers(tokenizer, ids)
+        return Thinking(ids[harmony.CHANNEL], ids[harmony.END], state, headers=headers)
+    for *texts, label in _MARKER_TEXTS:
         open_id, close_id = map(tokenizer._backend.token_to_id, texts)
         if open_id is not None and close_id is not None:
-            return Thinking(open_id, close_id, _state(tokenizer, prompt_ids, open_id, close_id))
+            return Thinking(open_id, close_id, _state(tokenizer, prompt_ids, open_id, close_id), label)
     return None
+
+
+def harmony_state(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> ThoughtState:
+    """A prompt that ends neither in a thought nor before a reply's channel is simply continued."""
+    ids = harmony.marker_ids(tokenizer)
+    assert ids is not None
+    markers = set(ids.values())
+    last = next((i for i in reversed(range(len(prompt_ids))) if prompt_ids[i] in markers), None)
+    if last is None:
+        return "closed"
+    if prompt_ids[last] == ids[harmony.START]:
+        role = tokenizer.decode(prompt_ids[last + 1 : last + _LONGEST_HEADER])
+        return "unopened" if role == harmony.ROLE else "closed"
+    decoder = TextStream(tokenizer, (), (), skip_special_tokens=False)
+    before = "".join(map(decoder.push, prompt_ids[max(last - _LONGEST_HEADER, 0) : last]))
+    is_thought = harmony.Header.read(before.rpartition(harmony.START)[2]).is_thought
+    return "open" if is_thought and prompt_ids[last] == ids[harmony.MESSAGE] else "closed"
+
+
+def _harmony_headers(tokenizer: Tokenizer, ids: dict[str, int]) -> Headers:
+    def header(channel: str) -> tuple[int, ...]:
+        return ids[harmony.CHANNEL], *encode_continuation(tokenizer, channel), ids[harmony.MESSAGE]
+
+    answer, role = header(harmony.ANSWER_CHANNEL), encode_continuation(tokenizer, harmony.ROLE)
+    return Headers(header(harmony.THOUGHT_CHANNEL), answer, (ids[harmony.START], *role, *answer))
 
 
 def begun_answer(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> Sequence[int]:

@@ -1,11 +1,12 @@
-"""Small chat templates, one for each syntax of tool calls, and tokenizers that have their markers."""
+"""Small chat templates, one for each syntax of calls but Harmony, and tokenizers with their markers."""
 
 import functools
 
 from cudarun.text import TextStream, Tokenizer
 from cudarun.text.calls.tools import read_tool_use
-from cudarun.text.reply_parser import Parts, ReplyFormat, ReplyParser
-from tests.text.vocabularies import byte_level
+from cudarun.text.reply_formats import find_reply_format
+from cudarun.text.reply_parts import Parts
+from tests.text.vocabularies import GEMMA_MARKERS, byte_level
 
 _OBJECT = '{{ {"name": c.function.name, "arguments": c.function.arguments} | tojson }}'
 _EACH = "{% for c in m.tool_calls %}"
@@ -22,6 +23,11 @@ _CALLS = {
     "Mistral with ids": _EACH + "[TOOL_CALLS]{{ c.function.name }}[CALL_ID]{{ c.id }}[ARGS]"
     "{{ c.function.arguments | tojson }}{% endfor %}",
     "Granite 3": "{# <|tool_call|> #}",
+    "Gemma 4": """{% macro show(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}{{ '{' }}"""
+    "{% for key in v %}{{ key }}:{{ show(v[key]) }}{{ ',' if not loop.last }}{% endfor %}}"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+    + _EACH
+    + "<|tool_call>call:{{ c.function.name }}{{ show(c.function.arguments) }}<tool_call|>{% endfor %}",
 }
 TEMPLATES = {
     name: "{{ tools | tojson if tools }}{% for m in messages %}{{ m.role }}:{{ m.content }}"
@@ -61,6 +67,19 @@ def tool(name, parameters=PARAMETERS, **fields):
 
 
 TOOLS = [tool("weather"), tool("time")]
+BOUNDED = {
+    "type": "object",
+    "properties": {
+        "text": {"type": "string", "minLength": 1, "maxLength": 5},
+        "unit": {"anyOf": [{"$ref": "#/$defs/unit"}, {"type": "null"}]},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+        "units": {"type": "array", "items": {"$ref": "#/$defs/unit"}, "maxItems": 2},
+    },
+    "required": ["text", "days"],
+    "additionalProperties": False,
+    "$defs": {"unit": {"type": "string", "enum": ["C", "12"]}},
+}
+STRICT = [tool("a", BOUNDED, strict=True), tool("ab", None, strict=True)]
 
 
 @functools.cache
@@ -69,6 +88,8 @@ def tokenizer_with(template, markers_are_tokens=True):
     backend.add_special_tokens(SPECIAL if markers_are_tokens else SPECIAL[:2])
     if markers_are_tokens and "<tool_call>" in template:
         backend.add_tokens(["<tool_call>", "</tool_call>"])
+    if markers_are_tokens and "<|tool_call>" in template:
+        backend.add_special_tokens(GEMMA_MARKERS)
     named = {"bos_token": "<s>", "eos_token": "</s>"}
     return Tokenizer(backend, eos_token_ids=[0], named_tokens=named, templates={"default": template})
 
@@ -76,9 +97,9 @@ def tokenizer_with(template, markers_are_tokens=True):
 def parse(tokenizer, ids, tools=TOOLS, prompt="a", cut_off=False, stop=(), skip_special_tokens=True):
     """The parts of a reply, which must be the same whole as streamed."""
     prompt_ids, use = tokenizer.encode(prompt), read_tool_use(tokenizer, tools)
-    form = ReplyFormat(tokenizer, prompt_ids, skip_special_tokens, use)
+    form = find_reply_format(tokenizer, prompt_ids, skip_special_tokens, use)
     decoder = TextStream(tokenizer, prompt_ids, stop, skip_special_tokens)
-    parser, texts, pieces = ReplyParser(form), [], []
+    parser, texts, pieces = form.new_parser(), [], []
     for token in ids:
         texts.append(decoder.push(token))
         pieces.append(parser.push([token], texts[-1]))
@@ -90,6 +111,11 @@ def parse(tokenizer, ids, tools=TOOLS, prompt="a", cut_off=False, stop=(), skip_
     whole = Parts.joined(list(form.parse(used, "".join(texts), cut_off)))
     assert Parts.joined(pieces) == whole
     return whole
+
+
+def spelt(tokenizer, ids):
+    decoder = TextStream(tokenizer, [1], (), skip_special_tokens=False)
+    return "".join(map(decoder.push, ids)) + decoder.flush()
 
 
 def calls_of(parts):

@@ -11,21 +11,8 @@ from cudarun import RequestError, Sampling
 from cudarun.text.calls.grammar import compile_with_calls
 from cudarun.text.calls.tools import read_tool_use
 from cudarun.text.grammar import GrammarCompiler
-from tests.text.calling import TEMPLATES, TOOLS, calls_of, parse, tokenizer_with, tool
+from tests.text.calling import BOUNDED, STRICT, TEMPLATES, TOOLS, calls_of, parse, tokenizer_with, tool
 
-BOUNDED = {
-    "type": "object",
-    "properties": {
-        "text": {"type": "string", "minLength": 1, "maxLength": 5},
-        "unit": {"anyOf": [{"$ref": "#/$defs/unit"}, {"type": "null"}]},
-        "days": {"type": "integer", "minimum": 1, "maximum": 9},
-        "units": {"type": "array", "items": {"$ref": "#/$defs/unit"}, "maxItems": 2},
-    },
-    "required": ["text", "days"],
-    "additionalProperties": False,
-    "$defs": {"unit": {"type": "string", "enum": ["C", "12"]}},
-}
-STRICT = [tool("a", BOUNDED, strict=True), tool("ab", None, strict=True)]
 CALL = '<tool_call>\n{"name": "time", "arguments": {"city": "Oslo"}}\n</tool_call>'
 HERMES, XML = tokenizer_with(TEMPLATES["Hermes"]), tokenizer_with(TEMPLATES["Qwen XML"])
 

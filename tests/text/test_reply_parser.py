@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 from cudarun.checkpoint import open_checkpoint
-from cudarun.text import TextStream, encode_chat, load_tokenizer
-from cudarun.text.calls.syntaxes import SYNTAXES, syntax_of
+from cudarun.text import encode_chat, load_tokenizer
+from cudarun.text.calls.syntaxes import syntax_of
 from cudarun.text.calls.tools import read_tool_use
-from cudarun.text.reply_parser import Parts, ReplyFormat, ReplyParser
-from tests.text.calling import TEMPLATES, TOOLS, calls_of, parse, tokenizer_with, tool
+from cudarun.text.reply_formats import find_reply_format
+from cudarun.text.reply_parts import Parts
+from tests.text.calling import TEMPLATES, TOOLS, calls_of, parse, spelt, tokenizer_with, tool
 
 ARGUMENTS = {"city": 'Tromsø "N" \\\n}] 😀', "zip": "9008", "days": 3, "metric": True, "hours": [1, 2.5]}
 # The folder models/templates of llama.cpp's source holds these.
@@ -30,21 +31,18 @@ REAL_TEMPLATES = {
     "unsloth-mistral-Devstral-Small-2507": "Mistral",
     "Mistral-Small-3.2-24B-Instruct-2506": "Mistral with ids",
     "ibm-granite-granite-3.3-2B-Instruct": "Granite 3",
+    "google-gemma-4-31B-it": "Gemma 4",
 }
 HERMES = tokenizer_with(TEMPLATES["Hermes"])
 CALL = '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
-
-
-def spelt(tokenizer, ids):
-    decoder = TextStream(tokenizer, [1], (), skip_special_tokens=False)
-    return "".join(map(decoder.push, ids)) + decoder.flush()
 
 
 def check_round_trip(tokenizer, name):
     """Has the template write calls, and reads them back, whole and cut at every token."""
     syntax = syntax_of(tokenizer)
     assert syntax.name == name
-    calls = [("weather", ARGUMENTS), ("time", {"city": " ".join(syntax.markers)})][: 1 + syntax.parallel]
+    markers = [marker for marker in syntax.markers if marker != syntax.quote]  # no string can hold that
+    calls = [("weather", ARGUMENTS), ("time", {"city": " ".join(markers)})][: 1 + syntax.parallel]
     sent = [
         {"id": "abcdefghi", "type": "function", "function": {"name": n, "arguments": a}} for n, a in calls
     ]
@@ -52,7 +50,7 @@ def check_round_trip(tokenizer, name):
     text = spelt(tokenizer, encode_chat(tokenizer, messages, TOOLS, {"add_generation_prompt": False}))
     text = text.partition("QUESTION")[2]
     text = text[text.index("{" if syntax.bare else syntax.opener) :]
-    for end in "<|eot_id|>", "<|im_end|>", "<|end_of_text|>", "</s>":
+    for end in "<|eot_id|>", "<|im_end|>", "<|end_of_text|>", "</s>", "<|tool_response>":
         text = text.partition(end)[0]
     ids = tokenizer.encode(text.rstrip())
     for skip in True, False:
@@ -72,10 +70,11 @@ def check_round_trip(tokenizer, name):
 @pytest.mark.parametrize(
     ("name", "markers_are_tokens"),
     [
-        *((syntax.name, True) for syntax in SYNTAXES),
+        *((name, True) for name in TEMPLATES),
         ("Hermes", False),
         ("Qwen XML", False),
         ("Mistral", False),
+        ("Gemma 4", False),
     ],
 )
 def test_calls_come_back_as_a_template_wrote_them(name, markers_are_tokens):
@@ -199,7 +198,7 @@ def test_xml_values_take_their_type_from_a_schema_that_is_one_reference():
 
 
 def test_content_and_reasoning_are_not_held_back():
-    parser = ReplyParser(ReplyFormat(HERMES, [1], True, read_tool_use(HERMES, TOOLS)))
+    parser = find_reply_format(HERMES, [1], True, read_tool_use(HERMES, TOOLS)).new_parser()
     pushed = [parser.push(HERMES.encode(text), text) for text in ["<think>", "a", "</think>", "b"]]
     assert pushed == [Parts(), Parts("a"), Parts(), Parts(content="b")]
 

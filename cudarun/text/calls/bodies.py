@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from cudarun.json_input import read_leading_value
+from cudarun.text.calls.gemma_values import ValueReader
 from cudarun.text.calls.parameters import json_type, json_types, property_schema
 from cudarun.text.calls.syntaxes import CallSyntax
 from cudarun.text.calls.tools import Tool, ToolUse
+from cudarun.text.harmony import TOOL_PREFIX
+from cudarun.text.marked_text import Signs
 
 PARAMETER_OPENER, PARAMETER_CLOSER = "<parameter=", "</parameter>"
 
@@ -17,6 +20,7 @@ _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>")
 _FUNCTION_END = re.compile(r"\s*</function>")
 # A value may hold its own closing tag, as long as no further tag of the call follows that.
 _PARAMETER_END = re.compile(r"</parameter>(?=\s*(?:<parameter=|</function>))")
+_GEMMA_NAME = re.compile(r"\s*call:([^{]+)(?={)")
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as Qwen's templates print them
 
 
@@ -25,9 +29,12 @@ class Function(NamedTuple):
     arguments: dict[str, Any]
 
 
-def read_body(use: ToolUse, body: str) -> tuple[list[Function], str]:
-    """The calls at the start of `body`, and the text after them. There are none if any is malformed."""
+def read_body(use: ToolUse, marked: str, signs: Signs) -> tuple[list[Function], str]:
+    """The calls at the start of a body, and the text after them. There are none if any is malformed."""
+    body = signs.spell_out(marked)
     try:
+        if use.syntax.body == "gemma":
+            return _read_gemma(use, marked, signs)
         if use.syntax.body == "xml":
             return _read_xml(use, body)
         return _read_named(use, body) if use.syntax.body == "named" else _read_objects(use, body)
@@ -35,11 +42,23 @@ def read_body(use: ToolUse, body: str) -> tuple[list[Function], str]:
         return [], body
 
 
-def ends_inside_value(syntax: CallSyntax, text: str, began_inside: bool) -> bool:
+def read_message(use: ToolUse, recipient: str, body: str) -> list[Function]:
+    """The call that a message in Harmony makes, unless it is malformed."""
+    try:
+        if not recipient.startswith(TOOL_PREFIX):
+            raise ValueError("the recipient is no function")
+        return [_function(use, recipient.removeprefix(TOOL_PREFIX), body)]
+    except ValueError:
+        return []
+
+
+def ends_inside_value(syntax: CallSyntax, signs: Signs, text: str, began_inside: bool) -> bool:
     """Whether a stretch of a body ends within an argument's value, where a marker is only text."""
     if syntax.body == "xml":
         opened, closed = text.rfind(PARAMETER_OPENER), text.rfind(PARAMETER_CLOSER)
         return began_inside if opened == closed else opened > closed
+    if syntax.quote:
+        return began_inside != bool(text.count(signs[syntax.quote]) % 2)
     return began_inside != bool(_ESCAPE.sub("", text).count('"') % 2)
 
 
@@ -62,6 +81,14 @@ def _read_named(use: ToolUse, body: str) -> tuple[list[Function], str]:
     name = head.partition(use.syntax.id_marker)[0] if use.syntax.id_marker else head
     arguments, rest = read_leading_value(tail)
     return [_function(use, name.strip(), arguments)], rest
+
+
+def _read_gemma(use: ToolUse, marked: str, signs: Signs) -> tuple[list[Function], str]:
+    opening = _GEMMA_NAME.match(marked)
+    if not opening:
+        raise ValueError("no call:name{")
+    reader = ValueReader(marked, opening.end(), signs[use.syntax.quote], signs.spell_out)
+    return [_function(use, opening[1].strip(), reader.value())], signs.spell_out(marked[reader.at :])
 
 
 def _function(use: ToolUse, name: object, arguments: object) -> Function:

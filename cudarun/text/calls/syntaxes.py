@@ -5,23 +5,26 @@ from dataclasses import dataclass
 from typing import Literal
 
 from cudarun.errors import RequestError
+from cudarun.text import harmony
 from cudarun.text.stream import TextStream
 from cudarun.text.tokenizer import Tokenizer, encode_chat
 
 
 @dataclass(frozen=True, kw_only=True)
 class CallSyntax:
-    """Markers around a body, which has one of four forms.
+    """Markers around a body, which has one of these forms.
 
     - "object": {"name": ..., "arguments": {...}}
     - "list": a JSON list of such objects
     - "named": the name, `arguments_marker`, and the arguments as JSON
     - "xml": <function=name><parameter=key>value</parameter></function>
+    - "gemma": call:name{key:value}; see gemma_values.py
+    - "harmony": a message to the function, whose body is the arguments as JSON; see harmony.py
     """
 
     name: str
     example: str  # what its templates make of the probe's call, without whitespace
-    body: Literal["object", "list", "named", "xml"]
+    body: Literal["object", "list", "named", "xml", "gemma", "harmony"]
     opener: str
     other_openers: tuple[str, ...] = ()  # which models write too
     closer: str = ""  # without one, a call runs to the next opener or to the end of the reply
@@ -29,13 +32,21 @@ class CallSyntax:
     arguments_key: str = "arguments"
     arguments_marker: str = ""
     id_marker: str = ""  # between a "named" call's name and an id that the model makes up
+    quote: str = ""  # around strings, which then have no escapes
     has_id_key: bool = False  # an object may end with such an id
     bare: bool = False  # a reply that is one JSON object is a call, even without the opener
     parallel: bool = True  # a reply may hold several calls
 
     @property
     def markers(self) -> tuple[str, ...]:
-        markers = self.opener, *self.other_openers, self.closer, self.arguments_marker, self.id_marker
+        markers = (
+            self.opener,
+            *self.other_openers,
+            self.closer,
+            self.arguments_marker,
+            self.id_marker,
+            self.quote,
+        )
         return tuple(filter(None, markers))
 
 
@@ -94,6 +105,21 @@ SYNTAXES = (
         opener="<|tool_call|>",
         other_openers=("<tool_call>",),
     ),
+    CallSyntax(
+        name="Gemma 4",
+        example='<|tool_call>call:probe{key:<|"|>value<|"|>}<tool_call|>',
+        body="gemma",
+        opener="<|tool_call>",
+        closer="<tool_call|>",
+        quote='<|"|>',
+    ),
+    CallSyntax(
+        name="Harmony",
+        example="to=functions.probe<|channel|>commentary",
+        body="harmony",
+        opener=harmony.CHANNEL,
+        parallel=False,
+    ),
 )
 
 _PROBE_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
@@ -117,7 +143,9 @@ def syntax_of(tokenizer: Tokenizer) -> CallSyntax | None:
     """
     if tokenizer not in _found:
         written = "".join(_render_probe(tokenizer).split())
-        _found[tokenizer] = next((syntax for syntax in SYNTAXES if syntax.example in written), None)
+        in_messages = harmony.marker_ids(tokenizer) is not None  # which decides the parser
+        fitting = (syntax for syntax in SYNTAXES if (syntax.body == "harmony") == in_messages)
+        _found[tokenizer] = next((syntax for syntax in fitting if syntax.example in written), None)
     return _found[tokenizer]
 
 
