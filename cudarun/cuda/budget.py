@@ -11,7 +11,7 @@ from cudarun.cuda.model import Model
 from cudarun.cuda.tables import StepSize
 from cudarun.errors import DeviceError
 from cudarun.model.config import ModelConfig
-from cudarun.protocol import PAGE_TOKENS, RunnerOptions
+from cudarun.protocol import PAGE_TOKENS, RunnerOptions, Window
 
 _ALIGNMENT = 256
 # Experts fill their tiles better with more rows. So a step has the first of these sizes whose working buffers
@@ -50,6 +50,7 @@ class Budget:
     page: int
     context_page: int  # besides, for each page of the longest context, when a whole batch shares it
     state_pages: int  # of each sequence
+    window: Window | None
 
     @classmethod
     def measure(cls, build: BuildModel) -> "Budget":
@@ -64,12 +65,17 @@ class Budget:
             page=model.pages.page_bytes,
             context_page=sum(planner.bytes_per_page for planner in model.planners),
             state_pages=model.pages.states.pages_per_state if model.pages.states else 0,
+            window=model.pages.stripes.window if model.pages.stripes else None,
         )
 
     def count_pages(self, device: Device, options: RunnerOptions) -> int:
         """How many pages the cache may grow to. Raises DeviceError if the shortest sequence does not fit."""
         usable, (free, _) = _usable_bytes(device, options), device.memory()
-        fixed = self.weights + self.work + self.on_demand + self.state_pages * self.page
+        window = self.window
+        besides = self.state_pages + (
+            window.stripe_pages - window.in_every_layer if window else 0
+        )  # one page
+        fixed = self.weights + self.work + self.on_demand + besides * self.page
         per_page = self.page + self.context_page
         if fixed + per_page > usable:
             raise DeviceError(
@@ -79,7 +85,7 @@ class Budget:
                 f"gpu_memory_fraction={options.gpu_memory_fraction}"
             )
         context_pages = min(ceil_div(options.max_context, PAGE_TOKENS), (usable - fixed) // per_page)
-        return self.state_pages + (usable - fixed - context_pages * self.context_page) // self.page
+        return besides + (usable - fixed - context_pages * self.context_page) // self.page
 
     def build(self, device: Device, build: BuildModel) -> Model:
         return build(Arena(device.allocate(self.weights)), Arena(device.allocate(self.work)))

@@ -45,7 +45,7 @@ class Model:
         for index, (mixer, mlp) in enumerate(config.layers):
             builder.layer = index
             self._layers.append((BLOCKS[type(mixer)](mixer, builder), BLOCKS[type(mlp)](mlp, builder)))
-        self.pages.lay_out_states()
+        self.pages.lay_out(largest.rows)
         self.sampler = Sampler(
             kernels,
             allocate_work,

@@ -18,7 +18,16 @@ from cudarun.cuda.weights import TrackLayers
 from cudarun.errors import CheckpointError, DeviceError
 from cudarun.model.config import Weights
 from cudarun.model.limits import MAX_GPU_HIDDEN
-from cudarun.protocol import PAGE_TOKENS, Ints, NoRoomError, Observer, RunnerOptions, Step, StepResult, Window
+from cudarun.protocol import (
+    PAGE_TOKENS,
+    Ints,
+    NoRoomError,
+    Observer,
+    RunnerOptions,
+    Step,
+    StepResult,
+    longest_context,
+)
 from cudarun.step_costs import Speeds, StepCosts
 
 # The first three fit an H200's decode steps in docs/performance.md. The last is an estimate of how long the
@@ -51,10 +60,12 @@ class CudaRunner:
         options, largest, budget = fit_to_memory(config, options, kernels, max_rows)
         self.max_batch, self.max_rows, self.max_outputs = options.max_batch, largest.rows, largest.outputs
         self.weight_bytes, self.page_bytes, self.state_pages = budget.weights, budget.page, budget.state_pages
-        self.window: Window | None = None
+        self.window = budget.window
         self.costs = StepCosts.estimate(config, budget.weights, budget.page / PAGE_TOKENS, SPEEDS)
         self.max_pages = budget.count_pages(device, options)
-        self._longest_context = min(options.max_context, (self.max_pages - self.state_pages) * PAGE_TOKENS)
+        self._longest_context = longest_context(
+            self.max_pages - self.state_pages, self.window, options.max_context
+        )
         try:
             model = budget.build(device, partial(Model, config, options, kernels, largest))
             model.load(weights, progress)

@@ -7,7 +7,7 @@ from cudarun.model.config import ModelConfig
 
 # Fields of the blocks' specs, which must have their defaults.
 ON_CPU: tuple[str, ...] = ()
-ON_GPU = ("window", "sinks", "values_from_keys", "value_norm", "out_bias", "post_norm")
+ON_GPU = ("out_bias", "post_norm")
 
 
 def refuse_unfinished(config: ModelConfig, max_context: int, unfinished: tuple[str, ...]) -> None:

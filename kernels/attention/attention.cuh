@@ -4,7 +4,9 @@
 // maximum, a sum and an output that depend on nothing else, and chunks fold in order into the
 // result. Within a chunk it is the usual online softmax: the second span raises the maximum,
 // rescales the first one's output, and adds to it in the tensor cores, 16 positions at a time.
-// Scores are in base 2. A warp has 16 queries and a lane two of them: quad g has g and g + 8.
+// Positions outside a row's window add exactly nothing, so it does not matter which of them a
+// kernel skips. A sink is folded in last. Scores are in base 2. A warp has 16 queries and a lane
+// two of them: quad g has g and g + 8.
 #pragma once
 #include "format.cuh"
 #include "kv_cache.cuh"
@@ -41,6 +43,17 @@ struct Fold {
     return fmaf(later, later_weight, earlier * earlier_weight);
   }
 };
+
+__device__ __forceinline__ float load_sink(const float* parameters, int head) {
+  return kSinks ? parameters[kFirstSink + head] : 0.f;
+}
+
+// What turns a head's output over all its positions into its result.
+__device__ __forceinline__ float output_factor(Softmax softmax, float sink) {
+  if constexpr (!kSinks) return fast_reciprocal(softmax.sum);
+  const Fold fold(softmax, {sink * kLog2E, kLevels});
+  return fold.earlier_weight * fast_reciprocal(softmax.sum);
+}
 
 // The softmax of a chunk so far. x is the lane's first query, and y its second.
 struct ChunkSoftmax {
@@ -118,7 +131,7 @@ __device__ __forceinline__ void apply_ranges(float4* scores, const Bits16* range
 // What turns a dot product into a power of 2.
 __device__ __forceinline__ float exponent_scale(float scale) { return scale * (kLog2E / kLevels); }
 
-// The lane's two queries see the tile's positions up to last.x and last.y.
+// The lane's two queries are at the tile's positions last.x and last.y, which may lie beyond it.
 __device__ __forceinline__ void finish_scores(float4* scores, const KeyTile& tile, int2 last) {
 #if INT8_CACHE
   apply_ranges(scores, tile.key_ranges);
@@ -131,6 +144,16 @@ __device__ __forceinline__ void finish_scores(float4* scores, const KeyTile& til
       if (position >= last.x) scores[i].y = minus_infinity();
       if (position > last.y) scores[i].z = minus_infinity();
       if (position >= last.y) scores[i].w = minus_infinity();
+    }
+  }
+  if (behind_window(1, max(last.x, last.y))) {
+#pragma unroll
+    for (int i = 0; i < kScoreWords; ++i) {
+      const int position = i * 8 + quad_lane() * 2;
+      if (position < window_start(last.x)) scores[i].x = minus_infinity();
+      if (position + 1 < window_start(last.x)) scores[i].y = minus_infinity();
+      if (position < window_start(last.y)) scores[i].z = minus_infinity();
+      if (position + 1 < window_start(last.y)) scores[i].w = minus_infinity();
     }
   }
 }

@@ -30,6 +30,9 @@ struct __align__(16) Item {
   __device__ __forceinline__ int tiles() const {
     return min(last() / kPageTokens + 1, kChunkTiles);
   }
+  __device__ __forceinline__ bool has_passed(int tile) const {
+    return behind_window((tile + 1) * kPageTokens, last());
+  }
 };
 
 struct __align__(16) Shared {
@@ -56,12 +59,13 @@ __device__ __forceinline__ int4 load_head_word(const Bits16 (&rows)[kGroup][kStr
   return load_eight<int4>(rows[min(own_head(query), kGroup - 1)] + first, [](int k) { return k; });
 }
 
-// The tiles of an item's chunk. Those past the row's position repeat the last one.
+// The tiles of an item's chunk. Those that the row does not see repeat the nearest that it does.
 struct ChunkTiles {
   CacheTile* of_lane;
 
   __device__ __forceinline__ ChunkTiles(const Cache& cache, const Item& item) {
-    const int tile = min(lane_index() % kChunkTiles, item.tiles() - 1);
+    int tile = min(lane_index() % kChunkTiles, item.tiles() - 1);
+    if (kWindow > 0) tile = max(tile, window_start(item.last()) / kPageTokens);
     of_lane = cache.tile(item.slot, item.chunk * kChunkTiles + tile, blockIdx.y);
   }
 
@@ -71,13 +75,14 @@ struct ChunkTiles {
   }
 };
 
-// Runs that lie wholly past the row's position are not read, here or in copy_values.
+// Runs that the row does not see at all are not read, here or in copy_values.
 __device__ __forceinline__ void load_keys(KeyWords& keys, const KeyTile& tile, int last) {
 #pragma unroll
   for (int i = 0; i < kScoreWords * kKeyGroups; ++i) {
     const int word = i / kKeyGroups;
-    keys[word][i % kKeyGroups] =
-        word * 8 <= last ? load_word(tile.runs[word][i % kKeyGroups]) : CacheWord{};
+    keys[word][i % kKeyGroups] = word * 8 <= last && !behind_window(word * 8 + 8, last)
+                                     ? load_word(tile.runs[word][i % kKeyGroups])
+                                     : CacheWord{};
   }
 }
 
@@ -86,6 +91,7 @@ __device__ __forceinline__ void start_keys(KeyWords& keys, const ChunkTiles& chu
                                            const Item& item) {
   const CacheTile* tile = chunk[warp_index()];
   load_keys(keys, tile->keys[0], item.last() - warp_index() * kPageTokens);
+  if (item.has_passed(warp_index())) return;
   for (int band = 1; band < kBands && warp_index() < item.tiles(); ++band) {
     prefetch_to_l2(tile->keys + band, sizeof(KeyTile));
     prefetch_to_l2(tile->values + band, sizeof(ValueTile));
@@ -137,6 +143,7 @@ __device__ __forceinline__ void copy_values(WarpValues& values, const ChunkTiles
   for (int half = 0; half < kHalves; ++half) {
     const CacheElement* source = &chunk[half / 2]->values[band].runs[half % 2][0][0] + first;
     if (half * 32 > last) break;
+    if (behind_window(half * 32 + 32, last)) continue;
 #pragma unroll
     for (int done = 0; done < kWarpWords * kRunElements; done += 32 * kWordElements) {
       const bool is_own = done + lane_index() * kWordElements < kWarpWords * kRunElements;
@@ -187,6 +194,7 @@ __device__ __forceinline__ void weigh_values(Shared& shared, const WarpValues& v
                   shared.lane_sums[half / 2 + 1][lane_index()]);
       for (int word = 0; half > 0 && word < kWarpWords; ++word) rescale(output[word], factor);
     }
+    if (behind_window(half * 32 + 32, last)) continue;
     const int4 first = load_head_word(shared.weights, 0, half * 32);
     const int4 second = load_head_word(shared.weights, 1, half * 32);
 #pragma unroll
@@ -239,8 +247,13 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, kResidentBlocks)
   KeyWords keys;
   start_keys(keys, chunk, item);
   copy_values(values, chunk, 0, item.last());
+  // These and the biases are read only after the wait.
+  if (kSinks && blockIdx.x + blockIdx.y + warp_index() == 0) {
+    prefetch_to_l2(parameters + kFirstSink,
+                   (kSinkCount + kQkvBias * (kColumns + 2 * kKvHeads * kHeadSize)) / 4 * 16);
+  }
   for (int partial = blockIdx.x; partial < count; partial += gridDim.x) {
-    const bool has_tile = warp_index() < item.tiles();
+    const bool has_tile = warp_index() < item.tiles() && !item.has_passed(warp_index());
     const CacheTile& tile = *chunk[warp_index()];
     CacheTile* newest = chunk[item.tiles() - 1];
     const Rotation rotation(parameters, angles, item.position);
@@ -292,8 +305,8 @@ extern "C" __global__ void __launch_bounds__(kChunkTiles * 32, kResidentBlocks)
       } else if (has_next) {
         copy_values(values, next_chunk, 0, next.last());
       }
-      write_results({partial_outputs, partial_softmaxes, inputs, qkv}, shared.results, item.row,
-                    partial, band);
+      write_results({partial_outputs, partial_softmaxes, inputs, qkv, parameters}, shared.results,
+                    item.row, partial, band);
     }
     item = next;
     chunk = next_chunk;

@@ -1,6 +1,7 @@
 // Folds each row's attention partials in order, and writes the result as a matmul input row.
-//   qkv    the rows of qkv_row.cuh, for their gates
-//   spans  [rows]: the row's first partial and how many it has; none if it is finished already
+//   qkv, parameters  as in qkv_row.cuh, for the gates and the sinks
+//   spans            [rows]: the row's first partial and how many it has; none if it is finished
+//   already
 // blockIdx.y is the row. A thread owns kThreadColumns columns: 8 for throughput, or 1 to spread a
 // few long rows over the GPU.
 #include "attention.cuh"
@@ -33,7 +34,8 @@ __device__ __forceinline__ void fold_partials(Softmax& softmax, Columns& own, in
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
     attention_merge(int4* inputs, const float* partial_outputs, const Softmax* partial_softmaxes,
-                    const int2* spans, const int* row_count, const float* qkv) {
+                    const int2* spans, const int* row_count, const float* qkv,
+                    const float* parameters) {
   let_next_kernel_start();
   const int row = blockIdx.y;
   if (row >= *row_count || spans[row].y == 0) return;
@@ -42,6 +44,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   const int partials = column < kColumns ? spans[row].y : 0;
   partial_outputs += static_cast<size_t>(spans[row].x) * kColumns + column;
   partial_softmaxes += static_cast<size_t>(spans[row].x) * kHeads + column / kHeadSize;
+  const float sink = partials > 0 ? load_sink(parameters, column / kHeadSize) : 0.f;
   wait_for_previous_kernel();
 
   Softmax softmax = {kNoMaximum, 0.f};
@@ -55,9 +58,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   if (kLongBatch > 16) fold_partials<16>(softmax, own, partial, partials, load_partial);
   fold_partials<4>(softmax, own, partial, partials, load_partial);
   fold_partials<1>(softmax, own, partial, partials, load_partial);
-  const float inverse = partials > 0 ? fast_reciprocal(softmax.sum) : 0.f;
+  const float factor = partials > 0 ? output_factor(softmax, sink) : 0.f;
 #pragma unroll
-  for (int c = 0; c < kThreadColumns; ++c) own.value[c] *= inverse;
+  for (int c = 0; c < kThreadColumns; ++c) own.value[c] *= factor;
 #pragma unroll
   for (int c = 0; kOutputGate && partials > 0 && c < kThreadColumns; ++c) {
     own.value[c] *= output_gate(qkv, row, column + c);

@@ -2,8 +2,8 @@
 // `inputs` is null gives one partial, with all its chunks already folded; see Destination.
 //   queries  [rows, kHeads, kPaddedHead] f16
 // A thread block takes one item and one KV head. Its kWarps x 16 queries are the item's rows times
-// that head's query heads. Every warp walks the spans in order. The two teams take turns at the
-// exponentials, so that one's softmax overlaps the other's matrix products.
+// that head's query heads. Every warp walks the spans that any row sees, in order. The two teams
+// take turns at the exponentials, so that one's softmax overlaps the other's matrix products.
 //
 // There are registers for the outputs of one band only. So a wide head has a thread block for each
 // band, blockIdx.y, and they all work out the same scores.
@@ -77,23 +77,30 @@ __device__ __forceinline__ void copy_queries(QueryTile& tile, const Bits16* quer
   commit_copies();
 }
 
-// It works on a copy of the scores. With one array for both bands, NVRTC keeps it in local memory.
-__device__ __forceinline__ void add_second_band(SpanScores& scores, Loads& loads,
-                                                const QueryTile& queries, const Stage& keys,
-                                                int load, int team) {
+// Adds the bands from kBand on, and returns the stage of the last. It works on a copy of the
+// scores: with one array for all bands, NVRTC keeps it in local memory.
+template <int kBand>
+__device__ __forceinline__ const Stage* add_bands(SpanScores& scores, Loads& loads,
+                                                  const QueryTile& queries, int first_load,
+                                                  int team) {
+  loads.release(first_load + kBand - 1);
+  const Stage* keys = &loads.wait(first_load + kBand);
   SpanScores sums;
 #pragma unroll
   for (int word = 0; word < kSpanTiles * kScoreWords; ++word) sums[word] = scores[word];
-  start_scores(sums, queries, keys, 1, team);
-  loads.refill(load);
+  start_scores(sums, queries, *keys, kBand, team);
+  loads.refill(first_load + kBand);
   finish_product(sums);
 #pragma unroll
   for (int word = 0; word < kSpanTiles * kScoreWords; ++word) scores[word] = sums[word];
+  if constexpr (kBand + 1 < kBands)
+    keys = add_bands<kBand + 1>(scores, loads, queries, first_load, team);
+  return keys;
 }
 
 // Adds a span to the chunk that `softmax` and `output` hold or, with kStartsChunk, first folds that
 // chunk into the total. Whatever else there is to do is done while a product runs. A span that lies
-// wholly in a query's future adds nothing, exactly.
+// wholly in a query's future, or behind its window, adds nothing, exactly.
 template <bool kStartsChunk>
 __device__ __forceinline__ void attend_span(Total& total, ChunkSoftmax& softmax, Output& output,
                                             Loads& loads, const QueryTile& queries, int span,
@@ -112,11 +119,7 @@ __device__ __forceinline__ void attend_span(Total& total, ChunkSoftmax& softmax,
   }
   loads.refill(first_load);
   finish_product(scores);
-  if constexpr (kBands == 2) {
-    loads.release(first_load);
-    keys = &loads.wait(first_load + 1);
-    add_second_band(scores, loads, queries, *keys, first_load + 1, team);
-  }
+  if constexpr (kBands > 1) keys = add_bands<1>(scores, loads, queries, first_load, team);
 
   float2 maxima[kSpanTiles];
 #pragma unroll
@@ -181,17 +184,20 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     attention_prefill(float* partial_outputs, Softmax* partial_softmaxes, int4* inputs,
                       char* const* page_table, int pages_per_slot, int page_offset,
                       const Bits16* queries, const Item* items, const int* item_count, float scale,
-                      const float* qkv) {
+                      const float* qkv, const float* parameters) {
   let_next_kernel_start();
   if (blockIdx.x / kKvHeads >= *item_count) return;
   Shared& shared = *reinterpret_cast<Shared*>(aligned_shared());
   const Item item = items[blockIdx.x / kKvHeads];
   const int pages = same_in_warp((item.first_position + item.rows - 1) / kPageTokens + 1);
+  const int first_page =
+      kWindow > 0 ? same_in_warp(max(window_start(item.first_position), 0) / kPageTokens) : 0;
   Loads loads(shared.stages, {page_table, pages_per_slot, page_offset}, item.slot,
-              blockIdx.x % kKvHeads, pages);
+              blockIdx.x % kKvHeads, first_page, pages);
   const int team = same_in_warp(warp_index() / kTeamWarps);
-  const int2 positions = {item.first_position + row_of(quad_index()),
-                          item.first_position + row_of(quad_index() + 8)};
+  const int first_position = item.first_position - loads.skipped_spans() * kSpanTiles * kPageTokens;
+  const int2 positions = {first_position + row_of(quad_index()),
+                          first_position + row_of(quad_index() + 8)};
   __syncthreads();
   wait_for_previous_kernel();
 
@@ -205,15 +211,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   Total total;
   ChunkSoftmax softmax;
   Output output = {};
+  // If the first span is the second of its chunk, it is a chunk by itself.
 #pragma unroll 1
-  for (int span = 0; span < loads.spans(); span += 2) {
-    attend_span<true>(total, softmax, output, loads, shared.queries, span, positions, to_exponent,
-                      team);
-    if (span + 1 < loads.spans()) {
+  for (int span = -(loads.skipped_spans() % 2); span < loads.spans(); span += 2) {
+    const bool is_alone = kWindow > 0 && span < 0;
+    attend_span<true>(total, softmax, output, loads, shared.queries, span + is_alone, positions,
+                      to_exponent, team);
+    if (!is_alone && span + 1 < loads.spans()) {
       attend_span<false>(total, softmax, output, loads, shared.queries, span + 1, positions,
                          to_exponent, team);
     }
   }
   total.fold_output(total.fold_softmax(softmax), output);
-  write_results({partial_outputs, partial_softmaxes, inputs, qkv}, total, item);
+  write_results({partial_outputs, partial_softmaxes, inputs, qkv, parameters}, total, item);
 }

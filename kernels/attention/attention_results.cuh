@@ -21,13 +21,15 @@ struct Destination {
   Softmax* partial_softmaxes;  // [partials, kHeads]
   int4* inputs;                // [rows] matmul input rows, or null to write partials
   const float* qkv;            // for its gates
+  const float* parameters;     // for its sinks
 
   // The whole warp calls this. For `inputs`, adjacent lanes hold each block of the format.
   __device__ __forceinline__ void write(int row, int partial, int head, int column, Octet output,
                                         const Softmax& softmax, bool live) const {
     if (inputs) {
+      const float sink = load_sink(parameters, head);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) output.value[i] *= fast_reciprocal(softmax.sum);
+      for (int i = 0; i < 8; ++i) output.value[i] *= output_factor(softmax, sink);
 #pragma unroll
       for (int i = 0; kOutputGate && live && i < 8; ++i) {
         output.value[i] *= output_gate(qkv, row, head * kHeadSize + column + i);

@@ -23,13 +23,19 @@ __device__ __forceinline__ int own_band() { return kBands > 1 ? blockIdx.y : 0; 
 
 // Brings in each band of the keys of span 0, the thread block's band of its values, then the same
 // for span 1, and so on. These are the loads, and they take the kStages stages in turn. Every warp
-// waits for each load, and releases it, in that order.
+// waits for each load, and releases it, in that order. Spans, and their pages, are counted from the
+// span that has `first_page`.
 class Loads {
  public:
   // The whole thread block makes it, and a __syncthreads must follow.
   __device__ __forceinline__ Loads(Stage* stages, const Cache& cache, int slot, int kv_head,
-                                   int pages)
-      : stages_(stages), cache_(cache), slot_(slot), kv_head_(kv_head), pages_(pages) {
+                                   int first_page, int pages)
+      : stages_(stages),
+        cache_(cache),
+        slot_(slot),
+        kv_head_(kv_head),
+        first_page_(first_page),
+        pages_(pages) {
     if (threadIdx.x < kStages) {
       init_barrier(full(threadIdx.x), WGMMA_ORDER ? 1 : kThreads);
       init_barrier(empty(threadIdx.x), kWarps);
@@ -37,7 +43,11 @@ class Loads {
     look_up(0);
   }
 
-  __device__ __forceinline__ int spans() const { return (pages_ + kSpanTiles - 1) / kSpanTiles; }
+  __device__ __forceinline__ int skipped_spans() const { return first_page_ / kSpanTiles; }
+
+  __device__ __forceinline__ int spans() const {
+    return (pages_ + kSpanTiles - 1) / kSpanTiles - skipped_spans();
+  }
 
   __device__ __forceinline__ void start() {
     for (int load = 0; copies_ && load < min(kStages, kSpanLoads * spans()); ++load) fetch(load);
@@ -72,10 +82,11 @@ class Loads {
 
   static __device__ __forceinline__ Barrier* empty(unsigned load) { return full(load) + kStages; }
 
-  // Each lane keeps the tile of one of 32 pages. Pages past the end repeat the last, and are
-  // masked.
+  // Each lane keeps the tile of one of 32 pages. Pages that no row sees repeat the nearest that one
+  // does, and are masked.
   __device__ __forceinline__ void look_up(int first_page) {
-    tile_ = cache_.tile(slot_, min(first_page + lane_index(), pages_ - 1), kv_head_);
+    const int page = min(skipped_spans() * kSpanTiles + first_page + lane_index(), pages_ - 1);
+    tile_ = cache_.tile(slot_, kWindow > 0 ? max(page, first_page_) : page, kv_head_);
   }
 
   __device__ __forceinline__ void fetch(unsigned load) {
@@ -109,6 +120,7 @@ class Loads {
   Cache cache_;
   int slot_;
   int kv_head_;
+  int first_page_;
   int pages_;
   // Bulk copies take one warp, and the others all the threads.
   bool copies_ = !WGMMA_ORDER || same_in_warp(warp_index()) == 0;

@@ -6,9 +6,9 @@
 // Elements are f16, or bytes biased by 128. Pages start as zeros and values are clamped, so a
 // masked position's value is always finite and a weight of zero removes it.
 //
-// A head of 256 dimensions is too wide for a warp's registers, so it is cut into two bands of 128,
-// each laid out as above. A smaller head is one band. Ranges cover the whole head, and lie with the
-// last band of keys.
+// A head of 256 or 512 dimensions is too wide for a warp's registers, so it is cut into bands of
+// 128, each laid out as above. A smaller head is one band. Ranges cover the whole head, and lie
+// with the last band of keys.
 //
 // Where prefill can use wgmma, runs are in its order, and are copied to shared memory as they are.
 // Otherwise they are in the order of mma.sync.
@@ -29,7 +29,7 @@ constexpr int kBandSize = kHeadSize / kBands;
 constexpr int kKeyGroups = (kBandSize + 31) / 32;  // of a band, as is the next
 constexpr int kOutputWords = kBandSize / 8;        // a lane holds two of every eight dimensions
 constexpr int kPaddedHead = kBands * kKeyGroups * 32;
-static_assert(kBands == 1 || (kBands == 2 && kBandSize == 128), "as described above");
+static_assert(kBands == 1 || kBandSize == 128, "as described above");
 constexpr int kRunElements = 8 * 32;
 
 #if INT8_CACHE
@@ -58,16 +58,35 @@ struct CacheTile {
 };
 
 // page_table is [slots, pages_per_slot] of page addresses.
+//
+// With kWindow, a row sees only so many positions, its own included. Each 64 positions of such
+// layers lie in a stripe of pages, each of which has kPageTiles tiles. Their table is [slots,
+// pages_per_slot, kStripePages], and a slot's row is a ring, whose length is a power of 2. It keeps
+// stale addresses for the stripes that lie behind the window.
 struct Cache {
   char* const* page_table;
   int pages_per_slot;
-  int offset;  // of this layer's tiles in a page
+  int offset;  // of this layer's tiles: in bytes within a page, or in tiles within a stripe
 
   __device__ __forceinline__ CacheTile* tile(int slot, int page, int kv_head) const {
+    if constexpr (kWindow > 0) {
+      const int stripe = slot * pages_per_slot + (page & (pages_per_slot - 1));
+      const unsigned tile = offset + kv_head;
+      char* tiles = as_global(page_table[stripe * kStripePages + tile / kPageTiles]);
+      return reinterpret_cast<CacheTile*>(tiles) + tile % kPageTiles;
+    }
     char* tiles = as_global(page_table[slot * pages_per_slot + page]) + offset;
     return reinterpret_cast<CacheTile*>(tiles) + kv_head;
   }
 };
+
+// The first position that a row sees. Both may be counted from the start of any tile.
+__device__ __forceinline__ int window_start(int position) { return position - kWindow + 1; }
+
+// Whether all positions before `end` lie behind a row's window.
+__device__ __forceinline__ bool behind_window(int end, int position) {
+  return kWindow > 0 && end <= window_start(position);
+}
 
 // Where element k of a row lies in its run.
 __device__ __forceinline__ int in_run(int row, int k) {

@@ -1,11 +1,16 @@
 // A row of the QKV matmul: kQkvWidth floats, with the query heads, the key heads and the value
 // heads. With kOutputGate, each query head is followed by as many gates, one for each dimension of
-// its result.
+// its result. With kValuesFromKeys there are no value heads.
+//
+// A layer's `parameters` are f32: the Q norm [kHeadSize], the K norm [kHeadSize], with kSinks the
+// sinks [kHeads], and the biases, as a row.
 #pragma once
 #include "gates.cuh"
 #include "kv_cache.cuh"
 
 constexpr int kQueryStep = kOutputGate ? 2 : 1;  // in heads
+constexpr int kFirstSink = 2 * kHeadSize;
+constexpr int kSinkCount = kSinks ? kHeads : 0;
 
 // What a column of a row's result is multiplied by.
 __device__ __forceinline__ float output_gate(const float* qkv, size_t row, int column) {

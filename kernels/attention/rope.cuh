@@ -1,10 +1,9 @@
-// Turns a row of the QKV matmul into queries and cache entries: bias, Q and K norm, RoPE.
-//   qkv         the rows of qkv_row.cuh
-//   parameters  f32: the Q norm [kHeadSize], the K norm [kHeadSize], the biases (as a qkv row)
-//   angles      [positions, kTurnedPairs] cos and sin
+// Turns a row of the QKV matmul into queries and cache entries: bias, norms, RoPE.
+//   qkv, parameters  as in qkv_row.cuh
+//   angles           [positions, kAngles] cos and sin
 // A warp takes a head at a time, and lane i holds pairs i, i + 32 and so on. RoPE turns the leading
 // dimensions, in the pairs (d, d + kTurnedPairs). Any others are paired up in the same way, first
-// half with second half, and turn by nothing.
+// half with second half, and turn by nothing, as do the pairs from kAngles on.
 #pragma once
 #include "qkv_row.cuh"
 
@@ -21,6 +20,9 @@ __device__ __forceinline__ bool holds(int i) { return pair_of(i) < kPairs; }
 __device__ __forceinline__ bool turns(int i) {
   return kTurnedPairs == kPairs || pair_of(i) < kTurnedPairs;
 }
+__device__ __forceinline__ bool has_angle(int i) {
+  return kAngles == kPairs || pair_of(i) < kAngles;
+}
 __device__ __forceinline__ int dimension(int i) {
   if (turns(i)) return pair_of(i) + i % 2 * kTurnedPairs;
   return pair_of(i) + (i % 2 ? kPairs : kTurnedPairs);
@@ -31,6 +33,13 @@ __device__ __forceinline__ Head load_head(const float* source) {
 #pragma unroll
   for (int i = 0; i < kLaneValues; ++i) head.value[i] = holds(i) ? source[dimension(i)] : 0.f;
   return head;
+}
+
+__device__ __forceinline__ float inverse_rms_of(const Head& head, float epsilon) {
+  float squares = 0.f;
+#pragma unroll
+  for (int i = 0; i < kLaneValues; ++i) squares = fmaf(head.value[i], head.value[i], squares);
+  return fast_rsqrt(fmaf(reduce_lanes(squares, Add()), 1.f / kHeadSize, epsilon));
 }
 
 // Everything that does not depend on the previous kernel.
@@ -46,8 +55,8 @@ struct Rotation {
     }
 #pragma unroll
     for (int i = 0; i < kLaneValues; i += 2) {
-      if (turns(i)) {
-        angle[i / 2] = holds(i) ? angles[position * kTurnedPairs + pair_of(i)] : float2{0.f, 0.f};
+      if (has_angle(i)) {
+        angle[i / 2] = holds(i) ? angles[position * kAngles + pair_of(i)] : float2{0.f, 0.f};
       } else {
         angle[i / 2] = {1.f, 0.f};
       }
@@ -56,11 +65,7 @@ struct Rotation {
 
   __device__ __forceinline__ void apply(Head& head, bool is_key, float epsilon) const {
     if (kQkNorm) {
-      float squares = 0.f;
-#pragma unroll
-      for (int i = 0; i < kLaneValues; ++i) squares = fmaf(head.value[i], head.value[i], squares);
-      const float inverse_rms =
-          fast_rsqrt(fmaf(reduce_lanes(squares, Add()), 1.f / kHeadSize, epsilon));
+      const float inverse_rms = inverse_rms_of(head, epsilon);
 #pragma unroll
       for (int i = 0; i < kLaneValues; ++i) {
         head.value[i] =
@@ -80,9 +85,10 @@ struct Rotation {
 // Cached values must stay finite (see kv_cache.cuh), so the other heads carry a value's overflow or
 // NaN to the logits. The key alone would do, but a branch here would delay the value's load.
 __device__ __forceinline__ void spoil_if_out_of_range(Head& head, const Head& value) {
+  constexpr float kLargest = kValueNorm ? 1e17f : kLargestF16;  // a norm has to sum their squares
 #pragma unroll
   for (int i = 0; i < kLaneValues; ++i) {
-    head.value[i] = fabsf(value.value[i]) <= kLargestF16 ? head.value[i] : not_a_number();
+    head.value[i] = fabsf(value.value[i]) <= kLargest ? head.value[i] : not_a_number();
   }
 }
 
@@ -142,11 +148,12 @@ __device__ __forceinline__ void prepare_heads(Bits16* queries, NewEntry* copy, C
   constexpr int kValue = kGroup + 1;
   constexpr int kRounds = (kGroup + 2 + kSharers - 1) / kSharers;
   const auto load_job = [&](int job) {
+    if (kValuesFromKeys) job = min(job, kKey);
     const int index = job < kKey ? (kv_head * kGroup + job) * kQueryStep
                                  : kHeads * kQueryStep + (job - kKey) * kKvHeads + kv_head;
     Head head = load_head(qkv_row + index * kHeadSize);
     if (kQkvBias) {
-      const Head bias = load_head(parameters + (2 + index) * kHeadSize);
+      const Head bias = load_head(parameters + kSinkCount + (2 + index) * kHeadSize);
 #pragma unroll
       for (int i = 0; i < kLaneValues; ++i) head.value[i] += bias.value[i];
     }
@@ -164,6 +171,11 @@ __device__ __forceinline__ void prepare_heads(Bits16* queries, NewEntry* copy, C
     const int job = round * kSharers + sharer;
     if (job > kValue || (job >= kKey && !tile)) break;
     if (job != kValue) rotation.apply(heads[round], job == kKey, epsilon);
+    if (kValueNorm && job == kValue) {
+      const float inverse_rms = inverse_rms_of(heads[round], epsilon);
+#pragma unroll
+      for (int i = 0; i < kLaneValues; ++i) heads[round].value[i] *= inverse_rms;
+    }
     if (job >= kKey) {
       store_in_cache(tile, copy, position, heads[round], job == kKey);
       continue;

@@ -18,7 +18,7 @@ def make_pages(device, kv_bytes=20_480):
     pages = Pages(Kernels(device), device.allocate, SLOTS, pages_per_slot=2)
     pages.reserve(kv_bytes)
     tables = [pages.reserve_state(*reservation) for reservation in RESERVED]
-    pages.lay_out_states()
+    pages.lay_out(max_rows=1)
     pages.states.load()
     assert pages.grow(PAGES, PAGES) == PAGES
     return pages, tables

@@ -47,10 +47,17 @@ BANDED = [
 GATED = Heads(6, 2, 80, False, qk_norm=True, output_gate=True, unturned=56)  # the merge applies its gates
 WGMMA = SHAPES[2]  # on Hopper its prefill takes wgmma, and its decode does not
 FINISHED = Heads(8, 2, 32, False)  # prefill finishes its rows, and leaves the merge to long decode rows
+GPT_OSS = Heads(8, 2, 64, False, qkv_bias=True, sinks=True, window=128)
+GEMMA_LOCAL = Heads(2, 1, 256, False, qk_norm=True, value_norm=True, window=200)
+GEMMA_GLOBAL = Heads(2, 1, 512, False, qk_norm=True, value_norm=True, values_from_keys=True, still_pairs=192)
+# Shorter than a tile, and longer than a chunk. The merge finishes all rows of both.
+NARROW = Heads(6, 3, 32, True, sinks=True, window=21)
+LONG = Heads(2, 1, 32, False, window=CHUNK_TOKENS + 34)
 
 
 def describe(heads):
-    return f"{heads.heads}x{heads.size}-on-{heads.kv_heads}-{'int8' if heads.int8_cache else 'f16'}"
+    shape = f"{heads.heads}x{heads.size}-on-{heads.kv_heads}-{'int8' if heads.int8_cache else 'f16'}"
+    return f"{shape}-window-{heads.window}" if heads.window else shape
 
 
 def to_f16(values):
@@ -70,6 +77,10 @@ def rounded(values, rounding):
     return middle, np.maximum(*(np.abs(rounding(values + sign * nudge) - middle) for sign in (1, -1)))
 
 
+def normalized(x):
+    return x / np.sqrt(np.square(x).mean(-1, keepdims=True) + EPSILON)
+
+
 class Layer:
     """One layer's attention over a cache of its own, whose pages are in no order."""
 
@@ -77,13 +88,40 @@ class Layer:
         rng, per_slot = np.random.default_rng(0), ceil_div(context, PAGE_TOKENS)
         self.kernels, self.heads, self.format, self.scale = kernels, heads, format, 1.5 * heads.size**-0.5
         self.norms, self.bias = 1 + normal(rng, 2, heads.size) / 4, normal(rng, heads.qkv_columns) / 2
-        self.parameters = put(kernels, np.concatenate([*self.norms, self.bias]))
-        frequencies = frequency * 1e4 ** -np.linspace(0, 1, (heads.size - heads.unturned) // 2)
-        self.angles = Rope(tuple(frequencies)).angles(np.arange(context))
+        self.sinks = 2 + 2 * normal(rng, heads.heads * heads.sinks)
+        self.parameters = put(kernels, np.concatenate([*self.norms, self.sinks, self.bias]))
+        frequencies = frequency * 1e4 ** -np.linspace(0, 1, heads.angles)
+        self.angles = Rope((*frequencies, *[0] * heads.still_pairs)).angles(np.arange(context))
         self.pages = Pages(kernels, kernels.device.allocate, slots, per_slot)
+        if heads.window:
+            self._lay_out_stripes(rng, slots, per_slot)
+            return
         self.places = [self.pages.reserve(heads.kv_heads * heads.tile_bytes) for _ in range(LAYERS)]
         order = rng.permutation(self.pages.grow(slots * per_slot, slots * per_slot)).tolist()
         self.pages.assign([(*divmod(index, per_slot), page) for index, page in enumerate(order)])
+
+    def _lay_out_stripes(self, rng, slots, per_slot):
+        """A page has room for two tiles, so that some layers go on in the next. The last stripe is NaN."""
+        heads, pages = self.heads, self.pages
+        pages.reserve(2 * heads.tile_bytes + 256)
+        reserve = partial(pages.reserve_in_stripes, heads.kv_heads, heads.tile_bytes, heads.window)
+        self.places = [reserve() for _ in range(LAYERS)]
+        pages.lay_out(max_rows=per_slot * PAGE_TOKENS)
+        count = (slots * per_slot + 1) * pages.stripes.window.stripe_pages
+        *stripes, self.spoilt = rng.permutation(pages.grow(count, count)).reshape(slots * per_slot + 1, -1)
+        self.stripes = np.reshape(stripes, (slots, per_slot, -1))
+        for page in self.spoilt:
+            self.kernels.device.upload(pages.pages[page], np.full(pages.page_bytes, 0xFF, np.uint8))
+
+    def _give_stripes(self, runs):
+        """Those that a run's window has left behind are NaN."""
+        stripes = self.pages.stripes
+        entries = [
+            (slot, index, own if index >= stripes.window.first_page(first) else self.spoilt)
+            for slot, first, _ in runs
+            for index, own in enumerate(self.stripes[slot])
+        ]
+        stripes.assign(entries, self.pages.pages)
 
     def random_qkv(self, count, seed=1):
         return normal(np.random.default_rng(seed), count, self.heads.qkv_columns)
@@ -91,6 +129,8 @@ class Layer:
     def step(self, runs, *, layer=1, spare=0, blocks=3):
         """Each run is a slot, its first position and its rows of qkv. Returns the rows of the output."""
         kernels, heads = self.kernels, self.heads
+        if heads.window:
+            self._give_stripes(runs)
         slots = np.int32([slot for slot, _, qkv in runs for _ in qkv])
         positions = np.int32([first + i for _, first, qkv in runs for i in range(len(qkv))])
         rows, allocate = len(slots) + spare, partial(poisoned, kernels)
@@ -103,8 +143,9 @@ class Layer:
         writer = TableWriter(allocate(AttentionPlan.table_bytes(rows, chunks)))
         work = plan.write(writer, capacity)
         writer.upload(kernels.device)
+        angles = put(kernels, self.angles[:, : heads.angles])
         attention = AttentionLauncher(
-            *(kernels, heads, EPSILON, self.scale, self.parameters, put(kernels, self.angles)),
+            *(kernels, heads, EPSILON, self.scale, self.parameters, angles),
             *(self.places[layer], allocate(rows * heads.query_bytes)),
         )
         qkv = put_rows(kernels, pad_columns(np.concatenate([qkv for _, _, qkv in runs])), rows)
@@ -123,7 +164,11 @@ class Layer:
         """Compares the last rows of a sequence with float64, whose q, k and v are rounded as stored."""
         heads, first = self.heads, len(qkv) - len(actual)
         x = (qkv + self.bias * heads.qkv_bias).astype(np.float64).reshape(len(qkv), -1, heads.size)
-        q, k, v = np.split(x.swapaxes(0, 1), [-2 * heads.kv_heads, -heads.kv_heads])
+        q, k, v = np.split(
+            x.swapaxes(0, 1), np.array([0, heads.kv_heads]) + heads.heads * (1 + heads.output_gate)
+        )
+        v = k if heads.values_from_keys else v
+        v = normalized(v) if heads.value_norm else v
         q, gates = (q[::2], 1 / (1 + np.exp(-q[1::2, first:]))) if heads.output_gate else (q, 1)
         q, q_slack = rounded(self._rotate(q, self.norms[0])[:, first:], to_f16)
         in_cache = to_int8 if heads.int8_cache else to_f16
@@ -131,9 +176,13 @@ class Layer:
         k, k_slack, v, v_slack = (array.repeat(heads.group, 0) for array in stored)
 
         visible = np.tri(len(actual), len(qkv), first, bool)
+        visible &= ~np.tri(len(actual), len(qkv), first - (heads.window or len(qkv)), bool)
         scores = np.where(visible, self.scale * q @ k.mT, -np.inf)
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        weights /= weights.sum(-1, keepdims=True)
+        best = scores.max(-1, keepdims=True)
+        weights = np.exp(scores - best)
+        weights /= weights.sum(-1, keepdims=True) + (
+            np.exp(self.sinks[:, None, None] - best) if heads.sinks else 0
+        )
         score_slack = self.scale * (np.abs(q) @ (k_slack + 2e-7 * np.abs(k)).mT + q_slack @ np.abs(k).mT)
         # The kernels round the weights to f16.
         weight_slack = weights * (6e-4 + score_slack + (weights * score_slack).sum(-1, keepdims=True))
@@ -142,7 +191,7 @@ class Layer:
 
     def _rotate(self, x, norm):
         if self.heads.qk_norm:
-            x = x * norm / np.sqrt(np.square(x).mean(-1, keepdims=True) + EPSILON)
+            x = normalized(x) * norm
         cos, sin = np.moveaxis(self.angles[: x.shape[1]], -1, 0)
         low, high, rest = np.split(x, [cos.shape[1], 2 * cos.shape[1]], -1)
         return np.concatenate([low * cos - high * sin, high * cos + low * sin, rest], -1)
@@ -160,6 +209,25 @@ def test_prefill_matches_float64_and_decode_matches_prefill_to_the_bit(kernels, 
     np.testing.assert_array_equal(pieces, whole)
 
 
+def check_in_one_piece_and_in_many(kernels, heads, count, cuts, **options):
+    layer = Layer(kernels, heads, count, **options)
+    qkv = layer.random_qkv(count)
+    whole = layer.step([(0, 0, qkv)])
+    layer.check(whole, qkv)
+    np.testing.assert_array_equal(layer.in_pieces(qkv, cuts), whole)
+
+
+@pytest.mark.parametrize("heads", [GPT_OSS, GEMMA_LOCAL, NARROW, LONG], ids=describe)
+def test_a_window_gives_the_same_bits_wherever_it_starts_and_reads_nothing_behind_it(kernels, heads):
+    starts = [edge + i for edge in (0, 8, 32, PAGE_TOKENS, 128, CHUNK_TOKENS) for i in (-1, 0, 1, 2)]
+    cuts = [start + heads.window - 1 for start in [*starts, 200]]
+    check_in_one_piece_and_in_many(kernels, heads, max(cuts) + 20, cuts)
+
+
+def test_heads_of_512_take_their_values_from_their_keys(kernels):
+    check_in_one_piece_and_in_many(kernels, GEMMA_GLOBAL, CHUNK_TOKENS + 3, [1, 70, 71, CHUNK_TOKENS + 2])
+
+
 @pytest.mark.parametrize("name", ["bf16", "int8"])
 @pytest.mark.parametrize("heads", [SHAPES[0], SHAPES[5], WIDE[0]], ids=describe)
 def test_the_output_may_be_in_any_format(kernels, heads, name):
@@ -168,27 +236,27 @@ def test_the_output_may_be_in_any_format(kernels, heads, name):
     layer.check(layer.in_pieces(qkv, [67, 68]), qkv)
 
 
-@pytest.mark.parametrize("heads", [WGMMA, WIDE[0]], ids=describe)
+@pytest.mark.parametrize("heads", [WGMMA, WIDE[0], GPT_OSS], ids=describe)
 def test_decode_matches_prefill_on_a_gpu_without_wgmma(heads):
     kernels, count = Kernels(HarnessDevice(capability=(8, 0))), CHUNK_TOKENS + 11
-    layer = Layer(kernels, heads, count)
-    qkv = layer.random_qkv(count)
-    whole = layer.step([(0, 0, qkv)])
-    layer.check(whole, qkv)
-    np.testing.assert_array_equal(layer.in_pieces(qkv, [70, 71, 200, 201, count - 1]), whole)
+    check_in_one_piece_and_in_many(kernels, heads, count, [70, 71, 200, 201, count - 1])
 
 
-@pytest.mark.parametrize(("heads", "count"), [(BANDED[0], CHUNK_TOKENS + 11), (BANDED[2], 9)])
-def test_heads_of_256_fit_a_gpu_with_99_kb_of_shared_memory(heads, count):
+@pytest.mark.parametrize(
+    ("heads", "count"),
+    [
+        (BANDED[0], CHUNK_TOKENS + 11),
+        (BANDED[2], 9),
+        (replace(GEMMA_GLOBAL, heads=8, int8_cache=True), 9),
+        (replace(GEMMA_GLOBAL, heads=8), 9),
+    ],
+)
+def test_wide_heads_fit_a_gpu_with_99_kb_of_shared_memory(heads, count):
     kernels = Kernels(HarnessDevice(capability=(8, 9), shared_limit=99 * 1024))
-    layer = Layer(kernels, heads, count, format=WEIGHT_FORMATS["int8"])
-    qkv = layer.random_qkv(count)
-    whole = layer.step([(0, 0, qkv)])
-    layer.check(whole, qkv)
-    np.testing.assert_array_equal(layer.in_pieces(qkv, [5, 6, count - 1]), whole)
+    check_in_one_piece_and_in_many(kernels, heads, count, [5, 6, count - 1], format=WEIGHT_FORMATS["int8"])
 
 
-@pytest.mark.parametrize("heads", [*SMALL, WGMMA, FINISHED, BANDED[0]], ids=describe)
+@pytest.mark.parametrize("heads", [*SMALL, WGMMA, FINISHED, BANDED[0], GPT_OSS], ids=describe)
 def test_sequences_that_share_a_step_keep_their_bits(kernels, heads):
     spans = {3: (300, 301), 0: (0, 70), 4: (0, 1), 2: (511, 512), 1: (250, 262), 5: (512, 513)}
     layer = Layer(kernels, heads, 513, slots=6)

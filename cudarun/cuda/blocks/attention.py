@@ -1,5 +1,7 @@
 """Attention on a GPU."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from cudarun.cuda.blocks.base import Builder, Cost, Workload, matmul_cost
@@ -18,7 +20,7 @@ from cudarun.cuda.launchers.tables import TableWriter
 from cudarun.cuda.tables import StepSize, Tables
 from cudarun.cuda.weights import ReadFloats
 from cudarun.model.blocks.attention import AttentionSpec
-from cudarun.protocol import PAGE_TOKENS, Floats, Step, max_decode_rows
+from cudarun.protocol import PAGE_TOKENS, Floats, RunnerOptions, Step, max_decode_rows
 
 _USUAL_CHUNKS = 4  # of a decode row. Longer contexts get larger grids and buffers when they come.
 _USUAL_ITEM_ROWS = 8  # a prefill item has at least this many rows, unless its prompt is very short
@@ -27,21 +29,11 @@ _NO_PARTIALS = Partials(0, Buffer(0, 0), Buffer(0, 0))
 
 class Attention:
     def __init__(self, spec: AttentionSpec, builder: Builder) -> None:
-        int8_cache, context = builder.options.kv_cache == "int8", builder.options.max_context
-        turned = 2 * len(spec.rope.frequencies)
-        heads = Heads(
-            heads=spec.heads,
-            kv_heads=spec.kv_heads,
-            size=spec.head_size,
-            int8_cache=int8_cache,
-            qk_norm=spec.qk_norm,
-            qkv_bias=spec.qkv_bias,
-            output_gate=spec.output_gate,
-            unturned=spec.head_size - turned,
-        )
+        heads, context = _heads(spec, builder.options), builder.options.max_context
+        rope = replace(spec.rope, frequencies=spec.rope.frequencies[: heads.angles])
         self._kernels, self._residual = builder.kernels, builder.residual
         self._residual_scale = builder.config.residual_scale
-        self._qkv = builder.stack("qkv", "q", "k", "v")
+        self._qkv = builder.stack("qkv", *spec.projections)
         self._out = builder.matrix("out", "out")
         self.norm = builder.norm("attention_norm", self._qkv[0])
         self._projected = builder.rows("qkv", heads.qkv_columns)
@@ -53,15 +45,15 @@ class Attention:
             heads=heads,
             epsilon=builder.config.norm_epsilon,
             scale=spec.scale,
-            parameters=builder.floats(
-                2 * heads.size + heads.qkv_columns, lambda read: _parameters(spec, read)
-            ),
+            parameters=builder.floats(heads.parameters, lambda read: _parameters(spec, read)),
             angles=builder.constant(
-                spec.rope, context * turned, lambda: spec.rope.angles(np.arange(context))
+                rope, 2 * context * heads.angles, lambda: rope.angles(np.arange(context))
             ),
-            cache=builder.pages.reserve(heads.kv_heads * heads.tile_bytes),
+            cache=builder.pages.reserve_in_stripes(heads.kv_heads, heads.tile_bytes, heads.window)
+            if heads.window
+            else builder.pages.reserve(heads.kv_heads * heads.tile_bytes),
             queries=builder.shared(
-                ("queries", heads), lambda: builder.allocate(builder.max_rows * heads.query_bytes)
+                ("queries", heads.query_bytes), lambda: builder.allocate(builder.max_rows * heads.query_bytes)
             ),
         )
 
@@ -80,24 +72,43 @@ class Attention:
         )
 
     def costs(self, workload: Workload) -> list[Cost]:
-        heads = self._attend.heads
+        heads, seen, cached = self._attend.heads, workload.prefill_context, workload.cached_tokens
+        if heads.window:
+            seen, cached = min(seen, heads.window), min(cached, workload.sequences * heads.window)
         return [
             *(matmul_cost(matrix, workload) for matrix in self._qkv),
-            Cost("attention_prefill", 0, 4 * workload.rows * workload.prefill_context * heads.columns),
-            Cost(
-                "attention_decode",
-                workload.cached_tokens / PAGE_TOKENS * heads.kv_heads * heads.tile_bytes,
-                0,
-            ),
+            Cost("attention_prefill", 0, 4 * workload.rows * seen * heads.columns),
+            Cost("attention_decode", cached / PAGE_TOKENS * heads.kv_heads * heads.tile_bytes, 0),
             matmul_cost(self._out, workload),
         ]
 
 
+def _heads(spec: AttentionSpec, options: RunnerOptions) -> Heads:
+    frequencies = spec.rope.frequencies
+    still_pairs = len(frequencies) - len(np.trim_zeros(np.array(frequencies), "b"))
+    return Heads(
+        heads=spec.heads,
+        kv_heads=spec.kv_heads,
+        size=spec.head_size,
+        int8_cache=options.kv_cache == "int8",
+        qk_norm=spec.qk_norm,
+        qkv_bias=spec.qkv_bias,
+        output_gate=spec.output_gate,
+        unturned=spec.head_size - 2 * len(frequencies),
+        still_pairs=still_pairs if spec.rope.magnitude == 1 else 0,
+        window=options.window_of(spec.window),
+        sinks=spec.sinks,
+        values_from_keys=spec.values_from_keys,
+        value_norm=spec.value_norm,
+    )
+
+
 def _parameters(spec: AttentionSpec, read: ReadFloats) -> Floats:
-    """As rope.cuh reads them."""
+    """As qkv_row.cuh describes them."""
     norms = [read(f"{name}_norm") if spec.qk_norm else np.ones(spec.head_size, np.float32) for name in "qk"]
-    biases = [read(f"{name}_bias") for name in "qkv" if spec.qkv_bias]
-    return np.concatenate([*norms, *biases])
+    sinks = [read("sinks")] if spec.sinks else []
+    biases = [read(f"{name}_bias") for name in spec.projections if spec.qkv_bias]
+    return np.concatenate([*norms, *sinks, *biases])
 
 
 class _Planner:
@@ -109,16 +120,17 @@ class _Planner:
         resident = architecture.multiprocessors * resident_decode_blocks(heads, architecture)
         self._most_blocks = max(resident // heads.kv_heads, 1)
         self._batch, self._for_prefill = batch, 0 if rounds_alone else builder.max_rows
-        self._fewest_partials = self._count_partials(_USUAL_CHUNKS * CHUNK_TOKENS)
         self._most_partials = self._count_partials(builder.options.max_context)
+        usual = self._count_partials(_USUAL_CHUNKS * CHUNK_TOKENS)
+        self._fewest_partials = self._most_partials if heads.window else usual  # a window bounds them
         self.table_bytes = AttentionPlan.table_bytes(builder.max_rows, self._most_partials)
         self.starting_bytes = self._fewest_partials * heads.partial_bytes
-        self.bytes_per_page = ceil_div(batch * heads.partial_bytes, CHUNK_PAGES)
+        self.bytes_per_page = 0 if heads.window else ceil_div(batch * heads.partial_bytes, CHUNK_PAGES)
         self.partials = _NO_PARTIALS
 
     def _count_partials(self, context: int) -> int:
         """The most that a step can need, if the whole batch has this context."""
-        return self._for_prefill + self._batch * ceil_div(context, CHUNK_TOKENS)
+        return self._for_prefill + self._batch * self._heads.most_chunks(context)
 
     def plan(self, step: Step) -> AttentionPlan:
         rows = step.row_slots, step.row_positions, step.decode_rows

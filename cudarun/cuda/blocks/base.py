@@ -28,7 +28,7 @@ class Workload:
     experts: float = 0  # in use in each layer
     cached_tokens: float = 0  # that decode rows read
     prefill_context: float = 0  # the positions that a prefill row sees, on average
-    sequences: int = 0  # whose recurrent states it reads and writes
+    sequences: int = 0  # that decode
 
 
 class Cost(NamedTuple):

@@ -1,9 +1,10 @@
 """The launchers of RoPE and attention."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from cudarun.cuda.driver.device import Allocate, Architecture, Buffer
-from cudarun.cuda.driver.launch import Kernels, ceil_div
+from cudarun.cuda.driver.launch import Constants, Kernels, ceil_div
 from cudarun.cuda.launchers.attention_plan import AttentionWork, choose_prefill_tiling
 from cudarun.cuda.launchers.heads import CHUNK_PAGES, CHUNK_TOKENS, Heads
 from cudarun.cuda.launchers.layout import WARP_LANES, Inputs, padded, struct_of
@@ -40,17 +41,23 @@ class Partials:
         return cls(count, buffer.region(0, output_bytes), buffer.region(output_bytes))
 
 
-@dataclass(frozen=True)
+@dataclass
 class CachePlace:
-    """Where one layer's keys and values lie."""
+    """Where one layer's keys and values lie, as kv_cache.cuh's Cache."""
 
-    page_table: Buffer  # uint64 [slots, pages_per_slot]
+    page_table: Buffer
     pages_per_slot: int
-    offset: int  # bytes from the start of each page
+    offset: int
+    stripe_pages: int = 1  # these two are for a windowed layer
+    page_tiles: int = 1
 
     @property
     def arguments(self) -> tuple[Buffer, int, int]:
         return self.page_table, self.pages_per_slot, self.offset
+
+    @property
+    def constants(self) -> Constants:
+        return {"kStripePages": self.stripe_pages, "kPageTiles": self.page_tiles}
 
 
 @dataclass(frozen=True)
@@ -61,10 +68,18 @@ class AttentionLauncher:
     heads: Heads
     epsilon: float
     scale: float
-    parameters: Buffer  # the norms and biases, as in rope.cuh
-    angles: Buffer  # float32 [positions, turned pairs, (cos, sin)]
+    parameters: Buffer  # as in qkv_row.cuh
+    angles: Buffer  # float32 [positions, heads.angles, (cos, sin)]
     cache: CachePlace
     queries: Buffer  # f16 [rows, heads, padded size]
+
+    @cached_property
+    def _constants(self) -> Constants:
+        return {**self.heads.constants, **self.cache.constants}
+
+    @cached_property
+    def _rope_constants(self) -> Constants:
+        return {**self.heads.rope_constants, **self.cache.constants}
 
     def __call__(self, output: Inputs, qkv: Buffer, work: AttentionWork, partials: Partials) -> None:
         if work.rope_rows.length.capacity:
@@ -79,7 +94,7 @@ class AttentionLauncher:
     def rope(self, qkv: Buffer, rows: WorkList) -> None:
         self.kernels.launch(
             "rope",
-            {**self.heads.rope_constants, "kWarps": _ROPE_WARPS},
+            {**self._rope_constants, "kWarps": _ROPE_WARPS},
             (ceil_div(rows.length.capacity, _ROPE_WARPS), self.heads.kv_heads),
             _ROPE_WARPS * WARP_LANES,
             *(self.queries, *self.cache.arguments, qkv, self.parameters, self.angles),
@@ -92,7 +107,7 @@ class AttentionLauncher:
         self.kernels.launch(
             "attention_prefill",
             {
-                **heads.constants,
+                **self._constants,
                 "Inputs": struct_of(output.format),
                 "kWarps": tiling.warps,
                 "kStages": tiling.stages,
@@ -100,7 +115,7 @@ class AttentionLauncher:
             (items.length.capacity * heads.kv_heads, heads.bands),
             tiling.warps * WARP_LANES,
             *(partials.outputs, partials.softmaxes, finished, *self.cache.arguments, self.queries),
-            *(items.entries, items.length.count, float(self.scale), qkv),
+            *(items.entries, items.length.count, float(self.scale), qkv, self.parameters),
             shared_bytes=tiling.shared_bytes,
         )
 
@@ -109,7 +124,7 @@ class AttentionLauncher:
         self.kernels.launch(
             "attention_decode",
             {
-                **self.heads.rope_constants,
+                **self._rope_constants,
                 "Inputs": struct_of(output.format),
                 "kResidentBlocks": resident_decode_blocks(self.heads, self.kernels.device.architecture),
             },
@@ -127,12 +142,13 @@ class AttentionLauncher:
         self.kernels.launch(
             "attention_merge",
             {
-                **self.heads.constants,
+                **self._constants,
                 "Inputs": struct_of(output.format),
                 "kThreads": threads,
                 "kThreadColumns": thread_columns,
             },
             (ceil_div(padded(self.heads.columns), threads * thread_columns), work.rows.capacity),
             threads,
-            *(output.buffer, partials.outputs, partials.softmaxes, work.spans, work.rows.count, qkv),
+            *(output.buffer, partials.outputs, partials.softmaxes, work.spans, work.rows.count),
+            *(qkv, self.parameters),
         )

@@ -14,7 +14,7 @@ from cudarun.protocol import Ints
 
 WARP_QUERIES = 16
 SPAN_TILES = CHUNK_PAGES // 2
-_PREFILL_WARPS = 8
+_PREFILL_WARPS = (8, 4, 2)
 _FEWEST_STAGES = 2
 _MOST_STAGES = 6  # the keys and values of three spans, or two of a wide head
 
@@ -28,11 +28,12 @@ class PrefillTiling(NamedTuple):
 
 
 def choose_prefill_tiling(heads: Heads, architecture: Architecture) -> PrefillTiling:
-    """Where the queries of a wide head would leave too few stages, a thread block takes half as many."""
+    """Where the queries of a wide head would leave too few stages, a thread block takes fewer."""
     room, stage_bytes = architecture.shared_limit - STATIC_SHARED_BYTES, SPAN_TILES * heads.key_tile_bytes
     warp_bytes = WARP_QUERIES * heads.padded_size * 2
-    fits = _PREFILL_WARPS * warp_bytes + _FEWEST_STAGES * stage_bytes <= room
-    warps = _PREFILL_WARPS if fits else _PREFILL_WARPS // 2
+    warps = next(
+        warps for warps in _PREFILL_WARPS if warps * warp_bytes + _FEWEST_STAGES * stage_bytes <= room
+    )
     stages = min((room - warps * warp_bytes) // stage_bytes, _MOST_STAGES)
     return PrefillTiling(warps, stages, warps * warp_bytes + stages * stage_bytes)
 
@@ -63,7 +64,7 @@ class AttentionWork:
 
 @dataclass(frozen=True)
 class AttentionPlan:
-    """A decode row gets a partial result for each chunk.
+    """A decode row gets a partial result for each chunk that it sees.
 
     Rows that share a slot need each other's keys and values, so rope.cu writes those first.
     """
@@ -121,8 +122,13 @@ def plan_attention(
 
     decoded = np.flatnonzero(~in_prefill).astype(np.int32)
     chunks = positions[decoded] // CHUNK_TOKENS + 1
+    if heads.window:
+        first_chunks = np.maximum(positions[decoded] - heads.window + 1, 0) // CHUNK_TOKENS
+        chunks -= first_chunks
     spans[decoded, 0], spans[decoded, 1] = np.cumsum(chunks) - chunks, chunks
     run, chunk = enumerate_runs(chunks)
+    if heads.window:
+        chunk += first_chunks[run]
     row = decoded[run]
     decode_items = np.stack([row, slots[row], positions[row], chunk], 1)
 

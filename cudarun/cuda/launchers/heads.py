@@ -31,6 +31,11 @@ class Heads:
     qkv_bias: bool = False
     output_gate: bool = False
     unturned: int = 0  # how many of a head's last dimensions RoPE leaves alone
+    still_pairs: int = 0  # how many of the last pairs among the others have a frequency of zero
+    window: int | None = None
+    sinks: bool = False
+    values_from_keys: bool = False
+    value_norm: bool = False
 
     def __post_init__(self) -> None:
         assert not (self.output_gate and self.qkv_bias), "the kernels add no bias to a gate"
@@ -58,7 +63,22 @@ class Heads:
 
     @property
     def qkv_columns(self) -> int:
-        return ((1 + self.output_gate) * self.heads + 2 * self.kv_heads) * self.size
+        return ((1 + self.output_gate) * self.heads + (2 - self.values_from_keys) * self.kv_heads) * self.size
+
+    @property
+    def angles(self) -> int:
+        """For each position, in RoPE's table."""
+        return (self.size - self.unturned) // 2 - self.still_pairs
+
+    @property
+    def parameters(self) -> int:
+        """The floats that qkv_row.cuh describes."""
+        return 2 * self.size + self.sinks * self.heads + self.qkv_columns
+
+    def most_chunks(self, context: int) -> int:
+        """That a row sees."""
+        chunks = ceil_div(context, CHUNK_TOKENS)
+        return min(chunks, ceil_div(self.window - 1, CHUNK_TOKENS) + 1) if self.window else chunks
 
     @property
     def padded_size(self) -> int:
@@ -96,9 +116,18 @@ class Heads:
             "kQkvWidth": padded(self.qkv_columns),
             "kPageTokens": PAGE_TOKENS,
             "kChunkTiles": CHUNK_PAGES,
+            "kWindow": self.window or 0,
+            "kSinks": self.sinks,
         }
 
     @cached_property
     def rope_constants(self) -> Constants:
-        pairs = (self.size - self.unturned) // 2
-        return {**self.constants, "kQkNorm": self.qk_norm, "kQkvBias": self.qkv_bias, "kTurnedPairs": pairs}
+        return {
+            **self.constants,
+            "kQkNorm": self.qk_norm,
+            "kQkvBias": self.qkv_bias,
+            "kValuesFromKeys": self.values_from_keys,
+            "kValueNorm": self.value_norm,
+            "kTurnedPairs": (self.size - self.unturned) // 2,
+            "kAngles": self.angles,
+        }

@@ -11,6 +11,7 @@ from cudarun.model.formats.base import SLICE_COLUMNS, TILE_ROWS
 WARP_LANES = 32
 WORD_BYTES = 16  # what one lane loads at a time
 LINE_BYTES = 128
+ADDRESS_BYTES = 8
 STATIC_SHARED_BYTES = 1024  # at most, in a kernel that has dynamic shared memory too
 _ROW_PADDING = 128  # the rows of every tiling divide this, or twice it if the format has wgmma
 
