@@ -25,7 +25,7 @@ class Pages:
         self.page_bytes = 0
         self.pages: list[Buffer] = []
         self.pages_per_slot = pages_per_slot
-        self._table = PageTable(kernels, allocate, slots * pages_per_slot)
+        self.table = PageTable(kernels, allocate, slots * pages_per_slot)
         self._stripe_shares: list[StripeShare] = []
         self._state_tables: list[StateTable] = []
         self.stripes: Stripes | None = None
@@ -35,7 +35,7 @@ class Pages:
     def reserve(self, nbytes: int) -> CachePlace:
         """A range of every page, for a block's keys and values. All blocks ask before a page is made."""
         self.page_bytes += nbytes
-        return CachePlace(self._table.buffer, self.pages_per_slot, self.page_bytes - nbytes)
+        return CachePlace(self.table.buffer, self.pages_per_slot, self.page_bytes - nbytes)
 
     def reserve_in_stripes(self, tiles: int, tile_bytes: int, window: int) -> CachePlace:
         """As `reserve`, for a block whose rows see only `window` positions. `lay_out` completes the place."""
@@ -108,7 +108,7 @@ class Pages:
     def assign(self, entries: list[tuple[int, int, int]]) -> None:
         """Each entry is a slot, an index into its row of the table, and a page."""
         per_slot, pages = self.pages_per_slot, self.pages
-        self._table.write({slot * per_slot + index: pages[page].address for slot, index, page in entries})
+        self.table.write({slot * per_slot + index: pages[page].address for slot, index, page in entries})
 
     def _layouts_in(self, step: Step) -> dict[int, int]:
         """Of the pages that the step gives to attention. In a stripe, the tiles' size names a layout."""

@@ -18,7 +18,7 @@ def test_the_page_table_changes_only_where_it_is_told_and_the_last_entry_wins(ke
         pages.assign(entries)
         for slot, index, page in entries:
             expected[slot, index] = pages.pages[page].address
-        np.testing.assert_array_equal(get(kernels, pages.table, np.uint64, 20, 15), expected)
+        np.testing.assert_array_equal(get(kernels, pages.table.buffer, np.uint64, 20, 15), expected)
 
 
 def test_the_read_ceiling_reads_every_part_of_its_buffer(kernels):
