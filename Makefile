@@ -8,6 +8,9 @@ BIN := $(VENV)/bin
 CUDA ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | \
 	awk -F. 'NR == 1 && $$1 + 0 { print ($$1 >= 580 ? "cuda13" : "cuda12") }')
 
+# Packages are installed without bytecode, so each process that a test starts would compile them again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test lint sanitize
 
 run: $(VENV)/.run
