@@ -9,7 +9,7 @@
 //               beta and an alpha for each value head
 //   parameters  Parameters
 //
-// A sequence's state is in pieces, which two tables of addresses find by slot. Copies of states,
+// A sequence's state is in pieces, which three tables of addresses find by slot. Copies of states,
 // and earlier steps, end before a step's first kernel starts. Within the step only this layer's
 // kernels write it, and a slot has one run, so a kernel may read it before its wait. At position 0
 // it may hold anything, and is not read.
@@ -46,6 +46,27 @@ struct Passage {
   __device__ __forceinline__ size_t first_row() const { return run.first_row + start; }
   __device__ __forceinline__ int rows() const { return min(run.rows - start, kPassageRows); }
 };
+
+// What a row does to a value head's memory. See delta_memory.cuh.
+struct __align__(16) Correction {
+  float4 key[kKeySize / 4];
+  float errors[kValueSize];
+  float decay;
+};
+
+// The corrections that a stored memory still lacks. Making them again gives the same bits, and is
+// quicker than storing the memory in every step.
+struct Log {
+  int length;
+  Correction corrections[kLogRows];
+};
+
+static_assert(sizeof(Log) == kLogBytes, "the size that the host assumes");
+
+// `logs` is [slots, kValueHeads] addresses.
+__device__ __forceinline__ Log& log_of(Log* const* logs, const Run& run, int head) {
+  return *as_global(logs[run.slot * kValueHeads + head]);
+}
 
 // Which query and key a value head uses.
 __device__ __forceinline__ int key_head_of(int value_head) {

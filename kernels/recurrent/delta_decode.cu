@@ -3,6 +3,7 @@
 // registers, and loads it before the wait for the previous kernel. Three of its warps then convolve
 // the query, the key and the value, while a fourth prepares the rates and the gates. Value heads
 // that share a query and a key each convolve them, and the first of those heads extends their tail.
+// The memory is stored only when its log is full.
 #include "delta_convolution.cuh"
 #include "delta_memory.cuh"
 
@@ -20,6 +21,7 @@ struct __align__(16) Shared {
   Octet weights[kValueOctets];
   float results[kValueSize];
   Rates rates;
+  Log log;
 };
 
 // For the first three jobs. It includes the wait. With a small head, spare lanes repeat the others.
@@ -60,17 +62,34 @@ __device__ __forceinline__ void prepare_gates(Shared& shared, const float* proje
   if (lane_index() == 0) shared.rates = rates;
 }
 
+__device__ __forceinline__ void copy_log(Log& copy, const Log& log) {
+  for (int word = threadIdx.x; word < sizeof(Log) / 16; word += kThreads) {
+    copy_async(reinterpret_cast<int4*>(&copy) + word, reinterpret_cast<const int4*>(&log) + word);
+  }
+  commit_copies();
+}
+
+__device__ __forceinline__ void write_correction(Correction& correction, const Shared& shared,
+                                                 const LaneValues& errors) {
+  if (threadIdx.x < kKeyWords) correction.key[threadIdx.x] = shared.key[threadIdx.x];
+  if (threadIdx.x == 0) correction.decay = shared.rates.decay;
+  if (column_lane() == 0)
+    *reinterpret_cast<LaneValues*>(correction.errors + first_own_column()) = errors;
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    delta_decode(int4* inputs, float4* const* memories, float* const* tails, const float* projected,
-                 const Parameters* parameters, const Run* runs, const int* run_count,
-                 float unit_epsilon, float epsilon) {
+    delta_decode(int4* inputs, float4* const* memories, Log* const* logs, float* const* tails,
+                 const float* projected, const Parameters* parameters, const Run* runs,
+                 const int* run_count, float unit_epsilon, float epsilon) {
   __shared__ Shared shared;
   let_next_kernel_start();
+  const Run run = runs[blockIdx.y];  // before the count is known, so that the loads overlap
   if (blockIdx.y >= *run_count) return;
-  const Run run = runs[blockIdx.y];
   const int head = blockIdx.x;
   const float* projected_row = projected + static_cast<size_t>(run.first_row) * kProjectedWidth;
+  Log& log = log_of(logs, run, head);
   Memory memory(memories, run, head, first_own_column());
+  copy_log(shared.log, log);
   if (warp_index() < kGates) {
     convolve(shared, tails, projected_row, *parameters, run, head, unit_epsilon);
   } else if (warp_index() == kGates) {
@@ -78,10 +97,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   } else {
     wait_for_previous_kernel();
   }
+  wait_for_copies<0>();
   __syncthreads();
 
+  const int logged = memory.catch_up(shared.log, run, first_own_column());
   const LaneValues* values = reinterpret_cast<const LaneValues*>(shared.value);
-  memory.update(LaneVector::of(shared.key), values[threadIdx.x / kColumnLanes], shared.rates);
+  const LaneValues errors =
+      memory.update(LaneVector::of(shared.key), values[threadIdx.x / kColumnLanes], shared.rates);
   float terms[kLaneColumns];
   memory.read(terms, LaneVector::of(shared.query));
 #pragma unroll
@@ -98,5 +120,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     Inputs::store(input_row<Inputs, kInputSlices>(inputs, run.first_row), kInputSlices,
                   head * kValueSize + octet * 8, normalized, lane_index() < kValueOctets);
   }
-  memory.store();
+  const bool stores = logged == kLogRows || run.first_position == 0;
+  if (threadIdx.x == 0) log.length = stores ? 0 : logged + 1;
+  if (stores) {
+    memory.store();
+  } else {
+    write_correction(log.corrections[logged], shared, errors);
+  }
 }

@@ -63,22 +63,29 @@ class Memory {
     for_each_word([](const float4& word, float4& stored) { stored = word; });
   }
 
-  // The whole warp calls this.
-  __device__ __forceinline__ void update(const LaneVector& key, const LaneValues& values,
-                                         Rates rates) {
+  // Makes the corrections that the stored memory lacks, and returns how many there were.
+  __device__ __forceinline__ int catch_up(const Log& log, const Run& run, int first_column) {
+    const int length = run.first_position == 0 ? 0 : log.length;
+#pragma unroll 1
+    for (int row = 0; row < length; ++row) {
+      const Correction& logged = log.corrections[row];
+      correct(LaneVector::of(logged.key),
+              *reinterpret_cast<const LaneValues*>(logged.errors + first_column), logged.decay);
+    }
+    return length;
+  }
+
+  // Returns the errors. The whole warp calls this.
+  __device__ __forceinline__ LaneValues update(const LaneVector& key, const LaneValues& values,
+                                               Rates rates) {
+    LaneValues errors;
 #pragma unroll
     for (int column = 0; column < kLaneColumns; ++column) {
       const float recalled = reduce_lanes<kColumnLanes>(key.dot(columns_[column]), Add());
-      const float error = fmaf(-rates.decay, recalled, values.value[column]) * rates.strength;
-#pragma unroll
-      for (int i = 0; i < kLaneWords; ++i) {
-        const float4 along = key.words[i];
-        float4& word = columns_[column].words[i];
-        word = {
-            fmaf(along.x, error, word.x * rates.decay), fmaf(along.y, error, word.y * rates.decay),
-            fmaf(along.z, error, word.z * rates.decay), fmaf(along.w, error, word.w * rates.decay)};
-      }
+      errors.value[column] = fmaf(-rates.decay, recalled, values.value[column]) * rates.strength;
     }
+    correct(key, errors, rates.decay);
+    return errors;
   }
 
   // Gives the lane's term of each column's result. The caller sums them over the eight lanes.
@@ -89,6 +96,21 @@ class Memory {
   }
 
  private:
+  __device__ __forceinline__ void correct(const LaneVector& key, const LaneValues& errors,
+                                          float decay) {
+#pragma unroll
+    for (int column = 0; column < kLaneColumns; ++column) {
+      const float error = errors.value[column];
+#pragma unroll
+      for (int i = 0; i < kLaneWords; ++i) {
+        const float4 along = key.words[i];
+        float4& word = columns_[column].words[i];
+        word = {fmaf(along.x, error, word.x * decay), fmaf(along.y, error, word.y * decay),
+                fmaf(along.z, error, word.z * decay), fmaf(along.w, error, word.w * decay)};
+      }
+    }
+  }
+
   template <class Visit>
   __device__ __forceinline__ void for_each_word(Visit visit) {
 #pragma unroll

@@ -88,14 +88,16 @@ __device__ __forceinline__ void run_batch(float* results, Memory& memory, const 
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    delta_prefill(float* convolved, float4* const* memories, const Rates* rates, const Run* runs,
-                  const int* run_count) {
+    delta_prefill(float* convolved, float4* const* memories, Log* const* logs, const Rates* rates,
+                  const Run* runs, const int* run_count) {
   __shared__ Stage stages[2];
   let_next_kernel_start();
   if (blockIdx.y >= *run_count) return;
   const Run run = runs[blockIdx.y];
   const int head = blockIdx.x / kHeadBlocks;
-  Memory memory(memories, run, head, blockIdx.x % kHeadBlocks * kBlockColumns + first_own_column());
+  const int first_column = blockIdx.x % kHeadBlocks * kBlockColumns + first_own_column();
+  Memory memory(memories, run, head, first_column);
+  memory.catch_up(log_of(logs, run, head), run, first_column);
   const size_t first_row = run.first_row;
   float* channels = convolved + first_row * kChannels;
   float* values = channels + kFirstValueChannel + blockIdx.x * kBlockColumns;

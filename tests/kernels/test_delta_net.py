@@ -8,6 +8,7 @@ import pytest
 
 from cudarun.cuda.driver.launch import Kernels
 from cudarun.cuda.launchers.delta_net import (
+    LOG_ROWS,
     DeltaLauncher,
     DeltaState,
     join_parameters,
@@ -62,10 +63,20 @@ class Layer:
         return normal(np.random.default_rng(seed), count, projected_columns(self.spec))
 
     def states(self, slot):
-        """The bytes of a slot's memories, and of its tail."""
+        """The bytes of a slot's memories, of its logs and of its tail."""
         return [
             get(self.kernels, buffer, np.uint8, order.size, -1)[order[slot]] for buffer, order in self._pieces
         ]
+
+    def memories(self, slot):
+        """With the corrections in their logs."""
+        (stored, logs, _), spec = self.states(slot), self.spec
+        memories = stored.view(np.float32).reshape(-1, spec.value_size, spec.key_size).astype(np.float64)
+        for memory, log in zip(memories, logs, strict=True):
+            for row in log.view(np.float32)[4:].reshape(LOG_ROWS, -1)[: log.view(np.int32)[0]]:
+                key, errors, padded_decay = np.split(row, [spec.key_size, -4])
+                memory[:] = memory * padded_decay[0] + np.outer(errors, key)
+        return memories
 
     def step(self, runs, spare=0):
         """Each run is a slot, its first position and its projected rows. Returns the rows of the output."""
@@ -120,8 +131,9 @@ class Layer:
         weights = (np.tile(tensors["head_norm"], heads) * gates * sigmoid(gates))[-len(actual) :]
         expected = results.reshape(len(rows), -1)[-len(actual) :] * weights
         assert_inputs_close(self.format, actual, expected, 1e-5 * np.abs(weights) + 1e-30)
-        stored = self.states(slot)[0].view(np.float32).reshape(memory.shape)
-        np.testing.assert_allclose(stored, memory, rtol=0, atol=2e-6 * np.abs(memory).max() + 1e-30)
+        np.testing.assert_allclose(
+            self.memories(slot), memory, rtol=0, atol=2e-6 * np.abs(memory).max() + 1e-30
+        )
 
 
 @SHAPES
@@ -130,8 +142,9 @@ def test_a_run_matches_float64_and_any_cut_of_it_has_the_same_bits(kernels, spec
     rows = layer.random_rows(67)
     whole = layer.step([(0, 0, rows)], spare=2)
     layer.check(whole, rows)
-    # Single rows and runs that are shorter than the tail, then runs at the edges of a batch and a stage.
-    lengths = [1, 1, 2, 1, 3, 8, 9, 1, 16, 17, 7, 1]
+    # Single rows and runs that are shorter than the tail, more single rows than a log holds, and runs
+    # at the edges of a batch and a stage.
+    lengths = [1, 1, 2, 1, 3, *[1] * (LOG_ROWS + 3), 8, 9, 1, 16, 17, 2]
     np.testing.assert_array_equal(cut.in_pieces(rows, np.cumsum(lengths)), whole)
     np.testing.assert_array_equal(cut.states(0)[0], layer.states(0)[0])
 

@@ -2,10 +2,12 @@
 
 from cudarun.cuda.blocks.base import Builder, Cost, Workload, matmul_cost
 from cudarun.cuda.launchers.delta_net import (
+    LOG_ROWS,
     PROJECTIONS,
     DeltaLauncher,
     DeltaState,
     join_parameters,
+    log_bytes,
     parameter_count,
     projected_columns,
 )
@@ -59,8 +61,9 @@ class DeltaNet:
     def costs(self, workload: Workload) -> list[Cost]:
         spec = self._recall.spec
         elements = spec.key_size * spec.value_columns
-        # A step reads and writes each memory. Of the tail's rows it writes one, and reads the others.
-        state_bytes = 4 * (2 * elements + spec.taps * spec.channels)
+        # A step reads each memory, and sometimes writes it. Of the tail it writes one row.
+        passes = 1 + 1 / (LOG_ROWS + 1)
+        state_bytes = 4 * (passes * elements + spec.taps * spec.channels) + spec.value_heads * log_bytes(spec)
         return [
             *(matmul_cost(matrix, workload) for matrix in self._in),
             Cost("delta_prefill", 0, _OPERATIONS * workload.rows * elements),

@@ -9,7 +9,7 @@ import numpy as np
 from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.driver.launch import Constants, Kernels, ceil_div
 from cudarun.cuda.launchers.delta_plan import PASSAGE_ROWS, DeltaWork
-from cudarun.cuda.launchers.layout import WARP_LANES, Inputs, padded, slices, struct_of
+from cudarun.cuda.launchers.layout import WARP_LANES, WORD_BYTES, Inputs, padded, slices, struct_of
 from cudarun.cuda.launchers.work_lists import WorkList
 from cudarun.model.blocks.delta_net import UNIT_EPSILON, DeltaNetSpec
 from cudarun.protocol import Floats
@@ -17,8 +17,9 @@ from cudarun.protocol import Floats
 PROJECTIONS = ("delta_qkv", "delta_gate", "beta", "alpha")  # side by side in a projected row
 _TAIL_CHANNELS = 128  # of one piece of the state
 _COLUMN_LANES = 8
+LOG_ROWS = 3  # so a memory is stored in one decode step of four
 
-# The shapes of thread blocks change no bit. They follow from register counts, and are not yet tuned.
+# The shapes of thread blocks change no bit. They were measured on an H200.
 _CONVOLVE_THREADS = 128
 _THREAD_CHANNELS = 4
 _NORM_WARPS = 8
@@ -26,7 +27,9 @@ _DECODE_THREADS = 256
 _DECODE_RESIDENT_BLOCKS = 2  # so that one's loads overlap the other's stores
 _PREFILL_BLOCK_COLUMNS = 32  # a lone prompt of 32 heads of 128 then fills an H200
 _PREFILL_LANE_COLUMNS = 2
-_PREFILL_TILING = {"kStageRows": 16, "kBatchRows": 8, "kResidentBlocks": 4}
+_PREFILL_TILING = {"kStageRows": 16, "kBatchRows": 8}
+_PREFILL_RESIDENT_BLOCKS = 4  # unless each has a multiprocessor, and its registers, to itself
+_MOST_OVERLAPPED_PASSAGES = 4
 
 
 def projected_columns(spec: DeltaNetSpec) -> int:
@@ -35,6 +38,11 @@ def projected_columns(spec: DeltaNetSpec) -> int:
 
 def parameter_count(spec: DeltaNetSpec) -> int:
     return spec.taps * spec.channels + spec.value_size + 2 * spec.value_heads
+
+
+def log_bytes(spec: DeltaNetSpec) -> int:
+    """The size of delta.cuh's Log."""
+    return WORD_BYTES + LOG_ROWS * (4 * (spec.key_size + spec.value_size) + WORD_BYTES)
 
 
 def join_parameters(read: Callable[[str], Floats]) -> Floats:
@@ -48,6 +56,7 @@ class DeltaState:
     """Where one layer's state lies: tables of addresses, by slot."""
 
     memories: Buffer
+    logs: Buffer
     tails: Buffer
 
     @classmethod
@@ -55,6 +64,7 @@ class DeltaState:
         """`reserve` takes how many pieces a sequence has, and the bytes of each."""
         return cls(
             memories=reserve(spec.value_heads, 4 * spec.key_size * spec.value_size),
+            logs=reserve(spec.value_heads, log_bytes(spec)),
             tails=reserve(ceil_div(spec.channels, _TAIL_CHANNELS), 4 * spec.taps * _TAIL_CHANNELS),
         )
 
@@ -74,7 +84,7 @@ class DeltaLauncher:
     def __call__(self, output: Inputs, projected: Buffer, work: DeltaWork) -> None:
         if work.runs.length.capacity:
             self._convolve(projected, work.passages)
-            self._prefill(work.runs)
+            self._prefill(work)
             self._normalize(output, projected, work.passages)
         if work.single_rows.length.capacity:
             self._decode(output, projected, work.single_rows)
@@ -96,6 +106,8 @@ class DeltaLauncher:
             "kAlphaColumn": beta_column + spec.value_heads,
             "kTailChannels": _TAIL_CHANNELS,
             "kPassageRows": PASSAGE_ROWS,
+            "kLogRows": LOG_ROWS,
+            "kLogBytes": log_bytes(spec),
         }
 
     def _convolve(self, projected: Buffer, passages: WorkList) -> None:
@@ -108,14 +120,21 @@ class DeltaLauncher:
             *(passages.entries, passages.length.count, UNIT_EPSILON),
         )
 
-    def _prefill(self, runs: WorkList) -> None:
+    def _prefill(self, work: DeltaWork) -> None:
+        runs = work.runs
         columns = {"kBlockColumns": _PREFILL_BLOCK_COLUMNS, "kLaneColumns": _PREFILL_LANE_COLUMNS}
+        grid = self.spec.value_columns // _PREFILL_BLOCK_COLUMNS, runs.length.capacity
+        are_few = grid[0] * grid[1] <= self.kernels.device.architecture.multiprocessors
+        resident = {"kResidentBlocks": 1 if are_few else _PREFILL_RESIDENT_BLOCKS}
         self.kernels.launch(
             "delta_prefill",
-            {**self._constants, **columns, **_PREFILL_TILING},
-            (self.spec.value_columns // _PREFILL_BLOCK_COLUMNS, runs.length.capacity),
+            {**self._constants, **columns, **_PREFILL_TILING, **resident},
+            grid,
             _PREFILL_BLOCK_COLUMNS // _PREFILL_LANE_COLUMNS * _COLUMN_LANES,
-            *(self.convolved, self.state.memories, self.rates, runs.entries, runs.length.count),
+            *(self.convolved, self.state.memories, self.state.logs, self.rates),
+            *(runs.entries, runs.length.count),
+            # An early start would crowd a few long runs onto the multiprocessors that come free first.
+            overlap=work.passages.length.capacity <= _MOST_OVERLAPPED_PASSAGES,
         )
 
     def _normalize(self, output: Inputs, projected: Buffer, passages: WorkList) -> None:
@@ -124,7 +143,7 @@ class DeltaLauncher:
             {**self._constants, "Inputs": struct_of(output.format), "kWarps": _NORM_WARPS},
             (passages.length.capacity, slices(self.spec.value_columns)),
             _NORM_WARPS * WARP_LANES,
-            *(output.buffer, self.convolved, projected, self.parameters),
+            *(output.buffer, self.state.logs, self.convolved, projected, self.parameters),
             *(passages.entries, passages.length.count, float(self.epsilon)),
         )
 
@@ -139,6 +158,13 @@ class DeltaLauncher:
             },
             (self.spec.value_heads, rows.length.capacity),
             _DECODE_THREADS,
-            *(output.buffer, self.state.memories, self.state.tails, projected, self.parameters),
+            *(
+                output.buffer,
+                self.state.memories,
+                self.state.logs,
+                self.state.tails,
+                projected,
+                self.parameters,
+            ),
             *(rows.entries, rows.length.count, UNIT_EPSILON, float(self.epsilon)),
         )
