@@ -23,7 +23,9 @@ from cudarun.step_costs import Speeds, StepCosts
 
 # The first three fit an H200's decode steps in docs/performance.md. The last is an estimate of how long the
 # GPU stands idle while the host reads one step's results and queues the next.
-SPEEDS = Speeds(bytes_per_second=4.5e12, operations_per_second=4e14, layer_seconds=14e-6, draft_seconds=3e-4)
+SPEEDS = Speeds(
+    bytes_per_second=4.5e12, operations_per_second=4e14, layer_seconds=14e-6, draft_seconds=1.2e-3
+)
 
 
 class CudaRunner:

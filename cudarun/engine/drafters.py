@@ -1,5 +1,6 @@
 """Guesses a sequence's next tokens. A wrong guess costs time, and changes nothing else."""
 
+import itertools
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -11,6 +12,8 @@ TOKEN_BYTES = 4  # tokens are searched as the bytes of int32
 
 _MATCH_LENGTHS = (3, 5, 8, 12, 18, 27, 40, 64)  # that a search tries, in tokens
 _SEARCHED_PER_TOKEN = 8192  # a search that fails has read the whole source, so a long one then rests
+_KEPT_EVIDENCE = 0.75  # the share that still counts after a changed token
+_MOST_RUNS = 6  # of agreeing tokens, that count at all
 _PREDICTION_EVIDENCE = 12  # for an output that has agreed with its prediction from the start
 _GRAMMAR_EVIDENCE = 24  # the text is certain, but the model may cut it into other tokens
 
@@ -38,7 +41,7 @@ class Follower:
     def guess(self, history: bytearray, count: int) -> Guess | None:
         run, before = self._agreement(history)
         # After one changed token, a copy often goes on where it was. One token that agrees confirms it.
-        evidence = run + before // 2 if run else 0
+        evidence = run + before if run else 0
         if run < _MATCH_LENGTHS[0] and (found := self._search(history)) and found[0] > evidence:
             evidence, self._shift = found
         elif not run and not before:
@@ -50,14 +53,17 @@ class Follower:
         return Guess(tokens, evidence) if len(tokens) else None
 
     def _agreement(self, history: bytearray) -> tuple[int, int]:
-        """How many of the last tokens agree with the source, and how many before the one that does not."""
+        """How many of the last tokens agree with the source, and what the agreement before them is worth."""
         if self._shift is None or (end := len(history) + self._shift) > len(self._source):
             return 0, 0
         size = min(_MATCH_LENGTHS[-1] * TOKEN_BYTES, end, len(history))
         own = np.frombuffer(history[len(history) - size :], np.int32)
         differing = np.flatnonzero(own != np.frombuffer(self._source[end - size : end], np.int32))
-        *_, earlier, last = -1, -1, *differing.tolist()  # as if the tokens before these differed
-        return len(own) - 1 - last, max(last - 1 - earlier, 0)
+        edges = [len(own), *differing[::-1].tolist(), -1]  # as if the token before these differed
+        run, *earlier = (end - start - 1 for end, start in itertools.pairwise(edges[: _MOST_RUNS + 1]))
+        if not any(earlier[:1]):  # two changed tokens in a row end a copy
+            return run, 0
+        return run, int(sum(length * _KEPT_EVIDENCE**age for age, length in enumerate(earlier, 1)))
 
     def _search(self, history: bytearray) -> tuple[int, int] | None:
         """The length and the shift of the longest match that has a token after it."""

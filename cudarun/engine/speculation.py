@@ -10,6 +10,7 @@ scheduler has something to do.
 
 import itertools
 import struct
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ MAX_DRAFT_TOKENS = 31
 # Looking for a guess takes the host's time. So a step looks at the sequences that had drafts in the last one,
 # and at others in turn: one for each so much of its own duration.
 _SECONDS_PER_LOOK = 1.25e-3
+_STEPS_PER_SURVEY = 16  # so often, one good guess makes it look at them all
 # The device waits for the host's work on a step with drafts. These are estimates.
 _HOST_SECONDS_PER_DRAFT = 50e-6
 _HOST_SECONDS_PER_TOKEN = 4e-6
@@ -31,7 +33,7 @@ _ROWS_PER_OFFER = 4  # if rows are scarce, a few long drafts cost the host less 
 _DOUBT = 4  # a guess with this much evidence is as likely to be wrong as right
 _LEAST_CHANCE = 0.5  # of a token, for a guess to be considered
 _HISTORY_PER_EVIDENCE = 4  # earlier successes add at most this many times a guess's own evidence
-_KEPT_ACCEPTED = 0.5  # the share of accepted tokens that still counts after a rejection
+_KEPT_ACCEPTED = 0.75  # the share of accepted tokens that still counts after a rejection
 _KEPT_REJECTIONS = 0.8  # the share of rejections that still counts after any draft
 # Each gives one way to draft: every token that has at least this chance of being accepted.
 _CUTS = np.array([0.9, 0.75, 0.6, 0.45, 0.3, 0.15])[:, None]
@@ -88,9 +90,13 @@ class Speculation:
         if rows >= self._max_rows:
             return {}
         looked_at = dict.fromkeys([*self._promising, *self._in_turn(sequences)])
-        most_offers = max((self._max_rows - rows) // _ROWS_PER_OFFER, 1)
-        offers = list(itertools.islice(filter(None, map(self._look, looked_at)), most_offers))
+        offers = self._offers(looked_at, rows)
         lengths = self._choose_lengths(sequences, rows, offers) if offers else []
+        # Drafts that do not pay for the pause alone may do so together.
+        is_survey = sequences[0].position % _STEPS_PER_SURVEY == 0 and len(looked_at) < len(sequences)
+        if is_survey and not any(lengths) and any(offer.chance >= _CUTS[0, 0] for offer in offers):
+            offers = self._offers(sequences, rows)
+            lengths = self._choose_lengths(sequences, rows, offers) if offers else []
         chosen = list(zip(offers, lengths, strict=True))
         self._promising = [offer.sequence for offer, length in chosen if length or not len(offer.tokens)]
         return {offer.sequence: offer.tokens[:length] for offer, length in chosen if length}
@@ -101,6 +107,10 @@ class Speculation:
     def forget(self, sequence: Sequence) -> None:
         if self._drafting.pop(sequence, None) and sequence in self._promising:
             self._promising.remove(sequence)
+
+    def _offers(self, sequences: Iterable[Sequence], rows: int) -> list[_Offer]:
+        most = max((self._max_rows - rows) // _ROWS_PER_OFFER, 1)
+        return list(itertools.islice(filter(None, map(self._look, sequences)), most))
 
     def _in_turn(self, sequences: list[Sequence]) -> list[Sequence]:
         """The oldest sequence's position serves as the clock, so that earlier calls change nothing."""
