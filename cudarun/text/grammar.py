@@ -29,6 +29,14 @@ _QUOTED_SOURCE = re.compile(r"\s*(\d+ \||\^+$|<non-verbose)")
 _RULE_TEMPERATURE = re.compile(r"^[ \t]*[\w?!-]+ *\[[^\[\]\n]*\btemperature *=", re.MULTILINE)
 _NAMED_IN_LARK = re.compile(r"<[^<>\s]+>")
 
+# llguidance allows a whole slice of the vocabulary at once if its pattern fits, and otherwise tries each
+# token. With these lengths, some slice still fits near the end of a string that has a maxLength.
+_IN_STRING = r'[^"\\\x00-\x1F\x7F]'
+_SLICES = [
+    r"[ \n\r\t]+",
+    *(f"{_IN_STRING}{{1,{most}}}" for most in (1, 2, 3, 4, 5, 6, 8, 10, 14, 20, 30, "")),
+]
+
 
 class GrammarError(RequestError):
     """A grammar could not be compiled, or could not go on in the middle of a sequence."""
@@ -69,7 +77,7 @@ class Vocabulary:
             eos_token_id=size,
             bos_token_id=None,
         )
-        self.tokenizer = LLTokenizer(_Untokenizing(source))
+        self.tokenizer = LLTokenizer(_Untokenizing(source), slices=_SLICES)
         self.text_tokenizer, self.pieces = tokenizer, tokens
         # Any answer can be spelt with these: a token for each byte, the special tokens, and the end.
         of_byte = {
