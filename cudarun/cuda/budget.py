@@ -18,6 +18,7 @@ _ALIGNMENT = 256
 # take at most that share of what the weights leave.
 _STEP_ROWS = {16384: 1 / 16, 8192: 1 / 16, 4096: 1 / 3, 2048: 1 / 3, 1024: 1}
 _FEWEST_OUTPUTS = 256  # so that scoring a prompt is quick even with a small max_batch
+_ROWS_PER_OUTPUT = 32  # a step has more outputs than that where there is room for so many rows
 
 BuildModel = Callable[[Allocate, Allocate], Model]  # from the allocators of weights and of working buffers
 
@@ -92,7 +93,9 @@ def fit_to_memory(
 
     def measure(options: RunnerOptions, rows: int) -> tuple[StepSize, Budget]:
         rows = max(rows, options.max_batch)
-        largest = StepSize(rows, outputs=min(max(options.max_batch, _FEWEST_OUTPUTS), rows))
+        largest = StepSize(
+            rows, outputs=min(max(options.max_batch, _FEWEST_OUTPUTS, rows // _ROWS_PER_OUTPUT), rows)
+        )
         return largest, Budget.measure(partial(Model, config, options, kernels, largest))
 
     usable = _usable_bytes(kernels.device, options)

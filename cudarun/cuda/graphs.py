@@ -12,6 +12,7 @@ from cudarun.protocol import Step
 # Python launches a layer this small more slowly than the GPU runs it, so its prefill uses graphs too.
 # Larger layers mostly hide their launches, and keep tilings chosen for the exact number of rows.
 _SMALL_LAYER_BYTES = 100 << 20
+_FEW_ROWS = 512  # up to here, the same is true of larger layers
 _MOST_GRAPHS = 128  # each takes GPU memory; beyond this, steps with prefill get no new ones
 # Another thread that synchronises the whole GPU spoils a capture, so the next step tries again. After this
 # many failures in a row the cause is likely to last, and captures are tried only now and then.
@@ -41,7 +42,7 @@ class Graphs:
             outputs = len(slots)  # some rows may have none, but need no graph of their own
         else:
             only_decodes = outputs == len(slots) and bool((slots[1:] != slots[:-1]).all())
-        if not self.enabled or not (only_decodes or self._covers_prefill):
+        if not self.enabled or not (only_decodes or self._covers_prefill or len(slots) <= _FEW_ROWS):
             return None
         size = StepSize(
             min(_bucket(len(slots)), self._largest.rows), min(_bucket(outputs), self._largest.outputs)
