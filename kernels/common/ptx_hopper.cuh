@@ -27,14 +27,22 @@ __device__ __forceinline__ void arrive_expecting(Barrier* barrier, int bytes) {
                : "memory");
 }
 
-// One thread starts a copy of whole 16-byte words. Its bytes are counted at the barrier.
+// One thread starts a copy of whole 16-byte words. Its bytes are counted at the barrier. What is
+// `used_once` leaves L2 before anything else.
 __device__ __forceinline__ void copy_bulk(void* shared, const void* global, int bytes,
-                                          Barrier* barrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(shared_address(shared)),
-      "l"(global), "r"(bytes), "r"(shared_address(barrier))
-      : "memory");
+                                          Barrier* barrier, bool used_once = false) {
+#define COPY "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define OPERANDS "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(barrier))
+  if (used_once) {
+    unsigned long long policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile(COPY ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::OPERANDS, "l"(policy)
+                 : "memory");
+  } else {
+    asm volatile(COPY " [%0], [%1], %2, [%3];" ::OPERANDS : "memory");
+  }
+#undef COPY
+#undef OPERANDS
 }
 
 // Orders this thread's view of shared memory, copy_async's writes included, before later wgmmas.

@@ -41,9 +41,10 @@ __device__ __forceinline__ Word* input_row(Word* rows, size_t row) {
   return rows + row * kInputRowWords<Format, kRowSlices>;
 }
 
-// For load_half, where a unit is in shared memory or is needed at once.
+// For load_half, where a unit is in shared memory or is needed at once. A lane's words lie at
+// constant distances from its `first`.
 struct LoadPlainly {
-  __device__ int4 operator()(const int4* address) const { return *address; }
+  __device__ int4 operator()(const int4* first, int distance = 0) const { return first[distance]; }
 };
 
 // The Unit of a format whose halves can be multiplied as they are loaded.

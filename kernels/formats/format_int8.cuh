@@ -32,10 +32,11 @@ struct Int8Weights {
 
   template <class Load>
   static __device__ __forceinline__ Half load_half(const int4* unit, int half, Load load) {
-    const int4* own = unit + half * kBlockWords + word_in_run(quad_index(), quad_lane());
-    return {{load(own), load(own + 32)},
-            {load(own + 64), load(own + 96)},
-            load(unit + 2 * kBlockWords + half * 2 + quad_index() / 4)};
+    const int4* own = unit + word_in_run(quad_index(), quad_lane());
+    const int first = half * kBlockWords;
+    return {{load(own, first), load(own, first + 32)},
+            {load(own, first + 64), load(own, first + 96)},
+            load(unit + quad_index() / 4, 2 * kBlockWords + half * 2)};
   }
 
   // `dots` is {row 2g even token, row 2g odd token, row 2g + 1 even token, row 2g + 1 odd token}.

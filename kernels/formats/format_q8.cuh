@@ -39,17 +39,20 @@ struct Q8Weights : SumsEachSlice {
     Half weights;
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
-      weights.fragment[block] = load(unit + (half * 4 + block) * 32 + lane_index());
+      weights.fragment[block] = load(unit + lane_index(), (half * 4 + block) * 32);
     }
-    weights.scales = load(unit + 8 * 32 + half * 8 + quad_index());
+    weights.scales = load(unit + quad_index(), 8 * 32 + half * 8);
     return weights;
   }
 
-  // sum = fma(float(dot) * weight_scale, input_scale, sum)
+  // float(dot) * weight_scale
+  static __device__ __forceinline__ float scale_dot(int biased_dot, float weight_scale) {
+    return fmaf(__int_as_float(biased_dot), weight_scale, -kDotBias * weight_scale);
+  }
+
   static __device__ __forceinline__ void add_block(float& sum, int biased_dot, float weight_scale,
                                                    float input_scale) {
-    const float scaled = fmaf(__int_as_float(biased_dot), weight_scale, -kDotBias * weight_scale);
-    sum = fmaf(scaled, input_scale, sum);
+    sum = fmaf(scale_dot(biased_dot, weight_scale), input_scale, sum);
   }
 
   static __device__ __forceinline__ int4 biased_dots(const int4& fragment, int2 values) {

@@ -25,7 +25,8 @@ struct StoredWeights : SumsEachSlice {
   struct Half {
     int4 fragment[4];
     float2 scales[4][kGroups];
-    int2 minimums;  // of block t, in quad lane t: each as two bf16, for the two parts of a sum
+    float2 own_scales[kGroups];  // of block t, in quad lane t, as are the next
+    int2 minimums;               // each as two bf16, for the two parts of a sum
     float2 minimum_factors;
   };
 
@@ -35,8 +36,8 @@ struct StoredWeights : SumsEachSlice {
 
     template <class Load>
     __device__ __forceinline__ void fetch(const int4* unit, Load load) {
-      even.fetch(unit, lane_index(), load);
-      odd.fetch(unit + Even::kWords, lane_index(), load);
+      even.fetch(unit, 0, lane_index(), load);
+      odd.fetch(unit, Even::kWords, lane_index(), load);
     }
 
     __device__ __forceinline__ Half half(int index) const {
@@ -55,6 +56,11 @@ struct StoredWeights : SumsEachSlice {
       }
       const auto twice = [](float value) -> int { return pack_bf16(value, value); };
       const int own_block = index * 4 + quad_lane();
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        const int column = own_block * 32 + group * 16;
+        weights.own_scales[group] = {even.scale(column), odd.scale(column)};
+      }
       weights.minimums = {twice(even.minimum(own_block)), twice(odd.minimum(own_block))};
       weights.minimum_factors = {even.minimum_factor(), odd.minimum_factor()};
       return weights;
@@ -74,11 +80,14 @@ struct StoredWeights : SumsEachSlice {
     return kGroups == 1 || quad_lane() / 2 == group ? value : 0;
   }
 
-  static __device__ __forceinline__ float4 minimums_times_sums(const Half& weights,
-                                                               const BlockInputsHalf& inputs) {
+  static __device__ __forceinline__ void subtract_minimums(float4& sum, const Half& weights,
+                                                           const BlockInputsHalf& inputs) {
+    if (!kHasMinimums) return;
     float4 product = {};
     mma_bf16(product, {weights.minimums.x, weights.minimums.y, 0, 0}, inputs.sum, 0);
-    return product;
+    const float2 factors = weights.minimum_factors;
+    sum = {fmaf(product.x, -factors.x, sum.x), fmaf(product.y, -factors.x, sum.y),
+           fmaf(product.z, -factors.y, sum.z), fmaf(product.w, -factors.y, sum.w)};
   }
 
   static __device__ __forceinline__ void multiply(float4& sum, const Half& weights,
@@ -93,38 +102,36 @@ struct StoredWeights : SumsEachSlice {
         Q8Weights::add_blocks(sum, dots, weights.scales[block][group], inputs, block);
       }
     }
-    if (kHasMinimums) {
-      const float4 product = minimums_times_sums(weights, inputs);
-      const float2 factors = weights.minimum_factors;
-      sum = {fmaf(product.x, -factors.x, sum.x), fmaf(product.y, -factors.x, sum.y),
-             fmaf(product.z, -factors.y, sum.z), fmaf(product.w, -factors.y, sum.w)};
-    }
+    subtract_minimums(sum, weights, inputs);
   }
 
-  // For one token, as in Q8Weights: even lanes add up the even row, and odd lanes the odd one.
+  // For one token, which every quad holds. Decoding scales is most of the work, so the lanes share
+  // it: the mma's columns stand for blocks instead of tokens, which leaves block t in quad lane t.
   static __device__ __forceinline__ void multiply_dp4a(float4& sum, const Half& weights,
                                                        const BlockInputsHalf& inputs) {
-    const auto of_own_row = [](float2 rows) { return quad_lane() % 2 ? rows.y : rows.x; };
-    float own = sum.x;
+    const int bias = __float_as_int(Q8Weights::kDotBias);
+    int4 dots = {bias, bias, bias, bias};
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
-      const int4 fragment = weights.fragment[block];
-      const int even = dot_octets({fragment.x, fragment.z}, inputs.block_values(block));
-      const int odd = dot_octets({fragment.y, fragment.w}, inputs.block_values(block));
+      const int2 values = inputs.block_values(block);
+      const bool is_own = quad_index() == 2 * block + (kGroups == 1 ? 0 : quad_lane() / 2);
+      dots = mma_int8(weights.fragment[block], is_own ? values.x : 0, is_own ? values.y : 0, dots);
+    }
+    float2 scaled[kGroups];
 #pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        const int dot = sum_rows_over_quad(if_in_group(even, group), if_in_group(odd, group));
-        Q8Weights::add_block(own, dot + __float_as_int(Q8Weights::kDotBias),
-                             of_own_row(weights.scales[block][group]),
-                             element(inputs.even_scales, block));
-      }
+    for (int group = 0; group < kGroups; ++group) {
+      scaled[group] = {Q8Weights::scale_dot(element(dots, group), weights.own_scales[group].x),
+                       Q8Weights::scale_dot(element(dots, 2 + group), weights.own_scales[group].y)};
     }
-    if (kHasMinimums) {
-      const float4 product = minimums_times_sums(weights, inputs);
-      own = fmaf(of_own_row({product.x, product.z}), -of_own_row(weights.minimum_factors), own);
+#pragma unroll
+    for (int i = 0; i < 4 * kGroups; ++i) {
+      const float input_scale = element(inputs.even_scales, i / kGroups);
+      sum.x =
+          fmaf(__shfl_sync(kAllLanes, scaled[i % kGroups].x, i / kGroups, 4), input_scale, sum.x);
+      sum.z =
+          fmaf(__shfl_sync(kAllLanes, scaled[i % kGroups].y, i / kGroups, 4), input_scale, sum.z);
     }
-    sum.x = own;
-    sum.z = __shfl_xor_sync(kAllLanes, own, 1);
+    subtract_minimums(sum, weights, inputs);
   }
 
   // These two move one row of a unit; lane i holds octet i.

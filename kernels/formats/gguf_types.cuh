@@ -21,14 +21,23 @@ enum Levels {
 struct Scales {
   int4 words;
   unsigned tail;  // bytes 16 and 17
+  float unit;     // a power of two, by which the f16 factors are multiplied
 
   __device__ __forceinline__ unsigned word(int index) const { return element(words, index); }
   __device__ __forceinline__ Byte byte(int index) const { return word(index / 4) >> index % 4 * 8; }
   __device__ __forceinline__ float f16(int index) const {
     const float2 pair = unpack_f16(word(index / 2));
-    return index % 2 ? pair.y : pair.x;
+    return (index % 2 ? pair.y : pair.x) * unit;
   }
 };
+
+// factor * (byte `index` of `four`, less kOffset), exactly. Moving the byte into a float's mantissa
+// is quicker than converting it.
+template <int kOffset = 0>
+__device__ __forceinline__ float times_byte(float factor, unsigned four, int index) {
+  const float raised = __uint_as_float(__byte_perm(four, 0x47000000u, 0x7404 + 16 * index));
+  return fmaf(raised, factor, -(32768.f + kOffset) * factor);
+}
 
 // Files hold runs of kRun bytes. A run's lowest kBits bits are kRun columns, its next bits the next
 // kRun columns, and so on.
@@ -120,14 +129,14 @@ template <int kCodeBits>
 struct WithMinimums : LargeBlocks<kCodeBits, kUnsigned> {
   static constexpr int kScaleBytes = 16;
 
-  static __device__ __forceinline__ float six_bits(unsigned first, unsigned rest, int group) {
-    const unsigned four =
-        group / 4 == 0 ? first & 0x3f3f3f3fu : (rest & 0x0f0f0f0fu) | (first >> 2 & 0x30303030u);
-    return static_cast<Byte>(four >> group % 4 * 8);
+  // Those of four groups, a byte each.
+  static __device__ __forceinline__ unsigned six_bits(unsigned first, unsigned rest, int half) {
+    return half == 0 ? first & 0x3f3f3f3fu : (rest & 0x0f0f0f0fu) | (first >> 2 & 0x30303030u);
   }
 
   static __device__ __forceinline__ float scale(const Scales& scales, int group) {
-    return scales.f16(0) * six_bits(scales.word(1), scales.word(3), group);
+    return times_byte(scales.f16(0), six_bits(scales.word(1), scales.word(3), group / 4),
+                      group % 4);
   }
 
   // A group's minimum is the product of these two.
@@ -136,7 +145,7 @@ struct WithMinimums : LargeBlocks<kCodeBits, kUnsigned> {
   }
 
   static __device__ __forceinline__ float minimum(const Scales& scales, int group) {
-    return six_bits(scales.word(2), scales.word(3) >> 4, group);
+    return times_byte(1.f, six_bits(scales.word(2), scales.word(3) >> 4, group / 4), group % 4);
   }
 };
 
@@ -163,7 +172,8 @@ struct Q6_K : LargeBlocks<6, kSigned> {
   }
 
   static __device__ __forceinline__ float scale(const Scales& scales, int group) {
-    return unpack_f16(scales.tail).x * static_cast<signed char>(scales.byte(group));
+    const float factor = unpack_f16(scales.tail).x * scales.unit;
+    return times_byte<128>(factor, scales.word(group / 4) ^ 0x80808080u, group % 4);
   }
 };
 

@@ -23,9 +23,10 @@ class Plane {
   static constexpr int kWords = 16 * kBits;
 
   template <class Load>
-  __device__ __forceinline__ void fetch(const int4* plane, int lane, Load load) {
+  __device__ __forceinline__ void fetch(const int4* unit, int first_word, int lane, Load load) {
+    const int4* own = unit + offset(lane, 0) / 4;
 #pragma unroll
-    for (int i = 0; i < (kLaneInts + 3) / 4; ++i) words_[i] = load(plane + offset(lane, 4 * i) / 4);
+    for (int i = 0; i < (kLaneInts + 3) / 4; ++i) words_[i] = load(own, first_word + i * 32);
   }
 
   __device__ __forceinline__ unsigned own_int(int lane, int index) const {
@@ -96,12 +97,12 @@ class StoredRows {
 
   // Only starts loads, so that they may stay in flight.
   template <class Load>
-  __device__ __forceinline__ void fetch(const int4* rows, int lane, Load load) {
+  __device__ __forceinline__ void fetch(const int4* unit, int first_word, int lane, Load load) {
     lane_ = lane;
-    main_.fetch(rows, lane, load);
-    rest_.fetch(rows + Main::kWords, lane, load);
-    heads_ = load(rows + kFirstScaleWord + row() * kHeadBytes / 16);
-    if (kTailBytes > 0) tails_ = load(rows + kTailWord);
+    main_.fetch(unit, first_word, lane, load);
+    rest_.fetch(unit, first_word + Main::kWords, lane, load);
+    heads_ = load(unit + row() * kHeadBytes / 16, first_word + kFirstScaleWord);
+    if (kTailBytes > 0) tails_ = load(unit, first_word + kTailWord);
   }
 
   // The lane's eight levels among columns 32 * block to 32 * block + 31.
@@ -119,7 +120,7 @@ class StoredRows {
 
   // What multiplies the level of a column of the slice.
   __device__ __forceinline__ float scale(int column) const {
-    return Type::scale(scales(), column / Type::kGroupColumns) * (1.f / (1 << kLevelShift));
+    return Type::scale(scales(), column / Type::kGroupColumns);
   }
 
   // A block's minimum is the product of these two. The second is an integer below 64.
@@ -158,7 +159,7 @@ class StoredRows {
 
   static __device__ __forceinline__ Octet load(const int4* rows, int row) {
     StoredRows own;
-    own.fetch(rows, row * 4 + quad_lane(), LoadPlainly());
+    own.fetch(rows, 0, row * 4 + quad_lane(), LoadPlainly());
     Octet octet = from_bytes(own.levels(quad_index()), own.scale(lane_index() * 8));
 #pragma unroll
     for (int i = 0; i < 8; ++i) octet.value[i] -= own.minimum_factor() * own.minimum(quad_index());
@@ -177,7 +178,7 @@ class StoredRows {
     const int2 tails = kTailBytes > 0 ? half_of(tails_, row() / 4) : int2{};
     const int tail_byte = row() % 4 * kTailBytes;
     const unsigned tail = __byte_perm(tails.x, tails.y, tail_byte | (tail_byte + 1) << 4);
-    return {{first.x, first.y, heads_.z, heads_.w}, tail};
+    return {{first.x, first.y, heads_.z, heads_.w}, tail, 1.f / (1 << kLevelShift)};
   }
 
   // Half of the octet at `column` of a file's block, a byte for each code. look_up takes nibbles in

@@ -23,7 +23,9 @@ constexpr int kJobsInFlight = (kStages + kSteps - 1) / kSteps + 1;
 constexpr int kStagedTokens = kGroupSize < 32 ? kGroupSize : 32;  // SwiGLU rounds these at a time
 // The jobs that run together cover this many groups, so L2 serves both their weights and their
 // tokens.
-constexpr int kStripeGroups = 8;
+constexpr int kStripeGroups = kExperts > 0 ? 2 : 8;
+// Experts get small groups only where most have just one.
+constexpr bool kWeightsAreUsedOnce = kExperts > 0 && kGroupSize <= 32;
 
 static_assert(kSteps % kStepsAtOnce == 0 && kStepsAtOnce <= kStages, "whole batches of steps");
 
@@ -122,7 +124,7 @@ __device__ __forceinline__ void copy_weights(Shared& shared, const Operands& ope
         const int warp = tile / kWarpTiles;
         copy_bulk(shared.stages[ring.stage]
                       .weights[warp / kTeamWarps][tile % kWarpTiles][warp % kTeamWarps],
-                  blocks + tile * kTileWords, kBlockWords * 16, full);
+                  blocks + tile * kTileWords, kBlockWords * 16, full, kWeightsAreUsedOnce);
       }
     }
   }

@@ -14,9 +14,30 @@ constexpr int kRowWords = kSlices * Inputs::kSliceWords;
 constexpr int kSharedRowWords = kRowWords | 1;  // an odd stride spreads the tokens over the banks
 constexpr int kFirstScaleWord = kSlices * kValueWords;
 
+// as_global keeps the compiler from adding `distance` to the lane's index, which would cost each
+// load its own 64-bit address.
 struct LoadStreaming {
-  __device__ int4 operator()(const int4* address) const { return load_streaming(address); }
+  __device__ int4 operator()(const int4* first, int distance = 0) const {
+    return load_streaming(as_global(first) + distance);
+  }
 };
+
+// Starts a copy by one warp.
+template <int kWords>
+__device__ __forceinline__ void copy_words(int4* shared, const int4* global) {
+  int4* destination = as_shared(shared + lane_index());
+  const int4* source = as_global(global + lane_index());
+#pragma unroll
+  for (int first = 0; first < kWords; first += 32) {
+    copy_async(destination + first, source + first,
+               first + 32 <= kWords || lane_index() < kWords - first);
+  }
+}
+
+constexpr int kRingWords = kStagesUnits * kWarps * kDepth * kUnitWords;
+
+// What the units in flight leave of the dynamic shared memory.
+__device__ __forceinline__ int4* after_ring() { return dynamic_shared() + kRingWords; }
 
 // A warp's share of the thread block's kUnits units. address_of(unit) says where one lies.
 template <int kUnits, class AddressOf>
@@ -34,9 +55,15 @@ class UnitRing {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       if (!has_unit(round)) break;
-      const Weights::Unit& unit = units_[round % kDepth];
+      Weights::Unit& unit = units_[kStagesUnits ? 0 : round % kDepth];
+      if (kStagesUnits) {
+        wait_for_copies<kDepth - 1>();
+        __syncwarp();
+        unit.fetch(stage(round), LoadPlainly());
+      }
       const Weights::Half halves[2] = {unit.half(0), unit.half(1)};
       visit(round * kWarps + warp_index(), halves);
+      if (kStagesUnits) __syncwarp();
       fetch(round + kDepth);
     }
   }
@@ -48,9 +75,20 @@ class UnitRing {
     return (round + 1) * kWarps <= kUnits || round * kWarps + warp_index() < kUnits;
   }
 
+  static __device__ __forceinline__ int4* stage(int round) {
+    return dynamic_shared() + (round % kDepth * kWarps + warp_index()) * kUnitWords;
+  }
+
   __device__ __forceinline__ void fetch(int round) {
-    if (round >= kRounds || !has_unit(round)) return;
-    units_[round % kDepth].fetch(address_of_(round * kWarps + warp_index()), LoadStreaming());
+    if (round < kRounds && has_unit(round)) {
+      const int4* unit = address_of_(round * kWarps + warp_index());
+      if (kStagesUnits) {
+        copy_words<kUnitWords>(stage(round), unit);
+      } else {
+        units_[round % kDepth].fetch(unit, LoadStreaming());
+      }
+    }
+    if (kStagesUnits) commit_copies();
   }
 
   AddressOf address_of_;

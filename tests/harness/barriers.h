@@ -205,7 +205,7 @@ void wait_for_phase(Barrier* barrier, int phase, int line) {
   meet_alike(kWait, line, phase_arguments, {barrier, phase});
 }
 
-void copy_bulk(void* shared, const void* global, int bytes, Barrier* barrier, int line) {
+void copy_bulk(void* shared, const void* global, int bytes, Barrier* barrier, bool, int line) {
   if (bytes < 0 || bytes % 16) fail("misaligned size %d in copy_bulk at line %d", bytes, line);
   check_copy(shared, global, bytes, 16, "copy_bulk");
   Phases& phases = phases_of(barrier, line);

@@ -12,7 +12,7 @@ inline bool is_chosen_lane() { return harness::own_lane() == 0; }
 #pragma GCC visibility push(default)
 void arrive_expecting(Barrier* barrier, int bytes, int line = __builtin_LINE());
 void copy_bulk(void* shared, const void* global, int bytes, Barrier* barrier,
-               int line = __builtin_LINE());
+               bool used_once = false, int line = __builtin_LINE());
 
 namespace harness {
 

@@ -1,9 +1,9 @@
 """Chooses a matmul kernel and the shape of its thread blocks. Every choice gives the same bits.
 
-The thresholds and costs were measured on an H200, with the matrices of Qwen3-30B-A3B and Qwen3-8B.
-Another architecture gets the same candidates, less those that do not fit its shared memory, and the
-stored GGUF types get Q8_0's. On Hopper, a format that has wgmma takes those of tuning_hopper.py for all
-but a few tokens.
+The thresholds and costs were measured on an H200, with the matrices of Qwen3-30B-A3B, Qwen3-8B and
+Qwen3.5-35B-A3B. Another architecture gets the same candidates, less those that do not fit its shared
+memory, and all the stored GGUF types get those of Q4_K and Q6_K. On Hopper, a format that has wgmma takes
+those of tuning_hopper.py for all but a few tokens.
 """
 
 from dataclasses import replace
@@ -145,12 +145,15 @@ def _for_few_tokens(shape: MatrixShape, tokens: int, swiglu: bool, multiprocesso
         tall = _split_k(shape, group_size=group_size, tiles=SWIGLU_TILES, most_warps=8)
         return [tall] if tokens <= MMA_TOKENS else []
     narrow = slices(shape.columns) <= _NARROW_SLICES
+    if tokens == 1 and shape.rows > _TALL_ROWS * 5 // 8 and slices(shape.columns) <= 8:
+        return [replace(_split_k(shape, group_size=group_size, tiles=2, most_warps=16), resident_blocks=2)]
     if tokens <= MMA_TOKENS:
         # Every block reads all the tokens, so a few tokens want at most one block a multiprocessor.
         tiles = 1 if tokens == 1 or not narrow or shape.rows <= 2048 else 2 if shape.rows <= 4096 else 4
         return [_split_k(shape, group_size=group_size, tiles=tiles, most_warps=16)]
     sharing = replace(_split_k(shape, group_size=16, tiles=4, most_warps=16), input_path=InputPath.COPIED)
-    fills_gpu = multiprocessors // 2 < count_jobs(sharing, shape, tokens) <= multiprocessors
+    waves = 2 if shape.format.unpacks and shape.rows <= 2048 else 1
+    fills_gpu = multiprocessors // 2 < count_jobs(sharing, shape, tokens) <= waves * multiprocessors
     ranked: list[Tiling] = [sharing] if narrow and fills_gpu else []
     if shape.rows <= 4096 and tokens * shape.rows <= _SMALL_OUTPUTS:
         ranked.append(replace(_split_k(shape, group_size=32, tiles=1, most_warps=16), depth=1))
@@ -161,13 +164,10 @@ def _for_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> list[Tiling]:
     """By how many tokens an expert has on average."""
     if tokens <= MMA_TOKENS:
         return [_split_k(shape, group_size=1, tiles=SWIGLU_TILES, most_warps=8 if swiglu else 12)]
+    if shape.format.unpacks:
+        return [_for_stored_experts(shape, tokens, swiglu)]
     if may_leave_unrounded(shape.format.inputs) and tokens <= _FEW_EXPERT_TOKENS * shape.experts:
-        # SwiGLU's blocks need not round, so all can be small, and many share a multiprocessor.
-        small = _split_k(shape, group_size=MMA_TOKENS, tiles=2 if swiglu else 4, most_warps=8)
-        crowded = replace(small, depth=1, resident_blocks=4, input_path=InputPath.COPIED)
-        if tokens > shape.experts // 2 or (tokens > MOST_ROUNDED_TOKENS and not swiglu):
-            return [crowded, small]
-        return [small if swiglu else _split_k(shape, group_size=MMA_TOKENS, tiles=8, most_warps=8)]
+        return _for_unrounded_experts(shape, tokens, swiglu)
     if tokens <= shape.experts and swiglu:
         return [_split_k(shape, group_size=MMA_TOKENS, tiles=SWIGLU_TILES, most_warps=4, depth=4)]
     if tokens <= shape.experts:
@@ -175,11 +175,40 @@ def _for_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> list[Tiling]:
     if tokens <= _FEW_EXPERT_TOKENS * shape.experts:
         plain = _split_k(shape, group_size=MMA_TOKENS, tiles=SWIGLU_TILES if swiglu else 8, most_warps=8)
         return [replace(plain, input_path=InputPath.COPIED), plain]
-    # A narrow matrix has few steps to a pass, so a block makes several passes to keep its pipeline full.
     group_size, most_steps = (32, 12) if tokens <= 24 * shape.experts else (shape.format.widest_group, 6)
-    tiled = Tiled(warp_tiles=2, group_size=group_size, resident_blocks=2)
+    return [_in_passes(Tiled(warp_tiles=2, group_size=group_size, resident_blocks=2), shape, most_steps)]
+
+
+def _for_unrounded_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> list[Tiling]:
+    """SwiGLU's blocks need not round, so all can be small, and many share a multiprocessor."""
+    tiles = 2 if swiglu else 4
+    small = _split_k(shape, group_size=MMA_TOKENS, tiles=tiles, most_warps=8)
+    warps = min(small.warps, tiles * slices(shape.columns) // 2)  # so that each has two units or more
+    crowded = replace(small, warps=warps, depth=1, resident_blocks=32 // warps, input_path=InputPath.COPIED)
+    if tokens > shape.experts // 2 or (tokens > MOST_ROUNDED_TOKENS and not swiglu):
+        return [crowded, small]
+    return [small if swiglu else _split_k(shape, group_size=MMA_TOKENS, tiles=8, most_warps=8)]
+
+
+def _for_stored_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> Tiled:
+    """Unpacking leaves no registers for units in flight, so the tiled kernel wins even with few tokens."""
+    if tokens <= _FEW_EXPERT_TOKENS * shape.experts:
+        return Tiled(warp_tiles=1, group_size=8, stages=4, resident_blocks=4)
+    if tokens <= 10 * shape.experts and swiglu:
+        return Tiled(warp_tiles=2, group_size=16, stages=3, resident_blocks=3)
+    if tokens <= 10 * shape.experts:
+        return _in_passes(Tiled(warp_tiles=1, group_size=16, stages=4, resident_blocks=4), shape, 6)
+    if tokens <= 24 * shape.experts:
+        return _in_passes(Tiled(warp_tiles=2, group_size=32, resident_blocks=2), shape, 12)
+    if swiglu or shape.format.widest_group < 48:
+        return Tiled(warp_tiles=1, group_size=64, resident_blocks=3)
+    return Tiled(warp_tiles=2, group_size=48, resident_blocks=2)
+
+
+def _in_passes(tiled: Tiled, shape: MatrixShape, most_steps: int) -> Tiled:
+    """A narrow matrix has few steps to a pass, so a block makes several passes to keep its pipeline full."""
     blocks = row_blocks(tiled, shape)
     passes = [
         count for count in (2, 4) if blocks % count == 0 and count * slices(shape.columns) <= most_steps
     ]
-    return [replace(tiled, passes=max(passes, default=1))]
+    return replace(tiled, passes=max(passes, default=1))
