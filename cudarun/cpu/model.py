@@ -5,23 +5,30 @@ import numpy as np
 from cudarun.cpu.blocks import BLOCKS
 from cudarun.cpu.blocks.base import Block, Builder, Pass
 from cudarun.model.config import Weights
-from cudarun.protocol import NO_EXPERT, Floats, Ints, Observer, RunnerOptions
+from cudarun.model.unfinished import ON_CPU, refuse_unfinished
+from cudarun.protocol import NO_EXPERT, Floats, Ints, Observer, RunnerOptions, Window
 
 
 class Model:
     def __init__(self, weights: Weights, options: RunnerOptions) -> None:
         self._config = config = weights.config
+        refuse_unfinished(config, options.max_context, ON_CPU)
         builder = Builder(weights, options)
         self._embedding = builder.tensor("embedding")
         self._head = self._embedding if config.tied_head else builder.tensor("head")
         self._final_norm = builder.norm("final_norm")
         self._layers: list[list[Block]] = []
+        self._layer_scales: list[Floats] = []
         for index, layer in enumerate(config.layers):
             builder.layer = index
             self._layers.append([BLOCKS[type(spec)](spec, builder) for spec in layer])
+            if config.layer_scales:
+                self._layer_scales.append(builder.tensor("layer_scale"))
         self.tensors = builder.tensors
         self.state_floats = builder.state_floats
-        self.page_floats = builder.page_floats or builder.state_floats
+        self.page_floats = builder.page_floats or builder.stripe_floats or builder.state_floats
+        stripe_pages = -(-builder.stripe_floats // self.page_floats)
+        self.window = Window(builder.window, stripe_pages, not builder.page_floats) if stripe_pages else None
 
     def forward(self, tokens: Ints, rows: Pass, observer: Observer | None = None) -> Floats:
         """Writes the rows' state to their pages, and returns the residual stream [rows, hidden]."""
@@ -31,6 +38,8 @@ class Model:
             rows.routing = None
             for block in blocks:
                 residual = residual + block(residual, rows) * self._config.residual_scale
+            if self._layer_scales:
+                residual *= self._layer_scales[index]
             if rows.routing is not None:
                 choices, _ = rows.routing
                 rows.experts[:, index, : choices.shape[1]] = choices
@@ -40,4 +49,7 @@ class Model:
 
     def logits(self, residual: Floats) -> Floats:
         """[rows, hidden] -> [rows, vocabulary]."""
-        return self._final_norm(residual) @ self._head.T * self._config.logit_scale
+        logits: Floats = self._final_norm(residual) @ self._head.T * self._config.logit_scale
+        if cap := self._config.logit_cap:
+            logits = np.tanh(logits / np.float32(cap)) * np.float32(cap)
+        return logits
