@@ -5,14 +5,12 @@ import numpy as np
 from cudarun.cpu.blocks import BLOCKS
 from cudarun.cpu.blocks.base import Block, Builder, Pass
 from cudarun.model.config import Weights
-from cudarun.model.unfinished import ON_CPU, refuse_unfinished
 from cudarun.protocol import NO_EXPERT, Floats, Ints, Observer, RunnerOptions, Window
 
 
 class Model:
     def __init__(self, weights: Weights, options: RunnerOptions) -> None:
         self._config = config = weights.config
-        refuse_unfinished(config, options.max_context, ON_CPU)
         builder = Builder(weights, options)
         self._embedding = builder.tensor("embedding")
         self._head = self._embedding if config.tied_head else builder.tensor("head")

@@ -10,12 +10,11 @@ from cudarun.cuda.driver.device import Allocate, Buffer
 from cudarun.cuda.driver.launch import Kernels
 from cudarun.cuda.launchers.kept_experts import KeptExperts
 from cudarun.cuda.launchers.layout import padded
-from cudarun.cuda.launchers.matmul import matmul
+from cudarun.cuda.launchers.matmul import Epilogue, matmul
 from cudarun.cuda.launchers.sampler import Sampler
 from cudarun.cuda.tables import StepSize, Tables, most_table_bytes
 from cudarun.cuda.weights import TrackLayers
 from cudarun.model.config import ModelConfig, Weights
-from cudarun.model.unfinished import ON_GPU, refuse_unfinished
 from cudarun.protocol import Floats, Observer, RunnerOptions
 
 
@@ -31,7 +30,6 @@ class Model:
         allocate_weights: Allocate,
         allocate_work: Allocate,
     ) -> None:
-        refuse_unfinished(config, options.max_context, ON_GPU)
         self.config, self.kernels = config, kernels
         self._builder = builder = Builder(
             config, options, kernels, largest.rows, allocate_weights, allocate_work
@@ -88,7 +86,8 @@ class Model:
                 self._head,
                 self._final_norm.output,
                 outputs,
-                scale=config.logit_scale,
+                Epilogue.STORE_CAPPED if config.logit_cap else Epilogue.STORE,
+                scale=config.logit_cap or config.logit_scale,  # no family has both
             )
             if not tables.masked:
                 sampler(tables.requests, outputs, drafted=tables.drafted)

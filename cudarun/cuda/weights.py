@@ -75,7 +75,7 @@ class DeviceWeights:
     def matrix(
         self, layer: int | None, stage: str, name: str, alternating_with: str | None, with_shared: bool
     ) -> PackedMatrix:
-        """One tensor, or two whose rows are interleaved."""
+        """One tensor, or two whose rows are interleaved. It adds their bias, if the layer has one."""
         format = self._options.format_of(name, layer)
         if alternating_with is None:
             return self._fuse(layer, stage, [name], format, interleaved=False, with_shared=with_shared)
@@ -85,10 +85,16 @@ class DeviceWeights:
         )
 
     def stack(self, layer: int | None, stage: str, names: Sequence[str]) -> Stack:
-        """Tensors one below the other. Neighbours that have the same format become one matrix."""
+        """Tensors one below the other. Neighbours that have the same format become one matrix.
+
+        Their biases are left to the kernel that reads the result.
+        """
         formats = share_inputs([self._options.format_of(name, layer) for name in names])
         runs = itertools.groupby(names, dict(zip(names, formats, strict=True)).__getitem__)
-        return tuple(self._fuse(layer, stage, list(run), format, interleaved=False) for format, run in runs)
+        return tuple(
+            self._fuse(layer, stage, list(run), format, interleaved=False, takes_bias=False)
+            for format, run in runs
+        )
 
     def _fuse(
         self,
@@ -98,11 +104,20 @@ class DeviceWeights:
         format: WeightFormat,
         interleaved: bool,
         with_shared: bool = False,
+        takes_bias: bool = True,
     ) -> PackedMatrix:
         specs: dict[str, TensorSpec] = {tensor.name: tensor for tensor in self._config.tensors(layer)}
         heights, first = [specs[name].shape[0] for name in names], specs[names[0]]
-        shape = MatrixShape(format, sum(heights), first.shape[1], first.experts + with_shared)
+        bias = f"{'_'.join(names)}_bias"
+        biased = takes_bias and bias in specs
+        shape = MatrixShape(format, sum(heights), first.shape[1], first.experts + with_shared, biased)
         target = PackedMatrix(stage, shape, self._allocate(shape.nbytes))
+        if biased:
+            padding = [(0, 0), (0, shape.padded_rows - shape.rows)]
+            biases = target.buffer.region(shape.nbytes - shape.bias_bytes)
+            self._loads[layer].append(
+                _FloatsLoad(biases, lambda read: np.pad(np.atleast_2d(read(bias)), padding))
+            )
         for index, name in enumerate(names):
             offset, stride = (index, len(names)) if interleaved else (sum(heights[:index]), 1)
             tensors = [TensorKey(name, layer, expert) for expert in range(first.experts) or [None]]

@@ -20,6 +20,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
   const int first_tile = blockIdx.x * kTiles;
   const int4* first_unit = tile_weights(operands, group, first_tile);
   auto units = start_units<kUnits>([=](int unit) { return first_unit + unit * kUnitWords; });
+  prefetch_biases(operands, group.expert, first_tile, kTiles);
   const int own_row = member(operands, group, lane_index());
   const int own_input = input_offset(own_row);
   const Writer<kTiles, kGroupSize, kWarps * 32> writer = {operands, group,

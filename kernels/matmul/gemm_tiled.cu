@@ -130,6 +130,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   };
   using BlockWriter = Writer<kBlockTiles, kGroupSize, kThreads>;
   const BlockWriter writer = {operands, group, share_members(operands, group)};
+  prefetch_biases(operands, group.expert, first_tile, kPasses * kBlockTiles);
   wait_for_previous_kernel();
   for (int step = 0; step < kAhead; ++step) {
     if (step < kSteps) fetch_inputs(step);

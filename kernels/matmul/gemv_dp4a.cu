@@ -17,6 +17,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
       start_units<Shared::kUnits>([=](int unit) { return first_unit + unit * kUnitWords; });
   const int output_row = member(operands, group, 0);
   const int* shared_members = share_members(operands, group);
+  prefetch_biases(operands, group.expert, blockIdx.x * kTiles, kTiles);
   wait_for_previous_kernel();
 
   if (kInputPath == kRounded) {

@@ -3,6 +3,7 @@
 //   inputs  [kTopK] rows
 //   scores  [kExperts] from router.cu, which ended before the previous kernel let this one start
 //   gates   [kTopK] from gemv_normed.cu
+// With kStoresMixture, the gated sum replaces the row that `residual` points to.
 // A thread block owns the same kTiles tiles of each expert.
 #include "gemv.cuh"
 #include "routing.cuh"
@@ -27,10 +28,17 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
     const Group group = {routing.expert_of(unit / kExpertUnits)};
     return tile_weights(operands, group, blockIdx.x * kTiles) + unit % kExpertUnits * kUnitWords;
   });
-  float2* own = residual + (blockIdx.x * kTiles + warp_index() % kTiles) * 8 + quad_index();
+  const int pair = (blockIdx.x * kTiles + warp_index() % kTiles) * 8 + quad_index();  // of rows
+  float2* own = residual + pair;
+  float2 biases[kTopK];
+#pragma unroll
+  for (int rank = 0; kBiased && rank < kTopK; ++rank) {
+    const int expert = routing.expert_of(rank);
+    if (warp_index() < kTiles) biases[rank] = biases_of(operands, expert)[pair];
+  }
   wait_for_previous_kernel();
 
-  const float2 old = warp_index() < kTiles ? *own : float2{};
+  const float2 old = warp_index() < kTiles && !kStoresMixture ? *own : float2{};
   const float own_gate = lane_index() < kTopK ? gates[lane_index()] : 0.f;
   if (kInputPath == kRounded) {
     round_rows(Shared::rows(), inputs, lane_index(), kTopK);
@@ -48,7 +56,11 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
 #pragma unroll
   for (int rank = 0; rank < kTopK; ++rank) {
     const int tile = rank * kTiles + warp_index();
-    const float4 total = Shared::total(tile, row_of(tile));
+    float4 total = Shared::total(tile, row_of(tile));
+    if (kBiased) {
+      total.x += biases[rank].x;
+      total.z += biases[rank].y;
+    }
     const float gate = __shfl_sync(kAllLanes, own_gate, rank);
     mixed = {fmaf(as_output(total.x), gate, mixed.x), fmaf(as_output(total.z), gate, mixed.y)};
   }

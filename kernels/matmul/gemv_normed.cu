@@ -4,6 +4,7 @@
 //   residual, norm_weights  [kWidth] f32
 //   scores                  [kExperts] from router.cu
 //   choices, gates          [kTopK], which the first thread block writes
+//   expert_scales           see routing.cuh
 // A thread block owns kTiles tiles, and blockIdx.y is the rank of its expert.
 #include "gemv.cuh"
 #include "norm.cuh"
@@ -51,11 +52,14 @@ __device__ __forceinline__ float normalize_to_shared(const Octets& row, const Oc
 
 extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
     gemv_normed(void* output, const int4* weights, const float* residual, const float* norm_weights,
-                const float* scores, int* choices, float* gates, float epsilon) {
+                const float* scores, int* choices, float* gates, float epsilon,
+                const float* expert_scales) {
   const Operands operands = {output, weights, nullptr, nullptr, nullptr, 0, 1.f};
   __shared__ __align__(8) int output_rows[8];
   if (threadIdx.x < 8) output_rows[threadIdx.x] = blockIdx.y;
   const Octets norm(norm_weights);
+  const bool writes_gates = blockIdx.x == 0 && blockIdx.y == 0;
+  if (writes_gates) RowRouting::prefetch_scales(expert_scales);
   wait_for_previous_kernel();
   let_next_kernel_start();
   RowRouting routing;
@@ -64,10 +68,11 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
   const int4* first_unit = tile_weights(operands, group, blockIdx.x * kTiles);
   auto units =
       start_units<Shared::kUnits>([=](int unit) { return first_unit + unit * kUnitWords; });
+  prefetch_biases(operands, group.expert, blockIdx.x * kTiles, kTiles);
 
   const float inverse_rms = normalize_to_shared(Octets(residual), norm, epsilon);
-  if (blockIdx.x == 0 && blockIdx.y == 0 && warp_index() == 0) {
-    const float gate = routing.gate(inverse_rms);
+  if (writes_gates && warp_index() == 0) {
+    const float gate = routing.scaled_gate(inverse_rms, expert_scales);
     if (lane_index() < kTopK) {
       choices[lane_index()] = routing.expert;
       gates[lane_index()] = gate;

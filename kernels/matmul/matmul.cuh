@@ -1,5 +1,6 @@
 // What the matmul kernels share: finding a thread block's tokens and weights.
-//   weights  [max(kExperts, 1)][kRows / 16][kSlices] units
+//   weights  [max(kExperts, 1)][kRows / 16][kSlices] units, and with kBiased, then
+//            [max(kExperts, 1)][kRows] f32, which are added to the products
 //   inputs   matmul input rows
 //   counts   the tokens of each expert; for a dense matrix (kExperts = 0), the one token count
 //   members  [kExperts, capacity]: each token's output row. Its input row is that / kFanOut.
@@ -14,11 +15,12 @@ constexpr int kValueWords = Inputs::kValueWords;
 constexpr int kScaleWords = Inputs::kScaleWords;
 
 enum Epilogue {
-  kStore,         // output [tokens, kOutputWidth] f32 = scale * product
-  kAccumulate,    // output += scale * product
-  kSwiGlu,        // even rows gate odd rows; output is input rows in the format Outputs
+  kStore,       // output [tokens, kOutputWidth] f32 = scale * product
+  kAccumulate,  // output += scale * product
+  kSwiGlu,  // even rows gate odd rows, by kActivation; output is input rows in the format Outputs
   kSwiGluFloats,  // the same before rounding: output [tokens, kOutputWidth] f32
   kStoreBf16,     // as kStore, in bf16
+  kStoreCapped,   // output [tokens, kOutputWidth] f32 = scale * tanh(product / scale)
 };
 
 // The kernel just before the gate and up matmul writes the routing. The down matmul starts only

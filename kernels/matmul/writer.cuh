@@ -1,9 +1,20 @@
 // How a matmul's results leave a thread block: the epilogues of matmul.cuh.
 #pragma once
+#include "activation.cuh"
 #include "matmul.cuh"
 
-__device__ __forceinline__ float swiglu(float gate, float up) {
-  return gate * fast_reciprocal(1.f + fast_exp2(-gate * kLog2E)) * up;
+// One for each pair of an expert's rows.
+__device__ __forceinline__ const float2* biases_of(const Operands& operands, int expert) {
+  const int4* after_weights = tile_weights(operands, {max(kExperts, 1)}, 0);
+  return reinterpret_cast<const float2*>(after_weights) + expert * (kRows / 2);
+}
+
+// Without this, a thread block would end by waiting for memory.
+__device__ __forceinline__ void prefetch_biases(const Operands& operands, int expert,
+                                                int first_tile, int tiles) {
+  if (kBiased && warp_index() == 0) {
+    prefetch_to_l2(biases_of(operands, expert) + first_tile * 8, tiles * 8 * sizeof(float2));
+  }
 }
 
 // Lists the output rows of a group's tokens in shared memory. A barrier must come before their use.
@@ -44,14 +55,19 @@ struct Writer {
     const int token = quad_lane() * 2;
     const int pair = (first_tile + tile) * 8 + quad_index();  // of rows
     const bool is_written = kWrittenRows == kRows || 2 * pair < kWrittenRows;
+    const float2 bias = kBiased ? biases_of(operands, group.expert)[pair] : float2{};
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
       const int more = column * 8 + odd;
       const bool live = is_written && more < group.size - token;
-      const float2 rows = odd ? float2{sum.y, sum.w} : float2{sum.x, sum.z};
+      float2 rows = odd ? float2{sum.y, sum.w} : float2{sum.x, sum.z};
+      if (kBiased) rows = {rows.x + bias.x, rows.y + bias.y};
       const float2 scaled = {rows.x * operands.scale, rows.y * operands.scale};
       if (kEpilogue == kStore) {
         store_if(live, output_row<float2>(kOutputWidth / 2, token, more) + pair, scaled);
+      } else if (kEpilogue == kStoreCapped) {
+        store_if(live, output_row<float2>(kOutputWidth / 2, token, more) + pair,
+                 float2{soft_cap(rows.x, operands.scale), soft_cap(rows.y, operands.scale)});
       } else if (kEpilogue == kAccumulate) {
         add_if(live, output_row<float2>(kOutputWidth / 2, token, more) + pair, scaled);
       } else if (kEpilogue == kStoreBf16) {
@@ -59,9 +75,9 @@ struct Writer {
                  pack_bf16(scaled.x, scaled.y));
       } else if (kEpilogue == kSwiGluFloats) {
         store_if(live, output_row<unsigned>(kOutputWidth, token, more) + pair,
-                 __float_as_uint(swiglu(rows.x, rows.y)));
+                 __float_as_uint(activate(rows.x, rows.y)));
       } else {
-        staged[(token + more) * kStagedStride + tile * 8 + quad_index()] = swiglu(rows.x, rows.y);
+        staged[(token + more) * kStagedStride + tile * 8 + quad_index()] = activate(rows.x, rows.y);
       }
     }
   }

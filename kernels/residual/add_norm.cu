@@ -1,16 +1,10 @@
 // Adds the expert outputs to the residual stream (if kTopK > 0), then normalises and quantises it.
 //   inputs          [rows] matmul input rows
 //   residual        [rows, kWidth] f32, updated in place
-//   expert_outputs  [rows, kTopK, kWidth] f32, or with kBf16Outputs bf16
-//   gates           [rows, kTopK] f32
+//   expert_outputs  with their gates; see mixture.cuh
 //   source_rows     [rows], or null: which residual row each input row comes from (kTopK = 0 only)
-// One block per row. Experts are added in rank order, so the sum does not depend on the batch.
-#include "norm.cuh"
-
-__device__ __forceinline__ Octet load_output(const void* outputs, size_t index) {
-  if (kBf16Outputs) return from_bf16(static_cast<const uint4*>(outputs)[index / 8]);
-  return load_octet(static_cast<const float*>(outputs) + index);
-}
+// One block per row.
+#include "mixture.cuh"
 
 extern "C" __global__ void __launch_bounds__(kSlices * 32, 1)
     add_norm(int4* inputs, float* residual, const float* norm_weights, const void* expert_outputs,
@@ -25,15 +19,7 @@ extern "C" __global__ void __launch_bounds__(kSlices * 32, 1)
 
   Octet octet = load_octet(residual + row * kWidth + column);
   if (kTopK > 0) {
-    Octet mixed = {};
-#pragma unroll
-    for (int rank = 0; rank < kTopK; ++rank) {
-      const size_t pair = row * kTopK + rank;
-      const Octet output = load_output(expert_outputs, pair * kWidth + column);
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
-        mixed.value[i] = fmaf(output.value[i], gates[pair], mixed.value[i]);
-    }
+    const Octet mixed = mix_outputs(expert_outputs, gates, row, column);
 #pragma unroll
     for (int i = 0; i < 8; ++i) octet.value[i] = fmaf(mixed.value[i], scale, octet.value[i]);
     store_octet(residual + row * kWidth + column, octet);

@@ -4,6 +4,7 @@
 //   counts         [kExperts], zero on entry
 //   members        [kExperts, capacity] of row * kTopK + rank
 //   scores         [rows, kExperts] from router.cu
+//   expert_scales  see routing.cuh
 // One block per row: kSlices warps normalise, and the first also routes. The order within an
 // expert's members varies from run to run, and no result depends on it.
 #include "norm.cuh"
@@ -12,11 +13,12 @@
 extern "C" __global__ void __launch_bounds__(kSlices * 32)
     route(int4* inputs, int* choices, float* gates, int* counts, int* members,
           const float* residual, const float* norm_weights, const float* scores,
-          const int* row_count, int capacity, float epsilon) {
+          const int* row_count, int capacity, float epsilon, const float* expert_scales) {
   let_next_kernel_start();
   const int row = blockIdx.x;
   if (row >= *row_count) return;
   const Octet weights = load_octet(norm_weights + threadIdx.x * 8);
+  if (row == 0) RowRouting::prefetch_scales(expert_scales);
   wait_for_previous_kernel();
 
   const Octet octet = load_octet(residual + row * kWidth + threadIdx.x * 8);
@@ -30,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(kSlices * 32)
   const float inverse_rms = normalize(inputs, octet, weights, epsilon);
   if (warp_index() > 0) return;
 
-  const float gate = routing.gate(inverse_rms);
+  const float gate = routing.scaled_gate(inverse_rms, expert_scales);
   if (!chooses) return;
   const int pair = row * kTopK + lane_index();
   choices[pair] = routing.expert;

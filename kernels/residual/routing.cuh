@@ -1,5 +1,6 @@
 // One row's choice of kTopK experts, by one warp. Ties go to the lower index.
 // With kSharedExpert, the last of the kExperts does not compete: it always takes the last rank.
+// The scores have yet to be multiplied by the row's 1 / rms, unless they are kBiasedScores.
 #pragma once
 #include "gates.cuh"
 
@@ -58,7 +59,7 @@ struct RowRouting {
   // The lane's gate: a softmax over the chosen experts or, without kRenormalize, over all the
   // candidates. The shared expert's is a sigmoid.
   __device__ __forceinline__ float gate(float inverse_rms) const {
-    const float to_exponent = inverse_rms * kLog2E;
+    const float to_exponent = kBiasedScores ? kLog2E : inverse_rms * kLog2E;
     const float best = __shfl_sync(kAllLanes, score, 0);
     const float mass = fast_exp2((score - best) * to_exponent);
     float total = kRenormalize ? mass : 0.f;
@@ -67,5 +68,14 @@ struct RowRouting {
       total += fast_exp2((scores[i] - best) * to_exponent);
     const float share = mass * fast_reciprocal(reduce_lanes(total, Add()));
     return kSharedExpert && lane_index() == kWinners ? sigmoid(shared_score * inverse_rms) : share;
+  }
+
+  // `scales` is [kExperts], or null without kScaledGates.
+  __device__ __forceinline__ float scaled_gate(float inverse_rms, const float* scales) const {
+    return kScaledGates ? gate(inverse_rms) * scales[expert] : gate(inverse_rms);
+  }
+
+  static __device__ __forceinline__ void prefetch_scales(const float* scales) {
+    if (kScaledGates && warp_index() == 0) prefetch_to_l2(scales, (kExperts + 3) / 4 * 16);
   }
 };

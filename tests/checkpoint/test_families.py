@@ -8,7 +8,6 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 import cudarun
 from cudarun import CheckpointError
 from cudarun.checkpoint import open_checkpoint
-from cudarun.model.unfinished import ON_CPU
 from tests.checkpoint.helpers import IDS, LLAMA3_ROPE, YARN, assert_matches, edit_config
 from tests.tiny import ALL_FAMILIES, HYBRID_FAMILIES, save_tiny
 
@@ -108,11 +107,7 @@ def test_unused_sliding_window_is_ignored(tmp_path, llama, settings):
 def test_sliding_window_matches_transformers(tmp_path, family, settings):
     model = save_tiny(tmp_path, family, sliding_window=7, **settings)
     assert open_checkpoint(tmp_path).config.max_context == 512
-    if "window" in ON_CPU:
-        with pytest.raises(CheckpointError, match="max_context=7"):
-            assert_matches(tmp_path, model)
-    else:
-        assert_matches(tmp_path, model)
+    assert_matches(tmp_path, model)
 
 
 def test_dual_chunk_attention_caps_the_context_at_one_chunk(tmp_path, llama):

@@ -1,12 +1,13 @@
-"""add_norm.cu, router.cu and route.cu."""
+"""add_norm.cu, add_post_norm.cu, router.cu and route.cu."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 
 from cudarun.cuda.launchers.layout import Inputs, input_row_bytes
-from cudarun.cuda.launchers.residual import Mixture, Norm, Residual
+from cudarun.cuda.launchers.residual import Mixture, Norm, PostNorm, Residual
 from cudarun.cuda.launchers.routing import Routing, norm_and_route
 from cudarun.cuda.weights import pad_columns
 from cudarun.model.formats import WEIGHT_FORMATS
@@ -53,11 +54,14 @@ class Case:
         actual = self.read(self.norm.output.buffer, np.uint8)
         assert_inputs_close(self.format, actual, expected, 1e-6 * np.abs(expected))
 
-    def route(self, router, top_k, renormalize, has_shared=False):
+    def route(self, router, top_k, renormalize, has_shared=False, biases=None, scales=None):
         """Returns the choices and gates, once the grouping by expert is seen to match them."""
         kernels, experts = self.kernels, len(router)
         routing = Routing.allocate(partial(poisoned, kernels), experts, top_k, self.capacity, has_shared)
-        router = put(kernels, pad_columns(router))
+        routing = replace(routing, biased=biases is not None)
+        if scales is not None:
+            routing = replace(routing, scales=put(kernels, pad_columns(scales)))
+        router = put(kernels, np.append(pad_columns(router), [] if biases is None else biases), np.float32)
         norm_and_route(self.residual, self.norm, router, routing, self.rows, renormalize)
         choices, counts = self.read(routing.choices, np.int32), get(kernels, routing.counts, np.int32)
         assert counts.tolist() == np.bincount(choices.ravel(), minlength=experts).tolist()
@@ -150,6 +154,38 @@ def test_a_shared_expert_takes_the_last_rank_and_no_part_in_the_softmax(kernels,
     assert (choices[:, -1] == experts).all()
     expected = 1 / (1 + np.exp(-(values * inverse_rms(values)) @ router[-1]))
     assert_close(gates[:, -1], expected, 2e-5 * expected)
+
+
+def test_biases_decide_beside_normalised_scores_and_scales_multiply_the_gates(kernels):
+    values, router, rng = rows_of_all_sizes(576), random_router(37, 576), np.random.default_rng(2)
+    settings = {"biases": normal(rng, 37), "scales": 1 + normal(rng, 37) / 4}
+    choices, gates = Case(kernels, Q8, values).route(router, 3, True, **settings)
+    scores = (values * inverse_rms(values)) @ router.T + settings["biases"]
+    np.testing.assert_array_equal(choices, np.argsort(-scores)[:, :3])
+    mass = np.exp(np.take_along_axis(scores, choices, 1))
+    expected = mass / mass.sum(1, keepdims=True) * settings["scales"][choices]
+    assert_close(gates, expected, 2e-5 * expected)
+    for capacity in 32, 128, 513:  # each with another shape of the router's thread blocks
+        actual = Case(kernels, Q8, values, capacity - len(values)).route(router, 3, True, **settings)
+        np.testing.assert_array_equal(actual, (choices, gates))
+
+
+@pytest.mark.parametrize("top_k", [0, 3])
+def test_a_result_is_normalised_and_added_and_the_stream_scaled(kernels, top_k):
+    x, rng = Case(kernels, Q8, rows_of_all_sizes(576), spare=2), np.random.default_rng(1)
+    result, weights = rows_of_all_sizes(576)[::-1], 1 + normal(rng, 3, 576) / 4
+    added, mixture = result, None
+    if top_k:
+        outputs, gates = normal(rng, x.count, top_k, 576), rng.random((x.count, top_k), np.float32)
+        buffers = put_rows(kernels, pad_columns(outputs), x.capacity), put_rows(kernels, gates, x.capacity)
+        mixture, mixed = Mixture(*buffers, top_k, 1.0), (outputs.astype(np.float64) * gates[..., None]).sum(1)
+        added = result * inverse_rms(result) * weights[1] + mixed * inverse_rms(mixed) * weights[2]
+    buffers = put_rows(kernels, pad_columns(result), x.capacity), put(kernels, pad_columns(weights))
+    x.residual.add_post_norm(PostNorm(*buffers, put(kernels, [0.7], np.float32)), x.norm, x.rows, mixture)
+    added = added * inverse_rms(added) * weights[0]
+    residual, size = x.read(x.residual.buffer, np.float32), np.abs(x.values) + np.abs(added) + 1
+    assert_close(residual, pad_columns(0.7 * (x.values + added)), 1e-6 * pad_columns(size))
+    x.check_normalized(residual[:, :576])
 
 
 def test_routing_has_the_same_bits_at_every_batch_size(kernels):

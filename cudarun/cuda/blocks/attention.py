@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from cudarun.cuda.blocks.base import Builder, Cost, Workload, matmul_cost
+from cudarun.cuda.blocks.post_norms import destination
 from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.driver.launch import ceil_div
 from cudarun.cuda.launchers.attention import AttentionLauncher, Partials, resident_decode_blocks
@@ -15,7 +16,7 @@ from cudarun.cuda.launchers.attention_plan import (
     plan_attention,
 )
 from cudarun.cuda.launchers.heads import CHUNK_PAGES, CHUNK_TOKENS, Heads
-from cudarun.cuda.launchers.matmul import Epilogue, matmul, matmul_stack
+from cudarun.cuda.launchers.matmul import matmul, matmul_stack
 from cudarun.cuda.launchers.tables import TableWriter
 from cudarun.cuda.tables import StepSize, Tables
 from cudarun.cuda.weights import ReadFloats
@@ -31,10 +32,11 @@ class Attention:
     def __init__(self, spec: AttentionSpec, builder: Builder) -> None:
         heads, context = _heads(spec, builder.options), builder.options.max_context
         rope = replace(spec.rope, frequencies=spec.rope.frequencies[: heads.angles])
-        self._kernels, self._residual = builder.kernels, builder.residual
+        self._kernels = builder.kernels
         self._residual_scale = builder.config.residual_scale
         self._qkv = builder.stack("qkv", *spec.projections)
         self._out = builder.matrix("out", "out")
+        self._result, self._epilogue = destination(builder, spec.post_norm)
         self.norm = builder.norm("attention_norm", self._qkv[0])
         self._projected = builder.rows("qkv", heads.qkv_columns)
         self._attended = builder.inputs("attended", self._out)
@@ -58,16 +60,16 @@ class Attention:
         )
 
     def __call__(self, tables: Tables) -> None:
-        kernels, rows, residual = self._kernels, tables.rows, self._residual.buffer
+        kernels, rows = self._kernels, tables.rows
         matmul_stack(kernels, self._projected, self._qkv, self.norm.output, rows)
         self._attend(self._attended, self._projected, tables.work[self._planner], self._planner.partials)
         matmul(
             kernels,
-            residual,
+            self._result,
             self._out,
             self._attended,
             rows,
-            Epilogue.ACCUMULATE,
+            self._epilogue,
             scale=self._residual_scale,
         )
 

@@ -4,7 +4,9 @@ A shared expert whose width and formats are the others' joins their matrices as 
 every row has as its last choice. It then costs no launch. Any other is a dense network beside them.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -23,45 +25,62 @@ from cudarun.model.limits import MAX_EXPERTS_PER_TOKEN
 from cudarun.protocol import Floats
 
 
-class Experts:
-    def __init__(self, spec: ExpertsSpec, builder: Builder) -> None:
-        self._spec, self._residual = spec, builder.residual
-        joined = _shared_expert_can_join(spec, builder)
-        experts, top_k = spec.experts + joined, spec.top_k + joined
-        gate_up = builder.matrix("experts gate_up", "gate", alternating_with="up", with_shared=joined)
-        down = builder.matrix("experts down", "down", with_shared=joined)
-        self._norm = builder.norm("mlp_norm", gate_up)
-        self._router = _router(builder, experts, ["router", "shared_router"] if joined else ["router"])
-        self.routing = _routing(builder, experts, top_k, has_shared=joined)
+class RoutedExperts:
+    """The router, the norm of the experts' rows, and their matmuls.
+
+    `router` reads the residual stream itself, so it includes the weights of the norm before it.
+    """
+
+    def __init__(
+        self,
+        spec: ExpertsSpec,
+        builder: Builder,
+        norm: str,
+        router: Callable[[ReadFloats], Floats],
+        *,
+        with_shared: bool = False,
+        scales: Buffer | None = None,
+    ) -> None:
+        self._renormalize, self._residual = spec.renormalize, builder.residual
+        experts, top_k = spec.experts + with_shared, spec.top_k + with_shared
+        gate_up = builder.matrix("experts gate_up", "gate", alternating_with="up", with_shared=with_shared)
+        down = builder.matrix("experts down", "down", with_shared=with_shared)
+        self._norm = builder.norm(norm, gate_up)
+        self._router = _router(builder, experts, router, spec.biases)
+        self.routing = replace(
+            _routing(builder, experts, top_k, with_shared), biased=spec.biases, scales=scales
+        )
         bf16 = down.shape.format.bf16_expert_outputs
-        epilogue = Epilogue.STORE_BF16 if bf16 else Epilogue.STORE
         self._networks = FeedForward(
-            builder.kernels, gate_up, down, builder.hidden(down, top_k), epilogue, routing=self.routing
+            builder.kernels,
+            gate_up,
+            down,
+            builder.hidden(down, top_k),
+            Epilogue.STORE_BF16 if bf16 else Epilogue.STORE,
+            routing=self.routing,
+            activation=spec.activation,
         )
         outputs = builder.rows(
             "expert outputs", builder.config.hidden_size, top_k, value_bytes=2 if bf16 else 4
         )
         self._mixture = Mixture(outputs, self.routing.gates, top_k, builder.config.residual_scale, bf16)
         self._mixes_one_row = one_row.can_mix(self._networks, top_k)
-        self._separate = _SeparateExpert(builder) if spec.shared_width and not joined else None
 
-    def __call__(self, tables: Tables, next_norm: Norm) -> None:
-        rows = tables.rows
-        residual, renormalize = self._residual, self._spec.renormalize
-        pending = [self._separate(rows)] if self._separate else []
+    def __call__(self, rows: Rows, one_row_into: Buffer | None = None) -> Mixture | None:
+        """Returns the experts' outputs, unless the kernels of a single row have summed them already.
+
+        Their sum has then joined the residual stream, or is in `one_row_into`.
+        """
+        residual, routing, renormalize = self._residual, self.routing, self._renormalize
         if rows.capacity == 1 and self._mixes_one_row:
-            score_rows(residual, self._router, self.routing, rows)
+            score_rows(residual, self._router, routing, rows)
             one_row.mix_experts(
-                residual, self._norm, self._networks, self.routing, renormalize, self._mixture.scale
+                residual, self._norm, self._networks, routing, renormalize, self._mixture.scale, one_row_into
             )
-        else:
-            norm_and_route(residual, self._norm, self._router, self.routing, rows, renormalize)
-            self._networks(self._mixture.outputs, self._norm.output, rows)
-            pending.insert(0, self._mixture)  # a single row, too, adds these first
-        for mixture in pending:
-            residual.normalize(next_norm, rows, adding=mixture)
-        if not pending:
-            residual.normalize(next_norm, rows)
+            return None
+        norm_and_route(residual, self._norm, self._router, routing, rows, renormalize)
+        self._networks(self._mixture.outputs, self._norm.output, rows)
+        return self._mixture
 
     def costs(self, workload: Workload) -> list[Cost]:
         workload = replace(workload, experts=workload.experts + self.routing.has_shared)
@@ -69,8 +88,30 @@ class Experts:
             matmul_cost(matrix, workload, self.routing.top_k)
             for matrix in (self._networks.gate_up, self._networks.down)
         ]
-        separate = self._separate.costs(workload) if self._separate else []
-        return [Cost("route", self._router.nbytes, 0), *matmuls, *separate]
+        return [Cost("route", self._router.nbytes, 0), *matmuls]
+
+
+class Experts:
+    def __init__(self, spec: ExpertsSpec, builder: Builder) -> None:
+        self._residual = builder.residual
+        joined = _shared_expert_can_join(spec, builder)
+        router = partial(_after_mlp_norm, ["router", "shared_router"] if joined else ["router"])
+        self._experts = RoutedExperts(spec, builder, "mlp_norm", router, with_shared=joined)
+        self.routing = self._experts.routing
+        self._separate = _SeparateExpert(builder) if spec.shared_width and not joined else None
+
+    def __call__(self, tables: Tables, next_norm: Norm) -> None:
+        rows = tables.rows
+        pending = [self._separate(rows)] if self._separate else []
+        if routed := self._experts(rows):
+            pending.insert(0, routed)  # a single row, too, adds these first
+        for mixture in pending:
+            self._residual.normalize(next_norm, rows, adding=mixture)
+        if not pending:
+            self._residual.normalize(next_norm, rows)
+
+    def costs(self, workload: Workload) -> list[Cost]:
+        return [*self._experts.costs(workload), *(self._separate.costs(workload) if self._separate else [])]
 
 
 class _SeparateExpert:
@@ -81,7 +122,7 @@ class _SeparateExpert:
         down = builder.matrix("shared down", "shared_down")
         self._residual = builder.residual
         self._norm = builder.norm("mlp_norm", gate_up)
-        self._router = _router(builder, 1, ["shared_router"])
+        self._router = _router(builder, 1, partial(_after_mlp_norm, ["shared_router"]))
         self._routing = _routing(builder, experts=1, top_k=1, has_shared=True)
         self._network = FeedForward(builder.kernels, gate_up, down, builder.hidden(down), Epilogue.STORE)
         outputs = builder.rows("shared outputs", builder.config.hidden_size)
@@ -107,13 +148,19 @@ def _shared_expert_can_join(spec: ExpertsSpec, builder: Builder) -> bool:
     )
 
 
-def _router(builder: Builder, experts: int, names: list[str]) -> Buffer:
-    """The router reads the residual stream itself, so it takes in the norm's weights."""
+def _after_mlp_norm(names: list[str], read: ReadFloats) -> Floats:
+    return np.vstack([read(name) for name in names]) * read("mlp_norm")
 
-    def weights(read: ReadFloats) -> Floats:
-        return pad_columns(np.vstack([read(name) for name in names]) * read("mlp_norm"))
 
-    return builder.floats(experts * padded(builder.config.hidden_size), weights)
+def _router(
+    builder: Builder, experts: int, weights: Callable[[ReadFloats], Floats], biased: bool = False
+) -> Buffer:
+    def values(read: ReadFloats) -> Floats:
+        return np.concatenate(
+            [pad_columns(weights(read)).ravel(), *([read("router_bias")] if biased else [])]
+        )
+
+    return builder.floats(experts * (padded(builder.config.hidden_size) + biased), values)
 
 
 def _routing(builder: Builder, experts: int, top_k: int, has_shared: bool) -> Routing:

@@ -1,4 +1,4 @@
-"""The launcher of a SwiGLU network: two matmuls, and the rounding of the rows between them."""
+"""The launcher of a gated network: two matmuls, and the rounding of the rows between them."""
 
 from dataclasses import dataclass, replace
 
@@ -10,6 +10,7 @@ from cudarun.cuda.launchers.packing import round_inputs
 from cudarun.cuda.launchers.routing import Routing
 from cudarun.cuda.launchers.tilings import InputPath, SplitK, Tiling, fits, holds_whole_blocks
 from cudarun.cuda.launchers.tuning import MOST_ROUNDED_TOKENS, choose_tiling, may_leave_unrounded
+from cudarun.model.blocks.activation import Activation
 from cudarun.model.formats import InputFormat
 from cudarun.model.limits import MAX_EXPERTS_PER_TOKEN
 
@@ -38,6 +39,7 @@ def swiglu(
     rows: Rows,
     routing: Routing | None = None,
     *,
+    activation: Activation = Activation.SWIGLU,
     must_round: bool = True,
     tiling: Tiling | None = None,
 ) -> bool:
@@ -45,14 +47,20 @@ def swiglu(
     tiling = tiling or choose_tiling(
         gate_up.shape, count_tokens(rows, routing), True, kernels.device.architecture
     )
-    if holds_whole_blocks(tiling, hidden.rounded.format):
-        matmul(
-            kernels, hidden.rounded, gate_up, inputs, rows, Epilogue.SWIGLU, routing=routing, tiling=tiling
-        )
-        return True
+    is_rounded = holds_whole_blocks(tiling, hidden.rounded.format)
     matmul(
-        kernels, hidden.floats, gate_up, inputs, rows, Epilogue.SWIGLU_FLOATS, routing=routing, tiling=tiling
+        kernels,
+        hidden.rounded if is_rounded else hidden.floats,
+        gate_up,
+        inputs,
+        rows,
+        Epilogue.SWIGLU if is_rounded else Epilogue.SWIGLU_FLOATS,
+        activation=activation,
+        routing=routing,
+        tiling=tiling,
     )
+    if is_rounded:
+        return True
     if must_round:
         round_inputs(
             kernels, hidden.rounded, hidden.floats, hidden.width, rows, routing.top_k if routing else 1
@@ -71,7 +79,7 @@ def _rounding_tiling(down: MatrixShape, tokens: int, architecture: Architecture)
 
 @dataclass(frozen=True)
 class FeedForward:
-    """A SwiGLU network, dense or by expert. Whichever kernel rounds its hidden rows gives the same bits."""
+    """A gated network, dense or by expert. Whichever kernel rounds its hidden rows gives the same bits."""
 
     kernels: Kernels
     gate_up: PackedMatrix
@@ -80,6 +88,7 @@ class FeedForward:
     epilogue: Epilogue
     scale: float = 1.0
     routing: Routing | None = None
+    activation: Activation = Activation.SWIGLU
 
     def __call__(self, output: Buffer, inputs: Inputs, rows: Rows) -> None:
         kernels, routing, hidden, shape = self.kernels, self.routing, self.hidden.rounded, self.down.shape
@@ -87,7 +96,16 @@ class FeedForward:
         are_few = tokens <= (MOST_ROUNDED_TOKENS if routing else 1)
         rounding = _rounding_tiling(shape, tokens, architecture) if are_few else None
         tiling = None
-        if not swiglu(kernels, self.hidden, self.gate_up, inputs, rows, routing, must_round=not rounding):
+        if not swiglu(
+            kernels,
+            self.hidden,
+            self.gate_up,
+            inputs,
+            rows,
+            routing,
+            activation=self.activation,
+            must_round=not rounding,
+        ):
             tiling, hidden = rounding, replace(hidden, buffer=self.hidden.floats)
         matmul(
             kernels,

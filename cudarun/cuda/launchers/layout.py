@@ -65,15 +65,20 @@ class MatrixShape:
     rows: int
     columns: int
     experts: int = 0  # none for a dense matrix
+    biased: bool = False  # float32 [experts, padded_rows] follow the weights
 
     @property
     def padded_rows(self) -> int:
         return round_up(self.rows, _ROW_PADDING * (2 if self.format.has_wgmma else 1))
 
     @property
+    def bias_bytes(self) -> int:
+        return 4 * max(self.experts, 1) * self.padded_rows * self.biased
+
+    @property
     def nbytes(self) -> int:
         units = max(self.experts, 1) * self.padded_rows // TILE_ROWS * slices(self.columns)
-        return units * self.format.unit_bytes
+        return units * self.format.unit_bytes + self.bias_bytes
 
 
 @dataclass(frozen=True)

@@ -20,15 +20,17 @@ from cudarun.cuda.launchers.layout import (
 from cudarun.cuda.launchers.routing import Routing
 from cudarun.cuda.launchers.tilings import Tiling, Wgmma, row_blocks
 from cudarun.cuda.launchers.tuning import choose_tiling
+from cudarun.model.blocks.activation import Activation
 from cudarun.model.formats import InputFormat
 
 
 class Epilogue(IntEnum):
     STORE = 0  # float32 rows of padded(matrix rows)
     ACCUMULATE = 1  # the same, added to what is there
-    SWIGLU = 2  # Inputs for the next matmul, half as wide as the matrix is tall
+    SWIGLU = 2  # Inputs for the next matmul, half as wide as the matrix is tall; of any Activation
     SWIGLU_FLOATS = 3  # the same as float32 rows
     STORE_BF16 = 4
+    STORE_CAPPED = 5  # as STORE, of scale * tanh(product / scale)
 
     @property
     def is_swiglu(self) -> bool:
@@ -40,7 +42,7 @@ def count_tokens(rows: Rows, routing: Routing | None) -> int:
 
 
 def matmul_constants(
-    shape: MatrixShape, tiling: Tiling, epilogue: Epilogue, outputs: InputFormat
+    shape: MatrixShape, tiling: Tiling, epilogue: Epilogue, outputs: InputFormat, activation: Activation
 ) -> Constants:
     """What matmul.cuh needs."""
     return {
@@ -55,6 +57,8 @@ def matmul_constants(
         "kExperts": shape.experts,
         "kFanOut": 1,
         "kEpilogue": epilogue,
+        "kActivation": activation,
+        "kBiased": shape.biased,
         "kOutputWidth": padded(shape.rows // 2 if epilogue.is_swiglu else shape.rows),
     }
 
@@ -71,6 +75,7 @@ def _plan(
     shape: MatrixShape,
     epilogue: Epilogue,
     outputs: InputFormat,
+    activation: Activation,
     rows: int,
     top_k: int | None,
     tiling: Tiling | None,
@@ -88,7 +93,7 @@ def _plan(
         grid = min(grid[0] * groups, architecture.multiprocessors * tiling.resident_blocks), 1
     shared_bytes = tiling.shared_bytes(shape, rounds=epilogue is Epilogue.SWIGLU)
     constants = {
-        **matmul_constants(shape, tiling, epilogue, outputs),
+        **matmul_constants(shape, tiling, epilogue, outputs, activation),
         "kFanOut": top_k if top_k and epilogue.is_swiglu else 1,
         "kSharedBytes": shared_bytes,
     }
@@ -106,6 +111,7 @@ def matmul(
     epilogue: Epilogue = Epilogue.STORE,
     *,
     scale: float = 1.0,
+    activation: Activation = Activation.SWIGLU,
     routing: Routing | None = None,
     tiling: Tiling | None = None,
     stacked_rows: int | None = None,
@@ -123,6 +129,7 @@ def matmul(
         matrix.shape,
         epilogue,
         format,
+        activation,
         rows.capacity,
         top_k,
         tiling,

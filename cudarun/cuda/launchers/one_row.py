@@ -5,6 +5,7 @@ Such a step mostly waits for one small kernel after another, so fewer kernels ma
 
 from dataclasses import replace
 
+from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.driver.launch import Kernels
 from cudarun.cuda.launchers.feed_forward import FeedForward
 from cudarun.cuda.launchers.layout import WARP_LANES, MatrixShape, slices
@@ -38,36 +39,45 @@ def can_mix(networks: FeedForward, top_k: int) -> bool:
 
 
 def mix_experts(
-    residual: Residual, norm: Norm, networks: FeedForward, routing: Routing, renormalize: bool, scale: float
+    residual: Residual,
+    norm: Norm,
+    networks: FeedForward,
+    routing: Routing,
+    renormalize: bool,
+    scale: float,
+    into: Buffer | None = None,
 ) -> None:
-    """From the router's scores to the end of the block: the norm, the routing, the experts, and their sum."""
+    """From the router's scores to the end of the block: the norm, the routing, the experts, and their sum.
+
+    That is added to the residual stream, or else stored `into` a row of floats.
+    """
     kernels, hidden, top_k = residual.kernels, networks.hidden, routing.top_k
     routes = routing.constants(renormalize)
     shape, tiling = networks.gate_up.shape, _tiling(kernels, networks.gate_up.shape, top_k)
     is_rounded = holds_whole_blocks(tiling, hidden.rounded.format)
     rows = hidden.rounded.buffer if is_rounded else hidden.floats
     epilogue = Epilogue.SWIGLU if is_rounded else Epilogue.SWIGLU_FLOATS
-    constants = matmul_constants(shape, tiling, epilogue, hidden.rounded.format)
+    constants = matmul_constants(shape, tiling, epilogue, hidden.rounded.format, networks.activation)
     kernels.launch(
         "gemv_normed",
         {**constants, **routes, "kHidden": residual.hidden},
         (row_blocks(tiling, shape), top_k),
         tiling.warps * WARP_LANES,
         *(rows, networks.gate_up.buffer, residual.buffer, norm.weights),
-        *(routing.scores, routing.choices, routing.gates, float(residual.epsilon)),
+        *(routing.scores, routing.choices, routing.gates, float(residual.epsilon), routing.scales),
         shared_bytes=tiling.shared_bytes(shape, rounds=is_rounded),
         stage=networks.gate_up.name,
     )
 
     shape, tiling = networks.down.shape, _tiling(kernels, networks.down.shape, top_k, mixes=True)
     tiling = replace(tiling, input_path=InputPath.IN_PLACE) if is_rounded else tiling
-    constants = matmul_constants(shape, tiling, networks.epilogue, hidden.rounded.format)
+    constants = matmul_constants(shape, tiling, networks.epilogue, hidden.rounded.format, networks.activation)
     kernels.launch(
         "gemv_mixed",
-        {**constants, **routes},
+        {**constants, **routes, "kStoresMixture": into is not None},
         (row_blocks(tiling, shape), 1),
         tiling.warps * WARP_LANES,
-        *(residual.buffer, networks.down.buffer, rows, routing.scores, routing.gates, float(scale)),
+        *(into or residual.buffer, networks.down.buffer, rows, routing.scores, routing.gates, float(scale)),
         shared_bytes=tiling.shared_bytes(shape, rounds=False, experts=top_k),
         stage=networks.down.name,
     )

@@ -20,10 +20,19 @@ class Mixture:
     """The outputs of each row's experts, which have yet to join the residual stream."""
 
     outputs: Buffer  # [rows, top_k, padded(hidden)]
-    gates: Buffer  # float32 [rows, top_k]
+    gates: Buffer | None  # float32 [rows, top_k]. `add_post_norm` also takes outputs that are mixed already.
     top_k: int
     scale: float
     bf16: bool = False  # otherwise the outputs are float32
+
+
+@dataclass(frozen=True)
+class PostNorm:
+    """A block's result, which is normalised before it joins the residual stream. See add_post_norm.cu."""
+
+    result: Buffer  # float32 [rows, padded(hidden)]
+    weights: Buffer
+    layer_scale: Buffer | None = None
 
 
 @dataclass(frozen=True)
@@ -71,13 +80,26 @@ class Residual:
         outputs, gates, scale = (adding.outputs, adding.gates, adding.scale) if adding else (None, None, 0)
         self.kernels.launch(
             "add_norm",
-            {
-                **self.constants(norm),
-                "kTopK": adding.top_k if adding else 0,
-                "kBf16Outputs": bool(adding and adding.bf16),
-            },
+            {**self.constants(norm), **_mixture_constants(adding)},
             (rows.capacity, 1),
             self.threads,
             *(norm.output.buffer, self.buffer, norm.weights, outputs, gates, source_rows, rows.count),
             *(float(scale), float(self.epsilon)),
         )
+
+    def add_post_norm(self, post: PostNorm, norm: Norm, rows: Rows, beside: Mixture | None = None) -> None:
+        """Adds a block's result to the stream, with that of the experts `beside` it, and applies `norm`."""
+        self.kernels.launch(
+            "add_post_norm",
+            {**self.constants(norm), **_mixture_constants(beside)},
+            (rows.capacity, 1),
+            self.threads,
+            *(norm.output.buffer, self.buffer, norm.weights, post.result, post.weights, post.layer_scale),
+            *((beside.outputs, beside.gates) if beside else (None, None)),
+            *(rows.count, float(self.epsilon)),
+        )
+
+
+def _mixture_constants(mixture: Mixture | None) -> Constants:
+    """What mixture.cuh needs."""
+    return {"kTopK": mixture.top_k if mixture else 0, "kBf16Outputs": bool(mixture and mixture.bf16)}

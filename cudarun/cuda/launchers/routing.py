@@ -22,6 +22,8 @@ class Routing:
     counts: Buffer
     members: Buffer
     has_shared: bool = False  # the last expert is every row's last choice; `experts` and `top_k` count it
+    biased: bool = False  # float32 [experts] follow the router's weights
+    scales: Buffer | None = None  # float32 [padded(experts)], which multiply the gates
 
     @classmethod
     def allocate(
@@ -39,6 +41,8 @@ class Routing:
             "kTopK": self.top_k,
             "kSharedExpert": self.has_shared,
             "kRenormalize": renormalize,
+            "kBiasedScores": self.biased,
+            "kScaledGates": self.scales is not None,
         }
 
 
@@ -64,7 +68,14 @@ _ROUTER_TILINGS = {
 def score_rows(residual: Residual, router: Buffer, routing: Routing, rows: Rows) -> None:
     """`router` is float32 [experts, padded(hidden)], already multiplied by the norm's weights."""
     operands = routing.scores, routing.counts, router, residual.buffer
-    score_experts(residual.kernels, *operands, rows, routing.experts, residual.hidden)
+    score_experts(
+        residual.kernels,
+        *operands,
+        rows,
+        routing.experts,
+        residual.hidden,
+        residual.epsilon if routing.biased else None,
+    )
 
 
 def norm_and_route(
@@ -84,6 +95,7 @@ def norm_and_route(
             rows.count,
             routing.capacity,
             float(residual.epsilon),
+            routing.scales,
         ),
     )
 
@@ -97,8 +109,9 @@ def score_experts(
     rows: Rows,
     experts: int,
     hidden: int,
+    epsilon: float | None = None,
 ) -> None:
-    """A float32 matmul. See router.cu."""
+    """A float32 matmul. With `epsilon`, it normalises the rows and adds biases. See router.cu."""
     warps, warp_experts, warp_rows, row_warps, depth = next(
         t for most, t in _ROUTER_TILINGS.items() if rows.capacity <= most
     )
@@ -111,12 +124,18 @@ def score_experts(
     }
     kernels.launch(
         "router",
-        {"kWidth": padded(hidden), "kExperts": experts, **tiling},
+        {
+            "kWidth": padded(hidden),
+            "kHidden": hidden,
+            "kExperts": experts,
+            "kBiasedScores": epsilon is not None,
+            **tiling,
+        },
         (
             ceil_div(experts, warps // row_warps * warp_experts),
             ceil_div(rows.capacity, row_warps * warp_rows),
         ),
         warps * WARP_LANES,
-        *(scores, counts, router, residual, rows.count),
+        *(scores, counts, router, residual, rows.count, float(epsilon or 0)),
         stage="route",
     )
