@@ -13,13 +13,16 @@ import os
 import shutil
 import sys
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
-from gguf_settings import gguf_settings
+from gguf_settings import gguf_settings, rope_divisors
 from numpy.typing import NDArray
 from random_blocks import random_blocks
 
@@ -37,25 +40,43 @@ from cudarun.model.tensors import Q8_BLOCK, RandomMatrix, TensorSpec
 
 POOL_BLOCKS = 1_000_003  # a prime, so that no two rows of a matrix start at the same block
 PIECE_BLOCKS = 1 << 16
-FILE_TYPES = ("Q8_0", "Q4_K_M", *STORED_FORMATS)  # all but Q4_K_M give every matrix the same type
+FILE_TYPES = ("Q8_0", "Q4_K_M", "MXFP4_MOE", *STORED_FORMATS)
+NARROW_TYPES = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}  # for rows that are not whole blocks of 256
 Piece = tuple[int, NDArray[Any]]  # an offset in the tensor data, and what goes there
 
 
-def matrix_type(file_type: str, config: ModelConfig, name: str, layer: int | None) -> str:
-    """As in llama-quantize, Q4_K_M has Q6_K for the head, and for V and down in half of the layers."""
+class Entry(NamedTuple):
+    """A tensor of the file."""
+
+    name: str
+    shape: tuple[int, ...]
+    kind: str
+    arrays: list[NDArray[Any]]
+
+
+def matrix_type(file_type: str, config: ModelConfig, tensor: TensorSpec, layer: int | None) -> str:
+    """MXFP4_MOE and Q4_K_M mix types as in llama-quantize. The others give every matrix their own."""
+    if file_type == "MXFP4_MOE":
+        return "MXFP4" if tensor.experts else "Q8_0"
     if file_type != "Q4_K_M":
         return file_type
     if layer is None:
-        return "Q6_K" if name == "head" or config.tied_head else "Q4_K"
-    first, last = len(config.layers) // 8, 7 * len(config.layers) // 8
-    is_chosen = not first <= layer < last or (layer - first) % 3 == 2
-    return "Q6_K" if is_chosen and name in ("v", "delta_qkv", "down", "shared_down") else "Q4_K"
+        is_wider = tensor.name == "head" or config.tied_head
+    else:  # in half of the layers
+        first, last = len(config.layers) // 8, 7 * len(config.layers) // 8
+        is_chosen = not first <= layer < last or (layer - first) % 3 == 2
+        is_wider = is_chosen and (tensor.name in ("v", "delta_qkv") or tensor.name.endswith("down"))
+    kind = "Q6_K" if is_wider else "Q4_K"
+    return NARROW_TYPES[kind] if tensor.shape[1] % gguf.QK_K else kind
 
 
 def stored_name(config: ModelConfig, tensor: TensorSpec, layer: int | None) -> str:
+    """As llama.cpp's converter names it."""
     names = NAMING.patterns(tensor, layer)
-    if tensor.name == "mlp_norm" and FAMILIES[config.family].hybrid:
+    if tensor.name == "mlp_norm" and (FAMILIES[config.family].hybrid or config.family == "gpt_oss"):
         return next(name for name in names if "post_attention" in name)
+    if tensor.name in ("gate", "up") and tensor.experts and config.family == "gemma4":
+        return next(name for name in names if "gate_up" in name)
     return names[0]
 
 
@@ -95,28 +116,39 @@ class Pool:
         ]
 
 
+def entries(checkpoint: Checkpoint, file_type: str) -> Iterator[Entry]:
+    config, pool = checkpoint.config, Pool()
+    for layer in (None, *range(len(config.layers))):
+        for name, group in groupby(config.tensors(layer), partial(stored_name, config, layer=layer)):
+            first, *_ = tensors = list(group)  # those that share a name lie one below the other
+            if not first.quantized:
+                yield from float_entries(name, first.name, checkpoint.floats(first.name, layer))
+                continue
+            kind, experts = matrix_type(file_type, config, first, layer), range(first.experts) or [None]
+            matrices = [checkpoint.matrix(tensor.name, layer, each) for each in experts for tensor in tensors]
+            shape = sum(tensor.shape[0] for tensor in tensors), first.shape[1]
+            arrays = [array for matrix in matrices for array in pool.cut(matrix, kind)]
+            yield Entry(name, (first.experts, *shape) if first.experts else shape, kind, arrays)
+    if config.family == "gemma4":
+        yield from float_entries("rope_freqs.weight", "", rope_divisors(config.layers[-1].mixer))
+
+
+def float_entries(name: str, own_name: str, values: NDArray[np.float32]) -> list[Entry]:
+    named = {name: -values if own_name == "decay_rate" else values}
+    if own_name == "gate_up_bias":
+        named = {
+            name.replace("gate_up", "gate"): values[:, 0::2],
+            name.replace("gate_up", "up"): values[:, 1::2],
+        }
+    return [Entry(name, array.shape, "F32", [np.ascontiguousarray(array)]) for name, array in named.items()]
+
+
 def lay_out(checkpoint: Checkpoint, writer: gguf.GGUFWriter, file_type: str) -> list[Piece]:
     """Declares each tensor to the writer, and returns the data."""
-    pool, pieces, offset = Pool(), [], 0
-    for (name, layer, expert), tensor in checkpoint.config.every_tensor():
-        if expert:  # experts are stacked, so they all go in with the first
-            continue
-        if tensor.quantized:
-            matrices = [checkpoint.matrix(name, layer, each) for each in range(tensor.experts) or [None]]
-            kind = matrix_type(file_type, checkpoint.config, name, layer)
-            arrays = [array for matrix in matrices for array in pool.cut(matrix, kind)]
-        else:
-            values = checkpoint.floats(name, layer)
-            kind, arrays = "F32", [-values if name == "decay_rate" else values]
-        shape = (tensor.experts, *tensor.shape) if tensor.experts else tensor.shape
+    pieces, offset = [], 0
+    for name, shape, kind, arrays in entries(checkpoint, file_type):
         size = sum(array.nbytes for array in arrays)
-        writer.add_tensor_info(
-            stored_name(checkpoint.config, tensor, layer),
-            shape,
-            arrays[0].dtype,
-            size,
-            gguf.GGMLQuantizationType[kind],
-        )
+        writer.add_tensor_info(name, shape, arrays[0].dtype, size, gguf.GGMLQuantizationType[kind])
         for array in arrays:
             pieces.append((offset, array.reshape(-1).view(np.uint8)))
             offset += array.nbytes
@@ -154,13 +186,13 @@ def write_random_gguf(folder: Path, out: Path, file_type: str = "Q8_0") -> None:
     checkpoint = open_checkpoint(folder, random_weights=True)
     config = checkpoint.config
     file = folder / "config.json"
-    settings = gguf_settings(config, text_settings(Settings(file, read_json(file))).get("intermediate_size"))
+    settings = gguf_settings(config, text_settings(Settings(file, read_json(file))))
     architecture = next(own for own, family in ARCHITECTURES.items() if family == config.family)
-    partial = out.with_name(f"{out.name}.{os.getpid()}.partial")
-    writer = gguf.GGUFWriter(partial, architecture)
+    unfinished = out.with_name(f"{out.name}.{os.getpid()}.partial")
+    writer = gguf.GGUFWriter(unfinished, architecture)
     for key, value in settings.items():
-        add = {float: writer.add_float32, int: writer.add_uint32, list: writer.add_array}[type(value)]
-        add(f"{architecture}.{key}", value)
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(f"{architecture}.{key}", value, kind)
     writer.add_file_type(getattr(gguf.LlamaFileType, f"MOSTLY_{file_type}", gguf.LlamaFileType.GUESSED))
     writer.add_tokenizer_model("none")
     pieces = lay_out(checkpoint, writer, file_type)
@@ -169,10 +201,10 @@ def write_random_gguf(folder: Path, out: Path, file_type: str = "Q8_0") -> None:
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         writer.close()
-        write_pieces(partial, writer.ggml_pad(partial.stat().st_size, writer.data_alignment), pieces)
-        partial.replace(out)
+        write_pieces(unfinished, writer.ggml_pad(unfinished.stat().st_size, writer.data_alignment), pieces)
+        unfinished.replace(out)
     finally:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
 
 
 if __name__ == "__main__":

@@ -30,13 +30,22 @@ def shrink(name, folder):
 
 @pytest.mark.parametrize(
     ("name", "billions"),
-    [("qwen3-30b-a3b", 30.5), ("qwen3-8b", 8.2), ("qwen3.5-35b-a3b", 34.7), ("qwen3.5-27b", 26.9)],
+    [
+        ("qwen3-30b-a3b", 30.5),
+        ("qwen3-8b", 8.2),
+        ("qwen3.5-35b-a3b", 34.7),
+        ("qwen3.5-27b", 26.9),
+        ("gpt-oss-20b", 20.9),
+        ("gemma-4-26b-a4b", 25.2),
+    ],
 )
 def test_benchmark_shape_needs_only_its_config(name, billions):
     checkpoint = open_checkpoint(WEIGHTS / name, random_weights=True)
     assert round(checkpoint.config.count_parameters() / 1e9, 1) == billions
     drawn = [
-        source for key, source in checkpoint.sources.items() if not key.name.endswith(("norm", "decay_rate"))
+        source
+        for key, source in checkpoint.sources.items()
+        if not key.name.endswith(("norm", "decay_rate", "_scale", "_scales"))
     ]
     assert len({matrix.seed for matrix in drawn}) == len(drawn)
 
@@ -90,6 +99,25 @@ def test_random_hybrid_gguf_has_its_shape_and_a_memory_that_fades(tmp_path, name
     assert checkpoint.config.layers == (tiled, tiled, last)
     assert checkpoint.floats("decay_rate", 1).tolist() == [1] * 4
     assert 0.1 < logits(tmp_path / "random.gguf").std() < 1
+
+
+@pytest.mark.parametrize(
+    ("name", "file_type", "kept"),
+    [("gpt-oss-20b", "MXFP4_MOE", {"MXFP4"}), ("gemma-4-26b-a4b", "Q4_K_M", {"Q4_K", "Q5_0"})],
+)
+def test_random_windowed_gguf_has_its_shape_and_llama_quantizes_types(tmp_path, name, file_type, kept):
+    shrink(name, tmp_path)
+    write_random_gguf(tmp_path, tmp_path / "random.gguf", file_type)
+    checkpoint, source = (
+        open_checkpoint(tmp_path / "random.gguf"),
+        open_checkpoint(tmp_path, random_weights=True),
+    )
+    assert replace(checkpoint.config, norm_epsilon=source.config.norm_epsilon) == source.config
+    assert {format.name for format in checkpoint.stored_formats.values()} == kept
+    for key in (key for key in source.sources if key.name.endswith("bias")):
+        np.testing.assert_array_equal(
+            checkpoint.floats(key.name, key.layer), source.floats(key.name, key.layer)
+        )
 
 
 def test_random_hybrid_safetensors_are_the_same_model_to_transformers(tmp_path):

@@ -1,8 +1,13 @@
 """The same bits at full size. Each model takes much of a GPU, so run this file without xdist."""
 
-import pytest
+import json
 
-from tests.cuda.test_same_bits import SameBits, SameBitsWithState
+import numpy as np
+import pytest
+from write_random_gguf import write_random_gguf
+
+import cudarun
+from tests.cuda.test_same_bits import SameBits, SameBitsWithState, job, run
 from tests.devices import SHAPE_30B, compile_ahead, load_on
 
 pytestmark = pytest.mark.gpu
@@ -39,6 +44,34 @@ class Test35BHybridShape(FullSize, SameBitsWithState):
 class Test27BHybridShape(FullSize, SameBitsWithState):
     model = SHAPE_30B.with_name("qwen3.5-27b")
     random_weights = True
+
+
+class TestGptOssShape(FullSize):
+    model = SHAPE_30B.with_name("gpt-oss-20b")
+    random_weights = True
+
+
+class TestGemmaShape(FullSize):
+    model = SHAPE_30B.with_name("gemma-4-26b-a4b")
+    random_weights = True
+
+
+@pytest.mark.parametrize(("name", "file_type"), [("gpt-oss-20b", "MXFP4_MOE"), ("gemma-4-26b-a4b", "Q4_K_M")])
+def test_two_layers_of_a_gguf_agree_with_the_cpu_and_with_themselves(device, tmp_path, name, file_type):
+    """The residual stream of each layer is compared, as the embedding would hide an error in the logits."""
+    settings = json.loads((SHAPE_30B.with_name(name) / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(settings | {"num_hidden_layers": 2, "vocab_size": 2048}))
+    write_random_gguf(tmp_path, path := tmp_path / "random.gguf", file_type)
+    jobs = [job(seed, 1 + 9 * seed, 4) for seed in range(130)]
+    prompt = jobs[-1][0]
+    with cudarun.load(path, device="cpu") as reference:
+        expected = np.diff(reference.trace(prompt).residual, axis=0)[-1]
+    with load_on(device, path, weights="auto", max_batch=256, max_context=2048) as llm:
+        errors = np.diff(llm.trace(prompt).residual, axis=0)[-1] - expected
+        assert np.median(np.linalg.norm(errors, axis=1) / np.linalg.norm(expected, axis=1)) < 0.2
+        together = run(llm, jobs)
+        for size in 1, 2, 8, 32:
+            assert run(llm, jobs[-size:]) == together[-size:], f"B={size}"
 
 
 @pytest.mark.hub
