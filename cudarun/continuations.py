@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from cudarun.engine.request import Request
 from cudarun.errors import RequestError
 from cudarun.prompts import MAX_B, PromptReader, split_prompts
@@ -22,10 +24,12 @@ def read_continuations(reader: PromptReader, context: Request, continuations: ob
     requests = []
     for index, item in enumerate(items):
         try:
-            ids = context.prompt_ids + _token_ids(reader, item, len(context.prompt))
+            own = _token_ids(reader, item, len(context.prompt))
         except RequestError as error:
             raise RequestError(f"continuation {index}: {error}") from None
-        request = Request(ids, context.sampling, 1, 0, frozenset(), reader.tokenizer, index, scored=True)
+        ids, array = context.prompt_ids + own, np.concatenate([context.prompt, np.array(own, np.int32)])
+        settings = context.sampling, 1, 0, frozenset[int]()
+        request = Request(ids, *settings, reader.tokenizer, index, scored=True, prompt_array=array)
         request.score_after(context)
         requests.append(request)
     return requests

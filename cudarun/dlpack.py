@@ -6,8 +6,6 @@ NumPy's and CuPy's own importers do not take bfloat16 in every version that cuda
 import ctypes
 import functools
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -55,7 +53,6 @@ class Reader(NamedTuple):
 
     gpu: int
     stream: int
-    made_current: Callable[[], AbstractContextManager[None]]  # PyTorch exports only from the current GPU
 
 
 @dataclass(frozen=True)
@@ -137,8 +134,7 @@ def _export(name: str, value: Any, reader: Reader | None) -> tuple[object, bool]
         if kind in _HOST_MEMORY:
             return value.__dlpack__(), False
         if kind in _GPU_MEMORY and reader and index == reader.gpu:
-            with reader.made_current():
-                return value.__dlpack__(stream=reader.stream), True
+            return value.__dlpack__(stream=reader.stream), True
     except Exception as error:
         raise RequestError(f"{name} cannot be read through DLPack: {error}") from error
     there = f"GPU {index}" if kind in _GPU_MEMORY else f"a device of DLPack's type {int(kind)}"

@@ -1,6 +1,7 @@
 """All that the engine knows of a runner."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -177,11 +178,11 @@ class WeightWriter(Protocol):
     def write_floats(self, key: TensorKey, values: Floats) -> None:
         """The writer may keep `values`."""
 
-    def wait(self) -> None:
-        """Returns once the tensors that it was given have been read."""
+    def writing(self) -> AbstractContextManager[None]:
+        """Tensors are viewed and written only inside this. By its end, they have been read."""
 
     def close(self) -> None:
-        """Waits, and frees the memory that writing took."""
+        """Frees the memory that writing took."""
 
 
 class Runner(Protocol):

@@ -33,21 +33,19 @@ def update_weights(session: Session, pairs: Pairs) -> None:
         raise RequestError(f"{_WANTED}, not a {type(pairs).__name__}")
     with session.worker.borrow() as engine, contextlib.closing(session.runner.weight_writer()) as writer:
         update = _Update(session, writer)
-        checked: Iterable[_Checked] = update.check(pairs)
-        if checked_first := isinstance(pairs, Collection):
-            checked = list(checked)
+        # An iterator runs on the caller's GPU, and may put its next tensor in the same memory.
+        batches = [list(pairs)] if isinstance(pairs, Collection) else ([pair] for pair in pairs)
         written = 0
-        for item in checked:
-            if not written:
-                engine.suspension = RequestError(_UNFINISHED)
-                engine.forget_prefixes()
-            update.write(item)
-            written += 1
-            if not checked_first:
-                writer.wait()  # the iterator may put its next tensor in the same memory
+        for batch in batches:
+            with writer.writing():
+                for item in list(update.check(batch)):
+                    if not written:
+                        engine.suspension = RequestError(_UNFINISHED)
+                        engine.forget_prefixes()
+                    update.write(item)
+                    written += 1
         if not written:
             raise RequestError("update_weights got none of the model's tensors; was an iterator used up?")
-        writer.wait()
         engine.suspension = None
 
 

@@ -1,6 +1,7 @@
 """Writes new weights into the arrays that the blocks hold."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,8 +34,9 @@ class HostWriter:
     def write_floats(self, key: TensorKey, values: Floats) -> None:
         self.tensors[key][:] = values
 
-    def wait(self) -> None:
+    def writing(self) -> AbstractContextManager[None]:
         """Every write has ended when it returns."""
+        return nullcontext()
 
     def close(self) -> None:
         """It holds no memory of its own."""

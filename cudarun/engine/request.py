@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from functools import cached_property
 from typing import cast
 
@@ -36,9 +36,10 @@ class Request:
     index: int = 0  # the prompt's place in its call
     stream: bool = False  # report a Delta for each token
     scored: bool = False  # fill in `score`, which is whole before the first delta
+    prompt_array: InitVar[Ints | None] = None  # the ids again, if that saves converting them
 
-    def __post_init__(self) -> None:
-        self.prompt: Ints = np.array(self.prompt_ids, np.int32)
+    def __post_init__(self, prompt_array: Ints | None) -> None:
+        self.prompt: Ints = np.array(self.prompt_ids, np.int32) if prompt_array is None else prompt_array
         self.listener: Listener | None = None
         self.error: BaseException | None = None
         self.score = Score(self.prompt_ids, [], [] if count_rivals(self.sampling) else None)

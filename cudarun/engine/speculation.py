@@ -36,7 +36,7 @@ _HISTORY_PER_EVIDENCE = 4  # earlier successes add at most this many times a gue
 _KEPT_ACCEPTED = 0.75  # the share of accepted tokens that still counts after a rejection
 _KEPT_REJECTIONS = 0.8  # the share of rejections that still counts after any draft
 # Each gives one way to draft: every token that has at least this chance of being accepted.
-_CUTS = np.array([0.9, 0.75, 0.6, 0.45, 0.3, 0.15])[:, None]
+_CUTS = np.array([0.9, 0.75, 0.6, 0.45, 0.3, 0.15, 0.05])[:, None]
 _LEAST_GAIN = 1.05
 
 

@@ -82,7 +82,7 @@ def test_guesses_that_keep_failing_are_given_up(costs_30b):
 
 def test_a_model_whose_rows_cost_more_gets_shorter_drafts(costs_30b):
     reply = noise(600)
-    prediction = [token ^ (index % 20 == 19) for index, token in enumerate(reply)]
+    prediction = [token ^ (index % 12 == 11) for index, token in enumerate(reply)]
     lengths = []
     for costs in costs_30b, StepCosts(fixed=costs_30b.fixed, per_row=costs_30b.per_row):
         runner, counters = speculate(reply, costs=costs, prediction=prediction)

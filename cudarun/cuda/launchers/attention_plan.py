@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cudarun.cuda.driver.device import Architecture, Buffer
 from cudarun.cuda.launchers.heads import CHUNK_PAGES, CHUNK_TOKENS, Heads
@@ -17,6 +18,8 @@ SPAN_TILES = CHUNK_PAGES // 2
 _PREFILL_WARPS = (8, 4, 2)
 _FEWEST_STAGES = 2
 _MOST_STAGES = 6  # the keys and values of three spans, or two of a wide head
+
+_NO_ITEMS, _NO_ROWS = np.empty((0, 5), np.int32), np.empty((0, 3), np.int32)
 
 
 class PrefillTiling(NamedTuple):
@@ -103,6 +106,16 @@ class AttentionPlan:
         )
 
 
+def _plan_decode(heads: Heads, rows: NDArray[np.intp], slots: Ints, positions: Ints) -> tuple[Ints, Ints]:
+    """The items of these rows, and their spans."""
+    first_chunks = np.maximum(positions - heads.window + 1, 0) // CHUNK_TOKENS if heads.window else 0
+    chunks = positions // CHUNK_TOKENS + 1 - first_chunks
+    first_items = chunks.cumsum() - chunks
+    items = np.array([rows, slots, positions, first_chunks - first_items], np.int32).T.repeat(chunks, 0)
+    items[:, 3] += np.arange(len(items))
+    return items, np.array([first_items, chunks], np.int32).T
+
+
 def plan_attention(
     heads: Heads,
     architecture: Architecture,
@@ -115,22 +128,17 @@ def plan_attention(
 
     `decode_rows` is as in Step.
     """
+    if not (slots[1:] == slots[:-1]).any():  # most steps, so the host must be quick
+        decode_items, spans = _plan_decode(heads, np.arange(len(slots)), slots, positions)
+        needs_merge = len(decode_items) > len(slots) or not rounds_alone
+        return AttentionPlan(decode_items, _NO_ITEMS, _NO_ROWS, spans, len(decode_items), needs_merge, False)
+
     starts, lengths = find_runs(slots)
     spans = np.full((len(slots), 2), not rounds_alone, np.int32)
     is_prefill = (lengths > 1) & (starts >= decode_rows)
     in_prefill = np.repeat(is_prefill, lengths)
-
-    decoded = np.flatnonzero(~in_prefill).astype(np.int32)
-    chunks = positions[decoded] // CHUNK_TOKENS + 1
-    if heads.window:
-        first_chunks = np.maximum(positions[decoded] - heads.window + 1, 0) // CHUNK_TOKENS
-        chunks -= first_chunks
-    spans[decoded, 0], spans[decoded, 1] = np.cumsum(chunks) - chunks, chunks
-    run, chunk = enumerate_runs(chunks)
-    if heads.window:
-        chunk += first_chunks[run]
-    row = decoded[run]
-    decode_items = np.stack([row, slots[row], positions[row], chunk], 1)
+    decoded = np.flatnonzero(~in_prefill)
+    decode_items, spans[decoded] = _plan_decode(heads, decoded, slots[decoded], positions[decoded])
 
     row = np.flatnonzero(np.repeat(lengths > 1, lengths)).astype(np.int32)
     rope_rows = np.stack([row, slots[row], positions[row]], 1)

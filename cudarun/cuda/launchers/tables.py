@@ -1,5 +1,6 @@
 """Sends a step's numbers to the device: one block of bytes, in one copy."""
 
+import struct
 from typing import Any
 
 import numpy as np
@@ -28,15 +29,17 @@ class TableWriter:
         table = table.astype(np.int32, copy=False) if table.dtype.kind == "i" else table
         entry_bytes = table.itemsize * (table.shape[1] if table.ndim == 2 else 1)
         assert len(table) <= capacity
-        place = self._buffer.region(self._end, capacity * entry_bytes)
-        self._data += bytes(self._end - len(self._data))
-        self._data += table.tobytes()
-        self._end += table_bytes(place.nbytes)
-        return place
+        return self._add(table.tobytes(), capacity * entry_bytes)
 
     def count(self, count: int, capacity: int) -> Rows:
-        return Rows(self.put(np.array([count], np.int32), 1), capacity)
+        return Rows(self._add(struct.pack("i", count), 4), capacity)
 
     def upload(self, device: Device) -> None:
         """The spare room of the last table is not sent, so the roomiest should come last."""
         device.upload(self._buffer, np.frombuffer(self._data, np.uint8))
+
+    def _add(self, data: bytes, room: int) -> Buffer:
+        place = self._buffer.region(self._end, room)
+        self._data += bytes(self._end - len(self._data)) + data
+        self._end += round_up(room, WORD_BYTES)
+        return place
