@@ -9,6 +9,16 @@ constexpr int kUnits = kTiles * kSlices;
 constexpr int kUnitTerms = Weights::kTerms * 32;
 constexpr bool kSharesInputs = kInputPath != kInPlace;
 
+// By one warp.
+__device__ __forceinline__ void copy_row(int4* shared, const int4* global) {
+  int4* destination = as_shared(shared + lane_index());
+  const int4* source = as_global(global + lane_index());
+#pragma unroll
+  for (int first = 0; first < kRowWords; first += 32) {
+    copy_async(destination + first, source + first, first + lane_index() < kRowWords);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
     gemm_split_k(void* output, const int4* weights, const int4* inputs, const int* counts,
                  const int* members, int capacity, float scale) {
@@ -26,8 +36,8 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
                                                           share_members(operands, group)};
 
   float4* terms =
-      reinterpret_cast<float4*>(after_ring()) + lane_index();  // [kColumns, kUnits, kTerms, 32]
-  int4* shared_rows = after_ring() + kColumns * kUnits * kUnitTerms;
+      reinterpret_cast<float4*>(dynamic_shared()) + lane_index();  // [kColumns, kUnits, kTerms, 32]
+  int4* shared_rows = dynamic_shared() + kColumns * kUnits * kUnitTerms;
   float* staged =
       reinterpret_cast<float*>(shared_rows + kSharesInputs * kGroupSize * kSharedRowWords);
   const auto global_row = [&](int token) {
@@ -42,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
   if (kInputPath == kCopied) {
 #pragma unroll 1
     for (int token = warp_index(); token < group.size; token += kWarps) {
-      copy_words<kRowWords>(shared_rows + token * kSharedRowWords, global_row(token));
+      copy_row(shared_rows + token * kSharedRowWords, global_row(token));
     }
     commit_copies();
     wait_for_copies<0>();

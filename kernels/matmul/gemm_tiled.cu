@@ -78,13 +78,35 @@ struct InputCopier {
   }
 };
 
-// Adds a slice to the warp's first `columns` columns. Each count has its own straight-line code.
+// Adds a slice for a group of one token, as gemv.cuh does.
+template <class Format>
+__device__ __forceinline__ void multiply_one_token(Sums& total, const int4* units,
+                                                   const int4* values) {
+  const int4* scales = values + kValueWords;
+#pragma unroll
+  for (int tile = 0; tile < kWarpTiles; ++tile) {
+    float4 terms[Format::kTerms] = {};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Format::multiply_dp4a(terms[half % Format::kTerms],
+                            Format::load_half(units + tile * kUnitWords, half, LoadPlainly()),
+                            Inputs::load_half(values, scales, scales, scales, half));
+    }
+    Format::add_terms(total[tile][0], terms, scales, scales);
+  }
+}
+
+// Adds a slice to the warp's first `count` tokens. Each number of columns has its own straight-line
+// code.
 template <int kColumns>
 __device__ __forceinline__ void multiply_stage(Sums& total, const int4* units, const int4* tokens,
-                                               int columns) {
+                                               int count) {
   constexpr int kFewer = kColumns - (kWarpColumns > 4 ? 2 : 1);
   if constexpr (kFewer > 0 && kExperts > 0) {
-    if (columns <= kFewer) return multiply_stage<kFewer>(total, units, tokens, columns);
+    if (count <= kFewer * 8) return multiply_stage<kFewer>(total, units, tokens, count);
+  }
+  if constexpr (kWarpColumns == 1 && kExperts > 0) {
+    if (count == 1) return multiply_one_token<Weights>(total, units, tokens);
   }
   float4 terms[kWarpTiles][kWarpColumns][Weights::kTerms] = {};
 #pragma unroll
@@ -137,7 +159,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   }
 
   const int warp_tile = warp_index() * kWarpTiles;
-  const int columns = (group.size + 7) / 8;
 #pragma unroll 1
   for (int pass = 0; pass < kPasses; ++pass) {
     Sums total = {};
@@ -153,7 +174,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       commit_copies();
       const int4* stage = stage_of(step);
       multiply_stage<kWarpColumns>(total, stage + warp_tile * kUnitWords, stage + kStageWeightWords,
-                                   columns);
+                                   group.size);
     }
 
     static_assert(kGroupSize * BlockWriter::kStagedStride <= kStageWords * 4, "reuses a stage");

@@ -12,9 +12,9 @@ struct GemvShared {
   static constexpr int kUnitTerms = Weights::kTerms * 8;  // one for each quad
 
   static __device__ __forceinline__ float4* terms() {
-    return reinterpret_cast<float4*>(after_ring()) + quad_index();
+    return reinterpret_cast<float4*>(dynamic_shared()) + quad_index();
   }
-  static __device__ __forceinline__ int4* rows() { return after_ring() + kUnits * kUnitTerms; }
+  static __device__ __forceinline__ int4* rows() { return dynamic_shared() + kUnits * kUnitTerms; }
   static __device__ __forceinline__ float* staged() {
     return reinterpret_cast<float*>(rows() + kInputRows * kSharedRowWords);
   }

@@ -22,23 +22,6 @@ struct LoadStreaming {
   }
 };
 
-// Starts a copy by one warp.
-template <int kWords>
-__device__ __forceinline__ void copy_words(int4* shared, const int4* global) {
-  int4* destination = as_shared(shared + lane_index());
-  const int4* source = as_global(global + lane_index());
-#pragma unroll
-  for (int first = 0; first < kWords; first += 32) {
-    copy_async(destination + first, source + first,
-               first + 32 <= kWords || lane_index() < kWords - first);
-  }
-}
-
-constexpr int kRingWords = kStagesUnits * kWarps * kDepth * kUnitWords;
-
-// What the units in flight leave of the dynamic shared memory.
-__device__ __forceinline__ int4* after_ring() { return dynamic_shared() + kRingWords; }
-
 // A warp's share of the thread block's kUnits units. address_of(unit) says where one lies.
 template <int kUnits, class AddressOf>
 class UnitRing {
@@ -55,15 +38,9 @@ class UnitRing {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       if (!has_unit(round)) break;
-      Weights::Unit& unit = units_[kStagesUnits ? 0 : round % kDepth];
-      if (kStagesUnits) {
-        wait_for_copies<kDepth - 1>();
-        __syncwarp();
-        unit.fetch(stage(round), LoadPlainly());
-      }
+      const Weights::Unit& unit = units_[round % kDepth];
       const Weights::Half halves[2] = {unit.half(0), unit.half(1)};
       visit(round * kWarps + warp_index(), halves);
-      if (kStagesUnits) __syncwarp();
       fetch(round + kDepth);
     }
   }
@@ -75,20 +52,9 @@ class UnitRing {
     return (round + 1) * kWarps <= kUnits || round * kWarps + warp_index() < kUnits;
   }
 
-  static __device__ __forceinline__ int4* stage(int round) {
-    return dynamic_shared() + (round % kDepth * kWarps + warp_index()) * kUnitWords;
-  }
-
   __device__ __forceinline__ void fetch(int round) {
-    if (round < kRounds && has_unit(round)) {
-      const int4* unit = address_of_(round * kWarps + warp_index());
-      if (kStagesUnits) {
-        copy_words<kUnitWords>(stage(round), unit);
-      } else {
-        units_[round % kDepth].fetch(unit, LoadStreaming());
-      }
-    }
-    if (kStagesUnits) commit_copies();
+    if (round >= kRounds || !has_unit(round)) return;
+    units_[round % kDepth].fetch(address_of_(round * kWarps + warp_index()), LoadStreaming());
   }
 
   AddressOf address_of_;

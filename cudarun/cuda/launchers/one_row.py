@@ -68,6 +68,6 @@ def mix_experts(
         (row_blocks(tiling, shape), 1),
         tiling.warps * WARP_LANES,
         *(residual.buffer, networks.down.buffer, rows, routing.scores, routing.gates, float(scale)),
-        shared_bytes=tiling.shared_bytes(shape, rounds=False, experts=top_k),
+        shared_bytes=top_k * tiling.shared_bytes(shape, rounds=False),
         stage=networks.down.name,
     )

@@ -53,9 +53,9 @@ class _RouterTiling(NamedTuple):
 # By the most rows that each is for. The last one takes any number.
 _ROUTER_TILINGS = {
     8: _RouterTiling(warps=2, warp_experts=1, warp_rows=1, row_warps=1, depth=16),
-    32: _RouterTiling(warps=4, warp_experts=2, warp_rows=2, row_warps=1, depth=8),
+    32: _RouterTiling(warps=4, warp_experts=4, warp_rows=2, row_warps=2, depth=8),
     64: _RouterTiling(warps=16, warp_experts=2, warp_rows=2, row_warps=4, depth=4),
-    128: _RouterTiling(warps=8, warp_experts=4, warp_rows=4, row_warps=2, depth=4),
+    128: _RouterTiling(warps=4, warp_experts=4, warp_rows=4, row_warps=2, depth=16),
     512: _RouterTiling(warps=8, warp_experts=4, warp_rows=8, row_warps=2, depth=4),
     float("inf"): _RouterTiling(warps=4, warp_experts=8, warp_rows=8, row_warps=4, depth=1),
 }

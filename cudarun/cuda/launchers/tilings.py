@@ -42,7 +42,6 @@ class SplitK:
     depth: int  # how many units a warp has in flight
     resident_blocks: int = 1
     input_path: InputPath = InputPath.IN_PLACE
-    stages_units: bool = False  # those in flight go to shared memory, not to registers
 
     @property
     def kernel(self) -> str:
@@ -59,20 +58,16 @@ class SplitK:
             "kWarps": self.warps,
             "kDepth": self.depth,
             "kInputPath": self.input_path,
-            "kStagesUnits": self.stages_units,
         }
 
-    def shared_bytes(self, shape: MatrixShape, rounds: bool, experts: int = 1) -> int:
-        """Every unit's terms, perhaps the inputs and the units in flight, and if it `rounds` SwiGLU's
-        outputs, those. The thread block has its tiles of this many `experts`.
-        """
+    def shared_bytes(self, shape: MatrixShape, rounds: bool) -> int:
+        """Every unit's terms, perhaps the inputs, and if it `rounds` SwiGLU's outputs, those."""
         mmas, row_slices = ceil_div(self.group_size, MMA_TOKENS), slices(shape.columns)
         tokens, lanes = (1, WARP_LANES // 4) if self.group_size == 1 else (mmas * MMA_TOKENS, WARP_LANES)
         terms = mmas * self.tiles * row_slices * shape.format.terms * lanes * WORD_BYTES
         inputs = tokens * _odd_words(row_slices * shape.format.inputs.slice_bytes)
         shares_inputs = self.input_path != InputPath.IN_PLACE
-        own = terms + inputs * shares_inputs + _staged_bytes(mmas * MMA_TOKENS, self.tiles) * rounds
-        return experts * own + self.stages_units * self.warps * self.depth * shape.format.unit_bytes
+        return terms + inputs * shares_inputs + _staged_bytes(mmas * MMA_TOKENS, self.tiles) * rounds
 
 
 @dataclass(frozen=True, kw_only=True)

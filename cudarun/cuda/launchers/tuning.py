@@ -151,6 +151,8 @@ def _for_few_tokens(shape: MatrixShape, tokens: int, swiglu: bool, multiprocesso
         # Every block reads all the tokens, so a few tokens want at most one block a multiprocessor.
         tiles = 1 if tokens == 1 or not narrow or shape.rows <= 2048 else 2 if shape.rows <= 4096 else 4
         return [_split_k(shape, group_size=group_size, tiles=tiles, most_warps=16)]
+    if tokens * shape.rows <= _SMALL_OUTPUTS // 8:
+        return [_split_k(shape, group_size=MMA_TOKENS, tiles=1, most_warps=16)]
     sharing = replace(_split_k(shape, group_size=16, tiles=4, most_warps=16), input_path=InputPath.COPIED)
     waves = 2 if shape.format.unpacks and shape.rows <= 2048 else 1
     fills_gpu = multiprocessors // 2 < count_jobs(sharing, shape, tokens) <= waves * multiprocessors
@@ -192,8 +194,10 @@ def _for_unrounded_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> lis
 
 def _for_stored_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> Tiled:
     """Unpacking leaves no registers for units in flight, so the tiled kernel wins even with few tokens."""
-    if tokens <= _FEW_EXPERT_TOKENS * shape.experts:
+    if tokens <= _FEW_EXPERT_TOKENS * shape.experts and (swiglu or shape.format.widest_group >= 48):
         return Tiled(warp_tiles=1, group_size=8, stages=4, resident_blocks=4)
+    if tokens <= _FEW_EXPERT_TOKENS * shape.experts:
+        return Tiled(warp_tiles=1, group_size=8, stages=2, resident_blocks=7)
     if tokens <= 10 * shape.experts and swiglu:
         return Tiled(warp_tiles=2, group_size=16, stages=3, resident_blocks=3)
     if tokens <= 10 * shape.experts:
