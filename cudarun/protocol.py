@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -61,6 +61,15 @@ class Window:
     def most_stripes(self) -> int:
         """That one row sees."""
         return -(-(self.tokens - 1) // PAGE_TOKENS) + 1
+
+    def apply_to(self, costs: StepCosts) -> StepCosts:
+        """`costs` are for a model that reads one page for each PAGE_TOKENS positions."""
+        return replace(
+            costs,
+            per_position=0.0 if self.in_every_layer else costs.per_position,
+            window=self.tokens,
+            per_position_in_window=costs.per_position * self.stripe_pages,
+        )
 
 
 def longest_context(pages: int, window: Window | None, max_context: int) -> int:

@@ -33,6 +33,8 @@ class StepCosts:
     all_experts: float = 0.0  # to read every one
     expert_share: float = 0.0  # of them, which one row uses
     for_drafts: float = 0.0
+    window: int = 0  # of the layers that have one
+    per_position_in_window: float = 0.0
 
     @classmethod
     def estimate(
@@ -56,4 +58,6 @@ class StepCosts:
         """If the rows choose their experts independently."""
         in_use = 1 - (1 - self.expert_share) ** rows
         reading: Amount = self.per_position * positions + self.all_experts * in_use
+        if self.window:
+            reading += self.per_position_in_window * np.minimum(positions, rows * self.window)
         return self.fixed + self.per_row * rows + reading

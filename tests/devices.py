@@ -2,6 +2,7 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -39,16 +40,18 @@ def load_on(
     if options.get("weights") == "auto":
         options |= automatic_formats(checkpoint)
     options = RunnerOptions(**(defaults | options))
-    return LLM(
-        Session(
-            checkpoint,
-            tokenizer,
-            CudaRunner(checkpoint, options, device, max_rows),
-            options,
-            prefix_cache,
-            speculate,
-        )
-    )
+    layers = partial(_one_of_each_kind, config, options) if isinstance(device, RecordingDevice) else iter
+    runner = CudaRunner(checkpoint, options, device, max_rows, progress=layers)
+    return LLM(Session(checkpoint, tokenizer, runner, options, prefix_cache, speculate))
+
+
+def _one_of_each_kind(config, options, layers):
+    """Loading the other layers would launch the same kernels again."""
+
+    def kind(layer):
+        return config.layers[layer], *(options.format_of(spec.name, layer) for spec in config.tensors(layer))
+
+    return {kind(layer): layer for layer in layers}.values()
 
 
 class RecordingDevice:

@@ -75,7 +75,8 @@ class CpuRunner:
         self.window = self._model.window
         fewest_pages = self.state_pages + 1 + (self.window.stripe_pages if self.window else 0)
         self.max_pages = fewest_pages + int((free - needed) * CACHE_SHARE) // self.page_bytes
-        self.costs = StepCosts.estimate(config, self.weight_bytes, self.page_bytes / PAGE_TOKENS, _SPEEDS)
+        costs = StepCosts.estimate(config, self.weight_bytes, self.page_bytes / PAGE_TOKENS, _SPEEDS)
+        self.costs = self.window.apply_to(costs) if self.window else costs
 
         self._options = options
         self._pages: list[Floats] = []

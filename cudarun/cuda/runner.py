@@ -63,7 +63,8 @@ class CudaRunner:
         self.max_batch, self.max_rows, self.max_outputs = options.max_batch, largest.rows, largest.outputs
         self.weight_bytes, self.page_bytes, self.state_pages = budget.weights, budget.page, budget.state_pages
         self.window = budget.window
-        self.costs = StepCosts.estimate(config, budget.weights, budget.page / PAGE_TOKENS, SPEEDS)
+        costs = StepCosts.estimate(config, budget.weights, budget.page / PAGE_TOKENS, SPEEDS)
+        self.costs = self.window.apply_to(costs) if self.window else costs
         self.max_pages = budget.count_pages(device, options)
         self._longest_context = longest_context(
             self.max_pages - self.state_pages, self.window, options.max_context

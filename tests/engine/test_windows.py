@@ -8,6 +8,7 @@ from cudarun.engine.pages import CACHE_FLOOR_BYTES, pages_for
 from cudarun.llm import session_of
 from cudarun.prompts import PromptReader
 from cudarun.protocol import Window
+from cudarun.step_costs import StepCosts
 from tests.engine.fake_runner import VOCAB, FakeRunner, expected_scores, expected_tokens, fake_llm, settled
 from tests.engine.test_scheduler import ids
 from tests.engine.test_snapshots import THINK, reply
@@ -128,3 +129,9 @@ def test_a_window_that_does_not_fit_fails_its_request_only():
         llm.generate(ids(1000))
     runner.obtainable_pages += 1
     reply(llm, ids(1000))
+
+
+@pytest.mark.parametrize(("window", "short", "long"), [(GEMMA, 1100, 8192 + 10_240), (MISTRAL, 100, 512)])
+def test_drafts_are_priced_by_the_positions_that_their_rows_see(window, short, long):
+    costs = window.apply_to(StepCosts(fixed=0, per_row=0, per_position=1))
+    assert [costs.seconds(3, 3 * position) for position in (100, 8192)] == [3 * short, 3 * long]
