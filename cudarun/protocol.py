@@ -62,6 +62,11 @@ class Window:
         """That one row sees."""
         return -(-(self.tokens - 1) // PAGE_TOKENS) + 1
 
+    @property
+    def pages_to_grow(self) -> int:
+        """For PAGE_TOKENS more positions, in all layers."""
+        return self.stripe_pages + (not self.in_every_layer)
+
     def apply_to(self, costs: StepCosts) -> StepCosts:
         """`costs` are for a model that reads one page for each PAGE_TOKENS positions."""
         return replace(
@@ -75,7 +80,7 @@ class Window:
 def longest_context(pages: int, window: Window | None, max_context: int) -> int:
     """The most tokens of one sequence that so many pages hold, up to `max_context`."""
     if window:
-        stripes = pages // (window.stripe_pages + (not window.in_every_layer))
+        stripes = pages // window.pages_to_grow
         if stripes < window.most_stripes:
             pages = stripes
         elif window.in_every_layer:

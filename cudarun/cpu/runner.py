@@ -73,7 +73,7 @@ class CpuRunner:
         self.page_bytes = self._model.page_floats * FLOAT_BYTES
         self.state_pages = -(-self._model.state_floats // self._model.page_floats)
         self.window = self._model.window
-        fewest_pages = self.state_pages + 1 + (self.window.stripe_pages if self.window else 0)
+        fewest_pages = self.state_pages + (self.window.pages_to_grow if self.window else 1)
         self.max_pages = fewest_pages + int((free - needed) * CACHE_SHARE) // self.page_bytes
         costs = StepCosts.estimate(config, self.weight_bytes, self.page_bytes / PAGE_TOKENS, _SPEEDS)
         self.costs = self.window.apply_to(costs) if self.window else costs

@@ -72,10 +72,7 @@ class Budget:
     def count_pages(self, device: Device, options: RunnerOptions) -> int:
         """How many pages the cache may grow to. Raises DeviceError if the shortest sequence does not fit."""
         usable, (free, _) = _usable_bytes(device, options), device.memory()
-        window = self.window
-        besides = self.state_pages + (
-            window.stripe_pages - window.in_every_layer if window else 0
-        )  # one page
+        besides = self.state_pages + (self.window.pages_to_grow - 1 if self.window else 0)  # its first page
         fixed = self.weights + self.work + self.on_demand + besides * self.page
         per_page = self.page + self.context_page
         if fixed + per_page > usable:

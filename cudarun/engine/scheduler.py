@@ -160,7 +160,7 @@ class Scheduler:
     @property
     def _spare(self) -> int:
         """Pages that let each running sequence grow once, so that a newcomer is not preempted at once."""
-        return self.running * (self._stripe_pages + (not self._only_stripes))
+        return self.running * (self._windows.window.pages_to_grow if self._windows else 1)
 
     def _move_windows(self, sequences: list[Sequence]) -> None:
         if windows := self._windows:

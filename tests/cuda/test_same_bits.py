@@ -184,7 +184,8 @@ class SameBits:
         jobs = [job(seed, PAGE_TOKENS - 2 - seed, 12) for seed in (1, 2, 3)]
         expected = run(llm, jobs)
         before = session_of(llm).engine.counters().preemptions
-        limit = 5 + len(jobs) * session_of(llm).runner.state_pages
+        runner = session_of(llm).runner
+        limit = 5 * (runner.window.pages_to_grow if runner.window else 1) + len(jobs) * runner.state_pages
         with mock.patch.object(session_of(llm).engine.scheduler.pool, "limit", limit):
             assert run(llm, jobs) == expected
         assert session_of(llm).engine.counters().preemptions > before
@@ -294,5 +295,39 @@ class TestTinyHybrid(SameBitsWithState):
 
         folder = tmp_path_factory.mktemp("hybrid")
         save_tiny(folder, "qwen3_5_moe", **SMALL_HYBRID)
+        with load_on(device, folder, weights="int8") as llm:
+            yield llm
+
+
+class SameBitsWithWindow(SameBits):
+    """What a model with windowed layers must pass besides."""
+
+    def test_forks_and_a_next_turn_after_the_first_pages_were_given_back(self, llm):
+        session = session_of(llm)
+        length = (session.runner.window.most_stripes + 1) * PAGE_TOKENS - 3
+        prompt, sampling = job(1, length, 7)
+        with prefix_cache(llm):
+            _, fork = llm.generate(prompt, 2, sampling=sampling)
+            before = session.engine.counters().cached_tokens
+            (warm,) = run(llm, [([*prompt, *fork.token_ids, 5], sampling)])
+            assert session.engine.counters().cached_tokens == before + length + 3
+        (cold,) = llm.score(warm.prompt_token_ids + warm.token_ids)
+        assert cold.logprobs[length - 1 :][:7] + cold.logprobs[-7:] == fork.logprobs + warm.logprobs
+
+
+class TestTinyWindowed(SameBitsWithWindow):
+    """gpt-oss has sinks. Gemma has heads of 256 and 512."""
+
+    batch_sizes = (2, 3, 9)
+    chunk_sizes = (7,)
+    long_prompt = 200
+
+    @pytest.fixture(scope="class", params=["gpt_oss", "gemma4_moe"])
+    @classmethod
+    def llm(cls, request, device, tmp_path_factory):
+        from tests.tiny import save_tiny
+
+        folder = tmp_path_factory.mktemp("windowed")
+        save_tiny(folder, request.param)
         with load_on(device, folder, weights="int8") as llm:
             yield llm

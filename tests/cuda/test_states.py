@@ -1,4 +1,4 @@
-"""Recurrent states in the pages of a device."""
+"""Recurrent states, and the stripes of windowed layers, in the pages of a device."""
 
 from itertools import pairwise
 from unittest import mock
@@ -24,8 +24,8 @@ def make_pages(device, kv_bytes=20_480):
     return pages, tables
 
 
-def prepare(pages, copies=(), page_table=(), states=()):
-    pages.prepare(Step([], list(copies), list(page_table), *[np.zeros(0, np.int32)] * 6, states=states))
+def prepare(pages, copies=(), page_table=(), **others):
+    pages.prepare(Step([], list(copies), list(page_table), *[np.zeros(0, np.int32)] * 6, **others))
 
 
 def fill(device, pages):
@@ -84,4 +84,19 @@ def test_a_page_that_held_a_state_is_cleared_once_before_it_holds_keys(device):
     expected = fill(device, pages)
     prepare(pages, page_table=[(2, 0, 0), (2, 1, 4)])
     expected[4] = 0
+    assert np.array_equal(read(device, pages), expected)
+
+
+def test_a_page_is_cleared_when_it_passes_between_full_layers_and_tiles_of_each_size(device):
+    pages = Pages(Kernels(device), device.allocate, SLOTS, pages_per_slot=2)
+    pages.reserve(2560)
+    places = [pages.reserve_in_stripes(*share, window=70) for share in [(3, 512), (1, 1024), (3, 512)]]
+    pages.lay_out(max_rows=1)
+    assert pages.stripes.tile_bytes == [512, 512, 1024]
+    assert [divmod(place.offset, place.page_tiles) for place in places] == [(0, 0), (2, 0), (0, 3)]
+    pages.grow(PAGES, PAGES)
+    prepare(pages, page_table=[(0, 0, 0), (0, 1, 1)], stripes=[(0, 0, [2, 3, 4]), (0, 1, [5, 6, 7])])
+    expected = fill(device, pages)
+    prepare(pages, page_table=[(1, 0, 1), (1, 1, 2)], stripes=[(1, 0, [0, 4, 3]), (1, 1, [6, 5, 7])])
+    expected[[0, 2, 3, 4]] = 0
     assert np.array_equal(read(device, pages), expected)
