@@ -1,6 +1,6 @@
 """The matmul kernels, each with the shape of its thread blocks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from cudarun.cuda.driver.device import Architecture
@@ -169,3 +169,12 @@ def count_jobs(tiling: Tiling, shape: MatrixShape, tokens: int) -> int:
 def row_blocks(tiling: Tiling, shape: MatrixShape) -> int:
     """How many thread blocks share the matrix's rows, for each group of tokens."""
     return shape.padded_rows // TILE_ROWS // tiling.tiles
+
+
+def in_passes(tiled: Tiled, shape: MatrixShape, most_steps: int) -> Tiled:
+    """A narrow matrix has few steps to a pass, so a block makes several passes to keep its pipeline full."""
+    blocks = row_blocks(tiled, shape)
+    passes = [
+        count for count in (2, 4) if blocks % count == 0 and count * slices(shape.columns) <= most_steps
+    ]
+    return replace(tiled, passes=max(passes, default=1))

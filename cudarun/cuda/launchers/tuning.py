@@ -2,8 +2,8 @@
 
 The thresholds and costs were measured on an H200, with the matrices of Qwen3-30B-A3B, Qwen3-8B and
 Qwen3.5-35B-A3B. Another architecture gets the same candidates, less those that do not fit its shared
-memory, and all the stored GGUF types get those of Q4_K and Q6_K. On Hopper, a format that has wgmma takes
-those of tuning_hopper.py for all but a few tokens.
+memory. On Hopper, a format that has wgmma takes those of tuning_hopper.py for all but a few tokens, and
+the stored GGUF types have those of tuning_stored.py.
 """
 
 from dataclasses import replace
@@ -21,9 +21,10 @@ from cudarun.cuda.launchers.tilings import (
     Tiling,
     count_jobs,
     fits,
-    row_blocks,
+    in_passes,
 )
 from cudarun.cuda.launchers.tuning_hopper import choose_wgmma
+from cudarun.cuda.launchers.tuning_stored import beats_split_k, for_stored_dense, for_stored_experts
 from cudarun.model.formats import InputFormat
 from cudarun.model.formats.base import TILE_ROWS
 
@@ -63,14 +64,23 @@ def choose_tiling(shape: MatrixShape, tokens: int, swiglu: bool, architecture: A
     elif shape.experts:
         ranked = [*_for_experts(shape, tokens, swiglu), *_SMALLER]
     else:
-        tiled = [
-            _shortened(tiling, shape, shared_limit)
-            for tiling in _DENSE_TILINGS
-            if tiling.warp_tiles == 1 or tiling.group_size <= shape.format.widest_group
-        ]
-        tiled.sort(key=lambda tiling: _cost(tiling, shape, tokens, shared_limit, multiprocessors))
-        ranked = [*_for_few_tokens(shape, tokens, swiglu, multiprocessors), *tiled]
+        ranked = _for_dense(shape, tokens, swiglu, shared_limit, multiprocessors)
     return next(tiling for tiling in ranked if fits(tiling, shape, swiglu, architecture))
+
+
+def _for_dense(
+    shape: MatrixShape, tokens: int, swiglu: bool, shared_limit: int, multiprocessors: int
+) -> list[Tiling]:
+    tiled = [
+        _shortened(tiling, shape, shared_limit)
+        for tiling in _DENSE_TILINGS
+        if tiling.warp_tiles == 1 or tiling.group_size <= shape.format.widest_group
+    ]
+    tiled.sort(key=lambda tiling: _cost(tiling, shape, tokens, shared_limit, multiprocessors))
+    ranked = _for_few_tokens(shape, tokens, swiglu, multiprocessors)
+    if shape.format.unpacks and (own := for_stored_dense(shape, tokens)):
+        ranked.insert(0 if beats_split_k(shape, tokens) else len(ranked), own)
+    return [*ranked, *tiled]
 
 
 def _suits_split_k(shape: MatrixShape, tokens: int) -> bool:
@@ -145,7 +155,7 @@ def _for_few_tokens(shape: MatrixShape, tokens: int, swiglu: bool, multiprocesso
         tall = _split_k(shape, group_size=group_size, tiles=SWIGLU_TILES, most_warps=8)
         return [tall] if tokens <= MMA_TOKENS else []
     narrow = slices(shape.columns) <= _NARROW_SLICES
-    if tokens == 1 and shape.rows > _TALL_ROWS * 5 // 8 and slices(shape.columns) <= 8:
+    if tokens == 1 and shape.rows > 10240 and slices(shape.columns) <= 8:
         return [replace(_split_k(shape, group_size=group_size, tiles=2, most_warps=16), resident_blocks=2)]
     if tokens <= MMA_TOKENS:
         # Every block reads all the tokens, so a few tokens want at most one block a multiprocessor.
@@ -167,7 +177,7 @@ def _for_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> list[Tiling]:
     if tokens <= MMA_TOKENS:
         return [_split_k(shape, group_size=1, tiles=SWIGLU_TILES, most_warps=8 if swiglu else 12)]
     if shape.format.unpacks:
-        return [_for_stored_experts(shape, tokens, swiglu)]
+        return [for_stored_experts(shape, tokens, swiglu)]
     if may_leave_unrounded(shape.format.inputs) and tokens <= _FEW_EXPERT_TOKENS * shape.experts:
         return _for_unrounded_experts(shape, tokens, swiglu)
     if tokens <= shape.experts and swiglu:
@@ -178,7 +188,7 @@ def _for_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> list[Tiling]:
         plain = _split_k(shape, group_size=MMA_TOKENS, tiles=SWIGLU_TILES if swiglu else 8, most_warps=8)
         return [replace(plain, input_path=InputPath.COPIED), plain]
     group_size, most_steps = (32, 12) if tokens <= 24 * shape.experts else (shape.format.widest_group, 6)
-    return [_in_passes(Tiled(warp_tiles=2, group_size=group_size, resident_blocks=2), shape, most_steps)]
+    return [in_passes(Tiled(warp_tiles=2, group_size=group_size, resident_blocks=2), shape, most_steps)]
 
 
 def _for_unrounded_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> list[Tiling]:
@@ -190,29 +200,3 @@ def _for_unrounded_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> lis
     if tokens > shape.experts // 2 or (tokens > MOST_ROUNDED_TOKENS and not swiglu):
         return [crowded, small]
     return [small if swiglu else _split_k(shape, group_size=MMA_TOKENS, tiles=8, most_warps=8)]
-
-
-def _for_stored_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> Tiled:
-    """Unpacking leaves no registers for units in flight, so the tiled kernel wins even with few tokens."""
-    if tokens <= _FEW_EXPERT_TOKENS * shape.experts and (swiglu or shape.format.widest_group >= 48):
-        return Tiled(warp_tiles=1, group_size=8, stages=4, resident_blocks=4)
-    if tokens <= _FEW_EXPERT_TOKENS * shape.experts:
-        return Tiled(warp_tiles=1, group_size=8, stages=2, resident_blocks=7)
-    if tokens <= 10 * shape.experts and swiglu:
-        return Tiled(warp_tiles=2, group_size=16, stages=3, resident_blocks=3)
-    if tokens <= 10 * shape.experts:
-        return _in_passes(Tiled(warp_tiles=1, group_size=16, stages=4, resident_blocks=4), shape, 6)
-    if tokens <= 24 * shape.experts:
-        return _in_passes(Tiled(warp_tiles=2, group_size=32, resident_blocks=2), shape, 12)
-    if swiglu or shape.format.widest_group < 48:
-        return Tiled(warp_tiles=1, group_size=64, resident_blocks=3)
-    return Tiled(warp_tiles=2, group_size=48, resident_blocks=2)
-
-
-def _in_passes(tiled: Tiled, shape: MatrixShape, most_steps: int) -> Tiled:
-    """A narrow matrix has few steps to a pass, so a block makes several passes to keep its pipeline full."""
-    blocks = row_blocks(tiled, shape)
-    passes = [
-        count for count in (2, 4) if blocks % count == 0 and count * slices(shape.columns) <= most_steps
-    ]
-    return replace(tiled, passes=max(passes, default=1))
