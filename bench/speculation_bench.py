@@ -7,8 +7,9 @@ right   a prediction that is the plain output       copy   a request to repeat a
 faulty  the same, with one token in 20 changed      prose  a request for a story, at temperature 0.8
 wrong   that request, with a prediction of noise
 
-A rate is that of a whole call, less a call that stops at the first token. The better of two runs counts,
-after one that compiles and captures. On the CPU, whose logprobs differ by rounding, drafts make Equal false.
+A rate is that of a whole call, less a call that stops at the first token. The two ways take turns, and the
+best of four runs counts, after one that compiles and captures. On the CPU, whose logprobs differ by rounding,
+drafts make Equal false.
 """
 
 import argparse
@@ -25,7 +26,7 @@ from cudarun.llm import session_of
 
 BATCHES = {"right": [1], "faulty": [1], "copy": [1], "prose": [1, 32, 256], "wrong": [1, 32, 256]}
 PASSAGE = " ".join(topics["objects"].split()[:450])
-RUNS = 3
+RUNS = 5
 
 
 def user_says(llm, text):
@@ -42,27 +43,27 @@ def prepare(llm, case, tokens):
         return prompt, replace(sampling, prediction=changed)
     if case == "copy":
         request = user_says(llm, f"{PASSAGE}\n\nRepeat the text above, word for word.")
-        return request + llm.tokenizer.encode(PASSAGE)[len(llm.tokenizer.encode("")) :][
-            :16
-        ], sampling  # a small model needs a start
+        start = llm.tokenizer.encode(PASSAGE)[len(llm.tokenizer.encode("")) :][:16]  # a small model needs one
+        return request + start, sampling
     noise = np.random.default_rng(0).integers(0, 256, tokens).tolist() if case == "wrong" else None
     prompt = user_says(llm, "Write a long story about a lighthouse keeper and her daughter.")
     return prompt, replace(sampling, temperature=0.8, prediction=noise)
 
 
-def measure(llm, prompt, batch, sampling, speculate):
-    """The decode rate, and the completions."""
+def measure(llm, prompt, batch, sampling):
+    """The decode rates without and with speculation, and whether their completions are equal."""
 
-    def timed(**changes):
+    def timed(speculate, **changes):
+        session_of(llm).worker.call(lambda engine: setattr(engine.scheduler, "speculate", speculate))
         start = time.perf_counter()
         completions = llm.generate(prompt, batch, sampling=sampling, **changes)
         return time.perf_counter() - start, completions
 
-    session_of(llm).worker.call(lambda engine: setattr(engine.scheduler, "speculate", speculate))
-    whole = [timed() for _ in range(RUNS)]
-    first = min(timed(max_tokens=1)[0] for _ in range(RUNS))
-    seconds = min(seconds for seconds, _ in whole[1:]) - first
-    return batch * (sampling.max_tokens - 1) / seconds, whole[-1][1]
+    _, *pairs = [(timed(False), timed(True)) for _ in range(RUNS)]
+    first = min(timed(False, max_tokens=1)[0] for _ in range(RUNS))
+    seconds = [min(seconds for seconds, _ in runs) - first for runs in zip(*pairs, strict=True)]
+    equal = all(plain == speculating for (_, plain), (_, speculating) in pairs)
+    return *(batch * (sampling.max_tokens - 1) / each for each in seconds), equal
 
 
 def report(llm, cases, tokens, most_sequences):
@@ -70,14 +71,13 @@ def report(llm, cases, tokens, most_sequences):
     for case in cases:
         prompt, sampling = prepare(llm, case, tokens)
         for batch in (batch for batch in BATCHES[case] if batch <= most_sequences):
-            plain, expected = measure(llm, prompt, batch, sampling, speculate=False)
             before = session_of(llm).engine.counters()
-            rate, completions = measure(llm, prompt, batch, sampling, speculate=True)
+            plain, rate, equal = measure(llm, prompt, batch, sampling)
             after = session_of(llm).engine.counters()
             drafted = (after.drafted_tokens - before.drafted_tokens) // RUNS
             accepted = (after.accepted_tokens - before.accepted_tokens) // RUNS
             cells = case, batch, f"{plain:,.0f}", f"{rate:,.0f}", f"{rate / plain:.2f}", drafted, accepted
-            print("|", " | ".join(map(str, (*cells, completions == expected))), "|", flush=True)
+            print("|", " | ".join(map(str, (*cells, equal))), "|", flush=True)
 
 
 def main():

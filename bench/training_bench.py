@@ -20,7 +20,7 @@ from cudarun.llm import session_of
 
 SHAPE = Path(__file__).parents[1] / "weights" / "qwen3-30b-a3b"
 UPDATE_SECONDS, UPDATE_BYTES, SCORE_RATIO = 3, 2e9, 2
-REPEATS = 3
+REPEATS = 2
 POLL_SECONDS = 0.005
 
 
