@@ -3,6 +3,7 @@ VENV ?= .venv
 PROMPT ?= The capital of France is
 WORKERS ?= 2
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/pip install --no-compile
 
 # Drivers from 580 on run CUDA 13. Without a driver there is no CUDA extra.
 CUDA ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | \
@@ -41,5 +42,5 @@ $(VENV)/.run: EXTRAS = $(CUDA)
 $(VENV)/.test: EXTRAS = test $(CUDA)
 $(VENV)/.lint: EXTRAS = dev notebook serve
 $(VENV)/.run $(VENV)/.test $(VENV)/.lint: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --no-compile --editable ".$(if $(EXTRAS),[$(shell echo $(EXTRAS) | tr ' ' ,)])"
+	$(INSTALL) --editable ".$(if $(EXTRAS),[$(shell echo $(EXTRAS) | tr ' ' ,)])"
 	touch $@

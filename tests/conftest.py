@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import threading
 from contextlib import ExitStack
@@ -30,6 +31,11 @@ def _find_device():
         return Gpu()
     except DeviceError:
         return HarnessDevice()
+
+
+def pytest_collection_finish():
+    """Every full collection would otherwise walk the objects of PyTorch and transformers."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

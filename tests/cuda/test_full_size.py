@@ -7,7 +7,7 @@ import pytest
 from write_random_gguf import write_random_gguf
 
 import cudarun
-from tests.cuda.test_same_bits import SameBits, SameBitsWithState, job, run
+from tests.cuda.test_same_bits import SameBits, SameBitsWithState, SameBitsWithWindow, job, run
 from tests.devices import SHAPE_30B, compile_ahead, load_on
 
 pytestmark = pytest.mark.gpu
@@ -46,12 +46,12 @@ class Test27BHybridShape(FullSize, SameBitsWithState):
     random_weights = True
 
 
-class TestGptOssShape(FullSize):
+class TestGptOssShape(FullSize, SameBitsWithWindow):
     model = SHAPE_30B.with_name("gpt-oss-20b")
     random_weights = True
 
 
-class TestGemmaShape(FullSize):
+class TestGemmaShape(FullSize, SameBitsWithWindow):
     model = SHAPE_30B.with_name("gemma-4-26b-a4b")
     random_weights = True
 

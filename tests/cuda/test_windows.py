@@ -7,7 +7,8 @@ import pytest
 from cudarun.llm import session_of
 from tests.cuda.test_models import assert_close_in_kl
 from tests.cuda.test_same_bits import job, run
-from tests.devices import load_on
+from tests.devices import H200, SHAPE_30B, RecordingDevice, load_on
+from tests.engine import test_windows
 from tests.engine.test_windowed_model import SOME_LAYERS
 from tests.tiny import save_tiny
 
@@ -26,3 +27,10 @@ def test_a_sequence_goes_round_its_ring_of_stripes(device, tmp_path, family, set
         llm.free_cache()
         with mock.patch.object(session_of(llm).engine.scheduler.pool, "limit", fewest):
             assert run(llm, jobs) == expected
+
+
+def test_gemma_s_stripes_are_those_whose_memory_the_engine_s_test_counts():
+    shape = SHAPE_30B.with_name("gemma-4-26b-a4b")
+    with load_on(RecordingDevice(H200), shape, random_weights=True, weights="int8", max_context=2048) as llm:
+        runner = session_of(llm).runner
+        assert (runner.window, runner.page_bytes) == (test_windows.GEMMA, test_windows.PAGE_BYTES)
