@@ -68,7 +68,7 @@ def test_two_layers_of_a_gguf_agree_with_the_cpu_and_with_themselves(device, tmp
         expected = np.diff(reference.trace(prompt).residual, axis=0)[-1]
     with load_on(device, path, weights="auto", max_batch=256, max_context=2048) as llm:
         errors = np.diff(llm.trace(prompt).residual, axis=0)[-1] - expected
-        assert np.median(np.linalg.norm(errors, axis=1) / np.linalg.norm(expected, axis=1)) < 0.2
+        assert np.median(np.linalg.norm(errors, axis=1) / np.linalg.norm(expected, axis=1)) < 0.04
         together = run(llm, jobs)
         for size in 1, 2, 8, 32:
             assert run(llm, jobs[-size:]) == together[-size:], f"B={size}"
