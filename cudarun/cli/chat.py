@@ -5,11 +5,13 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from cudarun.cli.flags import JSON_VALUE, add_load_flags, add_sampling_flags, load_keywords, sampling_keywords
-from cudarun.cli.printing import print_stream, say
+from cudarun.cli.printing import print_parts, print_stream, say
 from cudarun.errors import RequestError
-from cudarun.llm import session_of
+from cudarun.llm import LLM, session_of
 from cudarun.loading import load
 from cudarun.sampling import Sampling
+from cudarun.text.reply_formats import find_reply_format
+from cudarun.text.thinking import find_thinking
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -41,9 +43,20 @@ def run(arguments: Namespace) -> int:
                 messages = [*history, {"role": "user", "content": line}]
                 try:
                     prompt = reader.chat_ids(messages, template_kwargs=arguments.template_kwargs)
-                    reply = print_stream(llm.stream(prompt, sampling=sampling))
+                    reply = _print_reply(llm, prompt, sampling)
                     history = [*messages, {"role": "assistant", "content": reply}]
                 except (KeyboardInterrupt, RequestError) as error:
                     if not interactive:
                         raise
                     say("dropped this turn", f"{str(error) or 'interrupted'} (/clear starts over)")
+
+
+def _print_reply(llm: LLM, prompt: list[int], sampling: Sampling) -> str:
+    """Returns what the history is to keep. Where no text marks the end of a thought, that is the answer."""
+    deltas, tokenizer = llm.stream(prompt, sampling=sampling), llm.tokenizer
+    assert tokenizer is not None
+    thinking = find_thinking(tokenizer, prompt)
+    if thinking is None or tokenizer.decode([thinking.close_id]) or not sampling.skip_special_tokens:
+        return print_stream(deltas)
+    parser = find_reply_format(tokenizer, prompt, True, None).new_parser()
+    return print_parts(parser.push(each.token_ids, each.text, each.finish_reason is not None) for each in deltas)

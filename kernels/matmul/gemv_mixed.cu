@@ -28,13 +28,14 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
     const Group group = {routing.expert_of(unit / kExpertUnits)};
     return tile_weights(operands, group, blockIdx.x * kTiles) + unit % kExpertUnits * kUnitWords;
   });
-  const int pair = (blockIdx.x * kTiles + warp_index() % kTiles) * 8 + quad_index();  // of rows
-  float2* own = residual + pair;
+  const unsigned own_tile = blockIdx.x * kTiles + warp_index() % kTiles;
+  float2* own = residual + own_tile * 8 + quad_index();
   float2 biases[kTopK];
 #pragma unroll
   for (int rank = 0; kBiased && rank < kTopK; ++rank) {
     const int expert = routing.expert_of(rank);
-    if (warp_index() < kTiles) biases[rank] = biases_of(operands, expert)[pair];
+    if (warp_index() < kTiles)
+      biases[rank] = biases_of(operands, expert)[own_tile * 8 + quad_index()];
   }
   wait_for_previous_kernel();
 

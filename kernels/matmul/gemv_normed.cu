@@ -58,8 +58,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
   __shared__ __align__(8) int output_rows[8];
   if (threadIdx.x < 8) output_rows[threadIdx.x] = blockIdx.y;
   const Octets norm(norm_weights);
-  const bool writes_gates = blockIdx.x == 0 && blockIdx.y == 0;
-  if (writes_gates) RowRouting::prefetch_scales(expert_scales);
+  if (blockIdx.x == 0) RowRouting::prefetch_scales(expert_scales);
   wait_for_previous_kernel();
   let_next_kernel_start();
   RowRouting routing;
@@ -71,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
   prefetch_biases(operands, group.expert, blockIdx.x * kTiles, kTiles);
 
   const float inverse_rms = normalize_to_shared(Octets(residual), norm, epsilon);
-  if (writes_gates && warp_index() == 0) {
+  if (blockIdx.x == 0 && blockIdx.y == 0 && warp_index() == 0) {
     const float gate = routing.scaled_gate(inverse_rms, expert_scales);
     if (lane_index() < kTopK) {
       choices[lane_index()] = routing.expert;

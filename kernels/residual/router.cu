@@ -30,15 +30,14 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, 1)
   const int experts = min(kWarpExperts, kExperts - first_expert);
   weights += first_expert * kRowWords;
   if (first_row == 0) prefetch_to_l2(weights, experts * kWidth * 4);
-  // The lane's first score. If it has several, they are of one row.
   constexpr int kScores = kWarpRows * kWarpExperts;
-  const int own_score = lane_index() * kScores / 32;
   float biases[(kScores + 31) / 32];
 #pragma unroll
   for (int i = 0; kBiasedScores && i < (kScores + 31) / 32; ++i) {
     const float* all =
         reinterpret_cast<const float*>(weights + (kExperts - first_expert) * kRowWords);
-    biases[i] = all[first_expert + min((own_score + i) % kWarpExperts, experts - 1)];
+    biases[i] =
+        all[first_expert + min((lane_index() * kScores / 32 + i) % kWarpExperts, experts - 1)];
   }
   wait_for_previous_kernel();
 
@@ -63,14 +62,14 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, 1)
 
   sum_over_lanes<kScores>(sums);
   if (kBiasedScores) {
-    sum_over_lanes<kWarpRows>(squares);
+    sum_over_lanes<kWarpRows>(squares);  // a lane's scores are all of the row that this gives it
     const float inverse_rms = fast_rsqrt(fmaf(squares[0], 1.f / kHidden, epsilon));
 #pragma unroll
     for (int i = 0; i < (kScores + 31) / 32; ++i) sums[i] = fmaf(sums[i], inverse_rms, biases[i]);
   }
 #pragma unroll
   for (int i = 0; i < (kScores + 31) / 32; ++i) {
-    const int score = own_score + i;
+    const int score = lane_index() * kScores / 32 + i;
     const int row = first_row + score / kWarpExperts;
     const bool is_first_holder = lane_index() * kScores % 32 == 0;
     if (is_first_holder && score % kWarpExperts < experts && row < rows) {

@@ -64,6 +64,8 @@ CASES = [
     ("mixtral", {"target_modules": ["w2"]}),
     ("granitemoe", {"target_modules": ["k_proj"], "target_parameters": ["gate_up_proj", "router.weight"]}),
     ("qwen3_5_moe", {"target_modules": "all-linear"}),
+    ("gemma4_moe", {"target_modules": "all-linear", "target_parameters": ["gate_up_proj"]}),
+    ("gpt_oss", {"target_modules": ["q_proj", "o_proj"]}),
 ]
 
 
@@ -72,6 +74,12 @@ def test_the_logits_are_those_of_pefts_merged_model(tmp_path, family, settings):
     expected = train(tmp_path, save_tiny(tmp_path, family), **settings)
     np.testing.assert_allclose(logits(tmp_path, adapter=tmp_path / "adapter"), expected, rtol=0, atol=2e-4)
     assert np.abs(logits(tmp_path) - expected).max() > 0.05
+
+
+def test_an_adapter_of_gpt_oss_s_transposed_experts_is_refused(tmp_path):
+    train(tmp_path, save_tiny(tmp_path, "gpt_oss"), target_modules=[], target_parameters=["down_proj"])
+    with pytest.raises(CheckpointError, match="transposed experts of gpt-oss"):
+        logits(tmp_path, adapter=tmp_path / "adapter")
 
 
 def test_a_gguf_whose_queries_and_keys_are_in_another_order_gets_the_same_change(tmp_path):

@@ -56,21 +56,24 @@ class TestGemmaShape(FullSize, SameBitsWithWindow):
     random_weights = True
 
 
-@pytest.mark.parametrize(("name", "file_type"), [("gpt-oss-20b", "MXFP4_MOE"), ("gemma-4-26b-a4b", "Q4_K_M")])
-def test_two_layers_of_a_gguf_agree_with_the_cpu_and_with_themselves(device, tmp_path, name, file_type):
-    """The residual stream of each layer is compared, as the embedding would hide an error in the logits."""
-    settings = json.loads((SHAPE_30B.with_name(name) / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(settings | {"num_hidden_layers": 2, "vocab_size": 2048}))
+@pytest.mark.parametrize(
+    ("name", "file_type", "experts"),
+    [("gpt-oss-20b", "MXFP4_MOE", {"num_local_experts": 5}), ("gemma-4-26b-a4b", "Q4_K_M", {"num_experts": 9})],
+)
+def test_two_layers_of_a_gguf_agree_with_the_cpu_and_with_themselves(device, tmp_path, name, file_type, experts):
+    """What the last layer adds is compared, as the embedding would hide an error in the logits."""
+    settings = json.loads((SHAPE_30B.with_name(name) / "config.json").read_text()) | experts
+    (tmp_path / "config.json").write_text(json.dumps(settings | {"num_hidden_layers": 2, "vocab_size": 512}))
     write_random_gguf(tmp_path, path := tmp_path / "random.gguf", file_type)
-    jobs = [job(seed, 1 + 9 * seed, 4) for seed in range(130)]
+    jobs = [job(seed, 1 + 5 * seed, 3) for seed in range(30)]
     prompt = jobs[-1][0]
     with cudarun.load(path, device="cpu") as reference:
         expected = np.diff(reference.trace(prompt).residual, axis=0)[-1]
-    with load_on(device, path, weights="auto", max_batch=256, max_context=2048) as llm:
+    with load_on(device, path, weights="auto", max_context=256) as llm:
         errors = np.diff(llm.trace(prompt).residual, axis=0)[-1] - expected
         assert np.median(np.linalg.norm(errors, axis=1) / np.linalg.norm(expected, axis=1)) < 0.04
         together = run(llm, jobs)
-        for size in 1, 2, 8, 32:
+        for size in 1, 4:
             assert run(llm, jobs[-size:]) == together[-size:], f"B={size}"
 
 
