@@ -27,9 +27,17 @@ def read_continuations(reader: PromptReader, context: Request, continuations: ob
             own = _token_ids(reader, item, len(context.prompt))
         except RequestError as error:
             raise RequestError(f"continuation {index}: {error}") from None
-        ids, array = context.prompt_ids + own, np.concatenate([context.prompt, np.array(own, np.int32)])
-        settings = context.sampling, 1, 0, frozenset[int]()
-        request = Request(ids, *settings, reader.tokenizer, index, scored=True, prompt_array=array)
+        request = Request(
+            prompt_ids=context.prompt_ids + own,
+            prompt_array=np.concatenate([context.prompt, np.array(own, np.int32)]),
+            sampling=context.sampling,
+            count=1,
+            max_tokens=0,
+            stop_ids=frozenset(),
+            tokenizer=reader.tokenizer,
+            index=index,
+            scored=True,
+        )
         request.score_after(context)
         requests.append(request)
     return requests

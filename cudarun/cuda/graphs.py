@@ -4,15 +4,17 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from cudarun.cuda.launchers.work_lists import find_runs
 from cudarun.cuda.model import Model
 from cudarun.cuda.tables import Capacity, Planner, StepSize, Tables
 from cudarun.errors import DeviceError
 from cudarun.protocol import Step
 
 # Python launches a layer this small more slowly than the GPU runs it, so its prefill uses graphs too.
-# Larger layers mostly hide their launches, and keep tilings chosen for the exact number of rows.
+# Larger layers hide their launches, except in a step of few rows. Those get graphs only if no row decodes,
+# as mixed steps come in so many sizes that capturing them would hold up the streams.
 _SMALL_LAYER_BYTES = 100 << 20
-_FEW_ROWS = 512  # up to here, the same is true of larger layers
+_FEW_ROWS = 512
 _MOST_GRAPHS = 128  # each takes GPU memory; beyond this, steps with prefill get no new ones
 # Another thread that synchronises the whole GPU spoils a capture, so the next step tries again. After this
 # many failures in a row the cause is likely to last, and captures are tried only now and then.
@@ -24,6 +26,11 @@ def _bucket(count: int) -> int:
     """The next of 0, 1, 2, 3, 4, 6, 8, 12, 16, 24..."""
     power = 1 << max(count - 1, 0).bit_length()
     return count if count <= 2 else power * 3 // 4 if count <= power * 3 // 4 else power
+
+
+def _is_short_prefill(step: Step) -> bool:
+    slots = step.row_slots
+    return len(slots) <= _FEW_ROWS and not step.decode_rows and bool(find_runs(slots)[1].min() > 1)
 
 
 class Graphs:
@@ -42,7 +49,7 @@ class Graphs:
             outputs = len(slots)  # some rows may have none, but need no graph of their own
         else:
             only_decodes = outputs == len(slots) and bool((slots[1:] != slots[:-1]).all())
-        if not self.enabled or not (only_decodes or self._covers_prefill or len(slots) <= _FEW_ROWS):
+        if not self.enabled or not (only_decodes or self._covers_prefill or _is_short_prefill(step)):
             return None
         size = StepSize(
             min(_bucket(len(slots)), self._largest.rows), min(_bucket(outputs), self._largest.outputs)

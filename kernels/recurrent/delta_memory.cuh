@@ -65,7 +65,7 @@ class Memory {
 
   // Makes the corrections that the stored memory lacks, and returns how many there were.
   __device__ __forceinline__ int catch_up(const Log& log, const Run& run, int first_column) {
-    const int length = run.first_position == 0 ? 0 : log.length;
+    const int length = run.first_position == 0 ? 0 : min(max(log.length, 0), kLogRows);
 #pragma unroll 1
     for (int row = 0; row < length; ++row) {
       const Correction& logged = log.corrections[row];

@@ -18,8 +18,10 @@ from cudarun.checkpoint import Checkpoint, open_checkpoint
 from cudarun.cpu.runner import CpuRunner
 from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.driver.launch import SHIPPED
+from cudarun.cuda.graphs import Graphs
 from cudarun.cuda.launchers.heads import Heads
 from cudarun.cuda.runner import CudaRunner
+from cudarun.cuda.tables import StepSize
 from cudarun.errors import CheckpointError, DeviceError
 from cudarun.llm import session_of
 from cudarun.model.config import LayerSpec
@@ -357,11 +359,23 @@ def test_prompts_of_like_lengths_share_a_graph_and_keep_their_bits(device, moe):
     assert [out[0].logprobs for out in graphed] == [out[0].logprobs for out in eager]
 
 
-@pytest.mark.parametrize("limit", ["_SMALL_LAYER_BYTES", "_MOST_GRAPHS"])
-def test_only_decode_gets_graphs_in_a_large_model_or_once_there_are_many(device, moe, limit):
-    with mock.patch(f"cudarun.cuda.graphs.{limit}", 0), load_on(device, moe) as llm:
+def test_only_decode_gets_graphs_once_there_are_many(device, moe):
+    with mock.patch("cudarun.cuda.graphs._MOST_GRAPHS", 0), load_on(device, moe) as llm:
         llm.generate(TOKENS, max_tokens=3, ignore_eos=True)
         assert [capacity.rows for capacity in session_of(llm).runner.graphs.captured] == [1]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "gets_graph"),
+    [([1, 1], True), ([512], True), ([2, 9], True), ([513], False), ([1, 9], False)],
+)
+def test_a_large_model_has_graphs_for_decoding_and_for_short_prefills_but_not_for_both_at_once(
+    lengths, gets_graph
+):
+    slots = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+    last = np.cumsum(lengths) - 1
+    step = Step([], [], [], slots, slots, slots, last, slots[last], slots[last])
+    assert bool(Graphs(StepSize(4096, 256), layer_bytes=1e9).capacity(step, {})) == gets_graph
 
 
 def test_a_step_runs_without_its_graph_if_the_capture_is_spoilt(device, moe):

@@ -139,12 +139,12 @@ class Layer:
 @SHAPES
 def test_a_run_matches_float64_and_any_cut_of_it_has_the_same_bits(kernels, spec):
     layer, cut = Layer(kernels, spec), Layer(kernels, spec)
-    rows = layer.random_rows(67)
+    rows = layer.random_rows(68)
     whole = layer.step([(0, 0, rows)], spare=2)
     layer.check(whole, rows)
-    # Single rows and runs that are shorter than the tail, more single rows than a log holds, and runs
+    # Single rows and runs that are shorter than the tail, single rows that fill a log twice, and runs
     # at the edges of a batch and a stage.
-    lengths = [1, 1, 2, 1, 3, *[1] * (LOG_ROWS + 3), 8, 9, 1, 16, 17, 2]
+    lengths = [1, 1, 2, 1, 3, *[1] * (2 * LOG_ROWS + 1), 8, 9, 1, 16, 17, 2]
     np.testing.assert_array_equal(cut.in_pieces(rows, np.cumsum(lengths)), whole)
     np.testing.assert_array_equal(cut.states(0)[0], layer.states(0)[0])
 

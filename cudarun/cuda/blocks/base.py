@@ -134,9 +134,14 @@ class Builder:
             (name, format, columns, rows), lambda: Inputs.allocate(self.allocate, format, rows, columns)
         )
 
-    def hidden(self, down: PackedMatrix, per_row: int = 1) -> Hidden:
-        key = format, rows, width = down.shape.format.inputs, self.max_rows * per_row, down.shape.columns
-        return self.shared(("hidden", key), lambda: Hidden.allocate(self.allocate, format, rows, width))
+    def hidden(self, gate_up: PackedMatrix, down: PackedMatrix, per_row: int = 1) -> Hidden:
+        key = (
+            down.shape.format.inputs,
+            self.max_rows * per_row,
+            down.shape.columns,
+            gate_up.shape.format.inputs,
+        )
+        return self.shared(("hidden", key), lambda: Hidden.allocate(self.allocate, *key))
 
     def constant(self, key: Hashable, count: int, values: Callable[[], Floats]) -> Buffer:
         """A shared table of `count` floats, which is worked out when the model loads."""

@@ -22,7 +22,7 @@ class DenseNetwork:
             builder.kernels,
             gate_up,
             down,
-            builder.hidden(down),
+            builder.hidden(gate_up, down),
             epilogue,
             builder.config.residual_scale,
             activation=activation,

@@ -55,7 +55,7 @@ class RoutedExperts:
             builder.kernels,
             gate_up,
             down,
-            builder.hidden(down, top_k),
+            builder.hidden(gate_up, down, top_k),
             Epilogue.STORE_BF16 if bf16 else Epilogue.STORE,
             routing=self.routing,
             activation=spec.activation,
@@ -124,7 +124,9 @@ class _SeparateExpert:
         self._norm = builder.norm("mlp_norm", gate_up)
         self._router = _router(builder, 1, partial(_after_mlp_norm, ["shared_router"]))
         self._routing = _routing(builder, experts=1, top_k=1, has_shared=True)
-        self._network = FeedForward(builder.kernels, gate_up, down, builder.hidden(down), Epilogue.STORE)
+        self._network = FeedForward(
+            builder.kernels, gate_up, down, builder.hidden(gate_up, down), Epilogue.STORE
+        )
         outputs = builder.rows("shared outputs", builder.config.hidden_size)
         self._mixture = Mixture(outputs, self._routing.gates, 1, builder.config.residual_scale)
 

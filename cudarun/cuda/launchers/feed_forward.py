@@ -24,9 +24,21 @@ class Hidden:
     width: int
 
     @classmethod
-    def allocate(cls, allocate: Allocate, format: InputFormat, rows: int, width: int) -> "Hidden":
+    def allocate(
+        cls,
+        allocate: Allocate,
+        format: InputFormat,
+        rows: int,
+        width: int,
+        made_from: InputFormat | None = None,
+    ) -> "Hidden":
+        """`made_from` is the format that SwiGLU's matmul reads, which may be another."""
         # A step of one row may leave any format unrounded.
-        float_rows = rows if may_leave_unrounded(format) else min(rows, MAX_EXPERTS_PER_TOKEN)
+        float_rows = (
+            rows
+            if any(map(may_leave_unrounded, (format, made_from or format)))
+            else min(rows, MAX_EXPERTS_PER_TOKEN)
+        )
         floats = allocate(float_rows * padded(width) * 4)
         return cls(Inputs.allocate(allocate, format, rows, width), floats, width)
 

@@ -48,6 +48,7 @@ _WAVE_COST = 6  # of the latency that the blocks of one wave share
 _UNIT_REGISTERS = 40  # a lane holds an 8-bit unit in this many, and a 16-bit one in twice as many
 _RESIDENT_WARPS = {1: 24, 2: 16}  # by how many times that a lane holds; with more, 8
 _TALL_ROWS = 16384  # from here on, a matrix fills the GPU even with several tiles a block
+_PAIRED_ROWS = 10240  # and from here on with two, for one token
 _NARROW_SLICES = 16  # up to here, one round of warps covers a tile
 _FEW_EXPERT_TOKENS = 4  # up to this average, an expert's tokens nearly always fit one mma
 _SMALL_OUTPUTS = 1 << 17  # up to this many results, the tiled kernel has too few blocks
@@ -155,7 +156,7 @@ def _for_few_tokens(shape: MatrixShape, tokens: int, swiglu: bool, multiprocesso
         tall = _split_k(shape, group_size=group_size, tiles=SWIGLU_TILES, most_warps=8)
         return [tall] if tokens <= MMA_TOKENS else []
     narrow = slices(shape.columns) <= _NARROW_SLICES
-    if tokens == 1 and shape.rows > 10240 and slices(shape.columns) <= 8:
+    if tokens == 1 and shape.rows > _PAIRED_ROWS and slices(shape.columns) <= 8:
         return [replace(_split_k(shape, group_size=group_size, tiles=2, most_warps=16), resident_blocks=2)]
     if tokens <= MMA_TOKENS:
         # Every block reads all the tokens, so a few tokens want at most one block a multiprocessor.
@@ -196,7 +197,9 @@ def _for_unrounded_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> lis
     tiles = 2 if swiglu else 4
     small = _split_k(shape, group_size=MMA_TOKENS, tiles=tiles, most_warps=8)
     warps = min(small.warps, tiles * slices(shape.columns) // 2)  # so that each has two units or more
-    crowded = replace(small, warps=warps, depth=1, resident_blocks=32 // warps, input_path=InputPath.COPIED)
+    crowded = replace(
+        small, warps=warps, depth=1, resident_blocks=32 // max(warps, 4), input_path=InputPath.COPIED
+    )
     if tokens > shape.experts // 2 or (tokens > MOST_ROUNDED_TOKENS and not swiglu):
         return [crowded, small]
     return [small if swiglu else _split_k(shape, group_size=MMA_TOKENS, tiles=8, most_warps=8)]

@@ -12,6 +12,9 @@ from cudarun.cuda.launchers.tilings import MMA_TOKENS, Tiled, in_passes
 _OF_8 = Tiled(warp_tiles=1, group_size=8, stages=4, resident_blocks=4)
 _OF_16 = Tiled(warp_tiles=1, group_size=16, stages=4, resident_blocks=3)
 _TALL = Tiled(warp_tiles=2, group_size=16, stages=3, resident_blocks=3)
+# For 32 tokens, these are about the heights at which _OF_16, and then _TALL, give each multiprocessor two
+# thread blocks or more.
+_MIDDLE_ROWS, _TALL_ROWS = 8192, 24576
 _HEAD_ROWS = 100_000  # only a vocabulary has more
 
 
@@ -31,9 +34,9 @@ def for_stored_dense(shape: MatrixShape, tokens: int) -> Tiled | None:
         return _OF_8
     if tokens > 32 or shape.rows > _HEAD_ROWS:
         return None
-    if shape.rows > 24576:
+    if shape.rows > _TALL_ROWS:
         return _TALL
-    if shape.rows > 8192 or slices(shape.columns) <= 8:
+    if shape.rows > _MIDDLE_ROWS or slices(shape.columns) <= 8:
         return _OF_16
     return None if _is_heavy(shape) else _OF_8
 
