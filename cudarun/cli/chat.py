@@ -59,4 +59,6 @@ def _print_reply(llm: LLM, prompt: list[int], sampling: Sampling) -> str:
     if thinking is None or tokenizer.decode([thinking.close_id]) or not sampling.skip_special_tokens:
         return print_stream(deltas)
     parser = find_reply_format(tokenizer, prompt, True, None).new_parser()
-    return print_parts(parser.push(each.token_ids, each.text, each.finish_reason is not None) for each in deltas)
+    return print_parts(
+        parser.push(each.token_ids, each.text, each.finish_reason is not None) for each in deltas
+    )

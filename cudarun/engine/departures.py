@@ -9,13 +9,21 @@ from cudarun.text.thinking import find_thinking
 PROMPT_TAIL = 256  # the last tokens of a prompt often change: a short question, or the opening of a reply
 
 
-def likely_departures(request: Request) -> list[int]:
-    """The ends of pages up to which the next prompt will probably repeat this one.
+def likely_departures(request: Request, cached_pages: int) -> list[int]:
+    """The ends of pages up to which a later prompt will probably repeat this one, in order.
 
-    Chat templates drop earlier thoughts once the user speaks again. After a chain of tool calls, the first
-    of those thoughts can lie far before the end of the prompt.
+    Where its cached pages end, two prompts have parted, and more may. Chat templates drop earlier thoughts
+    once the user speaks again; after a chain of tool calls, the first can lie far before the prompt's end.
     """
-    places = [request.first_target or max(len(request.prompt) - PROMPT_TAIL, 0)]
-    if request.tokenizer and (thinking := find_thinking(request.tokenizer, [])):
-        places += np.flatnonzero(request.prompt == thinking.open_id)[:1].tolist()
-    return [place - place % PAGE_TOKENS for place in places]
+    tail = request.first_target or max(len(request.prompt) - PROMPT_TAIL, 0)
+    places = tail, cached_pages * PAGE_TOKENS, *_first_thought(request)
+    return sorted({place - place % PAGE_TOKENS for place in places})
+
+
+def _first_thought(request: Request) -> list[int]:
+    """Where it opens, if the prompt has any. A header's first token may also open an answer."""
+    if not (request.tokenizer and (thinking := find_thinking(request.tokenizer, []))):
+        return []
+    opening = list(thinking.headers.thought) if thinking.headers else [thinking.open_id]
+    places = np.flatnonzero(request.prompt == opening[0]).tolist()
+    return [place for place in places if request.prompt_ids[place : place + len(opening)] == opening][:1]

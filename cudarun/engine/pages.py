@@ -104,6 +104,14 @@ class PagePool:
                 self._page_of[key] = page
                 self._key_of[page] = key
 
+    def replace(self, keys: list[bytes], pages: list[int]) -> None:
+        """As `publish`, for pages that may have been computed again although they were cached.
+
+        If the older copies stayed, they would be evicted first, from the middle of a prefix.
+        """
+        self.discard(keys)
+        self.publish(keys, pages)
+
     def discard(self, keys: list[bytes]) -> None:
         """Frees the idle pages among those that have these keys."""
         for key in keys:

@@ -6,8 +6,8 @@ import numpy as np
 
 from cudarun.engine.experts import ExpertLog
 from cudarun.engine.masks import Constraint
-from cudarun.engine.request import Sequence
-from cudarun.protocol import LAST_SAMPLE, PAGE_TOKENS, SAMPLE, Experts, Ints, SlotStart, Step
+from cudarun.engine.request import Sequence, Stripes
+from cudarun.protocol import LAST_SAMPLE, SAMPLE, Experts, Ints, SlotStart, Step
 from cudarun.text.grammar import GrammarError
 
 _ATTENTION_DOUBLES_AT = 8192  # at about this position, a row's attention takes as long as all its other work
@@ -83,12 +83,9 @@ class StepPlan:
         self._page_table.append((sequence.slot, len(sequence.pages), page))
         sequence.pages.append(page)
 
-    def add_stripes(self, sequence: Sequence, pages: list[int], stripe_pages: int) -> None:
-        """After those that the sequence has."""
-        for first in range(0, len(pages), stripe_pages):
-            index = sequence.stripes_end // PAGE_TOKENS
-            sequence.stripes[index] = pages[first : first + stripe_pages]
-            self._stripes.append((sequence.slot, index, sequence.stripes[index]))
+    def add_stripes(self, sequence: Sequence, stripes: Stripes) -> None:
+        self._stripes += [(sequence.slot, index, pages) for index, pages in stripes.items()]
+        sequence.stripes |= stripes
 
     def decode(self, sequences: list[Sequence]) -> None:
         """Gives each sequence a row for its last sampled token, and an output that samples the next."""

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from cudarun.engine.experts import ExpertLog
 from cudarun.engine.masks import Constraint, Rules
-from cudarun.protocol import PAGE_TOKENS, Ints
+from cudarun.protocol import Ints
 from cudarun.results import Completion, Delta, FinishReason, Score, SharedIds
 from cudarun.sampling import Sampling, count_rivals, sequence_seed
 from cudarun.text import TextStream, Tokenizer
@@ -129,11 +129,6 @@ class Sequence:
     @property
     def sample_in_flight(self) -> bool:
         return len(self.token_ids) + self.samples_left < self.request.max_tokens
-
-    @property
-    def stripes_end(self) -> int:
-        """The first position for which it has no stripe yet."""
-        return (next(reversed(self.stripes)) + 1) * PAGE_TOKENS if self.stripes else self.position
 
     def tokens(self) -> Ints:
         """The prompt, and the output that has come back."""

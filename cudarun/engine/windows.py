@@ -8,13 +8,20 @@ until some sequence needs the memory. Nothing is copied, and its prefill need no
 All other stripes that it leaves behind stay in the cache too, but are the first to be evicted.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, takewhile
 
 from cudarun.engine.departures import PROMPT_TAIL, likely_departures
+from cudarun.engine.holdings import Holdings
 from cudarun.engine.pages import PagePool, pages_for, part_keys
+from cudarun.engine.plan import StepPlan
 from cudarun.engine.request import Sequence, Stripes
 from cudarun.protocol import PAGE_TOKENS, Window
+
+# A prefill chunk's stripes are all held during its step, and most are left behind at once. So a sequence
+# takes at most this many pages for them, which is 3,264 rows if a stripe has ten.
+CHUNK_STRIPE_PAGES = 512
 
 
 @dataclass
@@ -25,115 +32,161 @@ class _Trail:
     held: Stripes = field(default_factory=dict)
 
 
-class Windows:
-    """`keys` are always those of a sequence's first pages."""
+class Windows(Holdings):
+    """A sequence starts with room for one window, and takes more for each prefill chunk if it can."""
 
-    def __init__(self, pool: PagePool, window: Window) -> None:
-        self.window = window
-        self._pool = pool
+    def __init__(self, pool: PagePool, prefix_cache: bool, window: Window) -> None:
+        super().__init__(pool, prefix_cache)
+        self._window = window
+        self._pages_to_grow = window.pages_to_grow
         self._trails: dict[Sequence, _Trail] = {}  # the oldest first
 
-    def last_position(self, keys: list[bytes]) -> int:
-        """The end of the last of these pages before which the cache has a whole window, or 0."""
-        end = len(keys)
-        for index in reversed(range(end)):
-            if index < self.window.first_page(end * PAGE_TOKENS):
+    def start(
+        self, plan: StepPlan, sequence: Sequence, keys: list[bytes], length: int, running: int, alone: bool
+    ) -> bool:
+        keys = keys if self._window.in_every_layer else list(takewhile(self._pool.has, keys))
+        position = sequence.position = self._last_position(keys)
+        sequence.pages = self._pool.take_prefix(keys[: position // PAGE_TOKENS])
+        sequence.stripes = {index: self._hold(keys[index]) for index in self._seen_from(position)}
+        if self.prefix_cache or not alone:  # otherwise nothing could use what it keeps
+            self._plan_trail(sequence, keys)
+        count = self._count_pages(length) - len(sequence.pages)
+        room = self._window.most_stripes - len(sequence.stripes)
+        stripes = min(room, pages_for(length) - position // PAGE_TOKENS)
+        new = self._take(count + stripes * self._window.stripe_pages, running)
+        if new is None:
+            self.end(sequence)
+            return False
+        sequence.pages += new[:count]
+        sequence.stripes |= self._next_stripes(sequence, new[count:])
+        return True
+
+    def stalled(self, prefilling: Iterable[Sequence]) -> list[Sequence]:
+        return [sequence for sequence in prefilling if sequence.position == _stripes_end(sequence)]
+
+    def grow(self, plan: StepPlan, sequence: Sequence) -> bool:
+        """A sequence that is being prefilled has all its other pages already."""
+        lacks_page = len(sequence.pages) < self._count_pages(sequence.position + 1)
+        pages = self._take(self._window.stripe_pages + lacks_page)
+        if pages is None:
+            return False
+        if lacks_page:
+            plan.add_page(sequence, pages.pop())
+        plan.add_stripes(sequence, self._next_stripes(sequence, pages))
+        return True
+
+    def move_on(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            first, stripes = self._window.first_page(sequence.position), sequence.stripes
+            if first - 1 in stripes:
+                self._leave(sequence, {index: stripes.pop(index) for index in list(stripes) if index < first})
+
+    def prepare_chunk(self, plan: StepPlan, sequence: Sequence, end: int, running: int) -> int | None:
+        """Adds stripes for as much of the chunk as there is room for. The prefill pauses where they end."""
+        stripe_pages = self._window.stripe_pages
+        most = sequence.position // PAGE_TOKENS + max(CHUNK_STRIPE_PAGES // stripe_pages, 1)
+        count = min(pages_for(end), most) - _stripes_end(sequence) // PAGE_TOKENS
+        while count > 0:
+            if pages := self._take(count * stripe_pages, running):
+                plan.add_stripes(sequence, self._next_stripes(sequence, pages))
                 break
-            if not self._has(keys[index]):
-                end = index
-        return end * PAGE_TOKENS
+            count //= 2
+        return _stripes_end(sequence)
 
-    def count_to_start(self, position: int, length: int) -> int:
-        """How many more stripes a sequence needs, to hold a whole window of its `length` tokens."""
-        room = self.window.most_stripes - len(self._before(position))
-        return min(room, pages_for(length) - position // PAGE_TOKENS)
+    def publish(self, sequence: Sequence) -> None:
+        keys = self.keys(sequence, sequence.position)
+        self._pool.replace(keys, sequence.pages)
+        self._publish_stripes(sequence.stripes, keys)
 
-    def begin(self, sequence: Sequence, cached_keys: list[bytes], keeps: bool) -> None:
-        """Gives the sequence the cached window before its position. With `keeps`, chooses what it will keep.
+    def end(self, sequence: Sequence) -> None:
+        """Released in order of position, a stripe is evicted after the pages that follow it."""
+        pages, stripes = list(sequence.pages), sequence.stripes
+        if trail := self._trails.pop(sequence, None):
+            stripes = trail.held | stripes
+        for index in sorted(stripes, reverse=True):
+            after = min(index + 1, len(sequence.pages))
+            pages[after:after] = stripes[index]
+        self._pool.release(pages)
+        sequence.pages, sequence.stripes = [], {}
 
-        If more of its pages are cached than it could use, two prompts have parted there, and more may.
-        """
-        sequence.stripes = {
-            index: self._take(cached_keys[index]) for index in self._before(sequence.position)
-        }
-        if not keeps:
-            return
-        request = sequence.request
-        places = sequence.position, len(cached_keys) * PAGE_TOKENS, len(request.prompt)
-        trail = self._trails[sequence] = _Trail(
-            set(chain(*map(self._before, (*places, *likely_departures(request)))))
-        )
-        for index in sorted(trail.wanted):
-            if index < self.window.first_page(sequence.position) and self._has(cached_keys[index]):
-                trail.held[index] = self._take(cached_keys[index])
-
-    def inherit(self, sequence: Sequence, leader: Sequence) -> None:
-        """Gives a fork what the sequence that it was forked from keeps."""
-        if trail := self._trails.get(leader):
-            self._trails[sequence] = _Trail(trail.wanted, dict(trail.held))
-            self._pool.share(pages_of(trail.held))
-
-    def has_moved(self, sequence: Sequence) -> bool:
-        """Whether its next row no longer sees its first stripe."""
-        return self.window.first_page(sequence.position) - 1 in sequence.stripes
-
-    def leave_behind(self, sequence: Sequence, keys: list[bytes]) -> None:
-        """Takes from the sequence the stripes that its next row does not see. Their steps must be submitted.
-
-        The latest are kept a little longer, as a template may rewrite the end of a reply.
-        """
-        first, stripes = self.window.first_page(sequence.position), sequence.stripes
-        behind = {index: stripes.pop(index) for index in list(stripes) if index < first}
-        self._publish(behind, keys)
-        if trail := self._trails.get(sequence):
-            held, recent = trail.held, first - pages_for(PROMPT_TAIL)
-            held |= behind
-            behind = {i: held.pop(i) for i in list(held) if i < recent and i not in trail.wanted}
-        self._pool.release(pages_of(behind), evict_first=True)
-
-    def publish(self, sequence: Sequence, keys: list[bytes]) -> None:
-        self._publish(sequence.stripes, keys)
-
-    def give_way(self, wanted: int) -> bool:
-        """Releases what the youngest sequence keeps, unless even all would not make room for `wanted`."""
+    def _give_way(self, wanted: int) -> bool:
         holding = [trail.held for trail in self._trails.values() if trail.held]
-        at_most = sum(map(len, holding)) * self.window.stripe_pages  # forks share theirs
+        at_most = sum(map(len, holding)) * self._window.stripe_pages  # forks share theirs
         if not holding or self._pool.held - at_most + wanted > self._pool.limit:
             return False
         self._pool.release(pages_of(holding[-1]))
         holding[-1].clear()
         return True
 
-    def end(self, sequence: Sequence) -> list[int]:
-        """Takes the sequence's stripes, and returns them among its other pages, in order of position.
+    def _count_pages(self, tokens: int) -> int:
+        return 0 if self._window.in_every_layer else pages_for(tokens)
 
-        Released so, a stripe is evicted after the pages that follow it, and before those that it needs.
-        """
-        stripes, sequence.stripes = sequence.stripes, {}
-        if trail := self._trails.pop(sequence, None):
-            stripes = trail.held | stripes
-        pages = list(sequence.pages)
-        for index in sorted(stripes, reverse=True):
-            after = min(index + 1, len(sequence.pages))
-            pages[after:after] = stripes[index]
-        return pages
+    def _to_copy(self, leader: Sequence) -> list[int]:
+        full, partial = divmod(leader.position, PAGE_TOKENS)
+        return leader.stripes[full] if partial else []
 
-    def _before(self, position: int) -> range:
-        """The full stripes that a sequence needs to go on from the start of this position's page."""
-        return range(self.window.first_page(position - position % PAGE_TOKENS), position // PAGE_TOKENS)
+    def _inherit(self, sibling: Sequence, leader: Sequence, copies: list[int]) -> None:
+        full = leader.position // PAGE_TOKENS
+        shared = {i: leader.stripes[i] for i in range(self._window.first_page(leader.position), full)}
+        self._pool.share(pages_of(shared))
+        sibling.stripes = shared | ({full: copies} if copies else {})
+        if trail := self._trails.get(leader):
+            self._trails[sibling] = _Trail(trail.wanted, dict(trail.held))
+            self._pool.share(pages_of(trail.held))
 
-    def _publish(self, stripes: Stripes, keys: list[bytes]) -> None:
+    def _last_position(self, keys: list[bytes]) -> int:
+        """The end of the last of these pages before which the cache has a whole window, or 0."""
+        end = len(keys)
+        for index in reversed(range(end)):
+            if index < self._window.first_page(end * PAGE_TOKENS):
+                break
+            if not self._is_cached(keys[index]):
+                end = index
+        return end * PAGE_TOKENS
+
+    def _seen_from(self, position: int) -> range:
+        """The stripes that a sequence needs to go on from the start of this position's page."""
+        return range(self._window.first_page(position - position % PAGE_TOKENS), position // PAGE_TOKENS)
+
+    def _plan_trail(self, sequence: Sequence, cached_keys: list[bytes]) -> None:
+        """Chooses what a sequence that is starting will keep, and holds what is behind it already."""
+        request = sequence.request
+        places = sequence.position, len(request.prompt), *likely_departures(request, len(cached_keys))
+        trail = self._trails[sequence] = _Trail(
+            {index for place in places for index in self._seen_from(place)}
+        )
+        for index in sorted(trail.wanted):
+            if index < self._window.first_page(sequence.position) and self._is_cached(cached_keys[index]):
+                trail.held[index] = self._hold(cached_keys[index])
+
+    def _leave(self, sequence: Sequence, behind: Stripes) -> None:
+        """The latest stripes are kept a little longer, as a template may rewrite the end of a reply."""
+        self._publish_stripes(behind, self.keys(sequence, sequence.position))
+        if trail := self._trails.get(sequence):
+            held, last = trail.held, max(behind) - pages_for(PROMPT_TAIL)
+            held |= behind
+            behind = {i: held.pop(i) for i in list(held) if i <= last and i not in trail.wanted}
+        self._pool.release(pages_of(behind), evict_first=True)
+
+    def _next_stripes(self, sequence: Sequence, pages: list[int]) -> Stripes:
+        first, size = _stripes_end(sequence) // PAGE_TOKENS, self._window.stripe_pages
+        return {first + i: pages[i * size : (i + 1) * size] for i in range(len(pages) // size)}
+
+    def _publish_stripes(self, stripes: Stripes, keys: list[bytes]) -> None:
         for index, pages in stripes.items():
             if index < len(keys):
-                own_keys = list(part_keys(keys[index], len(pages)))
-                self._pool.discard(own_keys)  # an older copy would be evicted sooner
-                self._pool.publish(own_keys, pages)
+                self._pool.replace(list(part_keys(keys[index], len(pages))), pages)
 
-    def _has(self, key: bytes) -> bool:
-        return all(map(self._pool.has, part_keys(key, self.window.stripe_pages)))
+    def _is_cached(self, key: bytes) -> bool:
+        return all(map(self._pool.has, part_keys(key, self._window.stripe_pages)))
 
-    def _take(self, key: bytes) -> list[int]:
-        return self._pool.take_prefix(part_keys(key, self.window.stripe_pages))
+    def _hold(self, key: bytes) -> list[int]:
+        return self._pool.take_prefix(part_keys(key, self._window.stripe_pages))
+
+
+def _stripes_end(sequence: Sequence) -> int:
+    """The first position for which it has no stripe yet."""
+    return (next(reversed(sequence.stripes)) + 1) * PAGE_TOKENS if sequence.stripes else sequence.position
 
 
 def pages_of(stripes: Stripes) -> list[int]:

@@ -58,9 +58,14 @@ class TestGemmaShape(FullSize, SameBitsWithWindow):
 
 @pytest.mark.parametrize(
     ("name", "file_type", "experts"),
-    [("gpt-oss-20b", "MXFP4_MOE", {"num_local_experts": 5}), ("gemma-4-26b-a4b", "Q4_K_M", {"num_experts": 9})],
+    [
+        ("gpt-oss-20b", "MXFP4_MOE", {"num_local_experts": 5}),
+        ("gemma-4-26b-a4b", "Q4_K_M", {"num_experts": 9}),
+    ],
 )
-def test_two_layers_of_a_gguf_agree_with_the_cpu_and_with_themselves(device, tmp_path, name, file_type, experts):
+def test_two_layers_of_a_gguf_agree_with_the_cpu_and_with_themselves(
+    device, tmp_path, name, file_type, experts
+):
     """What the last layer adds is compared, as the embedding would hide an error in the logits."""
     settings = json.loads((SHAPE_30B.with_name(name) / "config.json").read_text()) | experts
     (tmp_path / "config.json").write_text(json.dumps(settings | {"num_hidden_layers": 2, "vocab_size": 512}))

@@ -60,7 +60,10 @@ def without_overlap(llm):
 
 @contextlib.contextmanager
 def prefix_cache(llm):
-    with mock.patch.object(session_of(llm).engine.scheduler, "prefix_cache", True), frequent_snapshots():
+    with (
+        mock.patch.object(session_of(llm).engine.scheduler.holdings, "prefix_cache", True),
+        frequent_snapshots(),
+    ):
         yield
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from cudarun import DeviceError, Sampling
 from cudarun.continuations import read_continuations
-from cudarun.engine import scheduler, windows
+from cudarun.engine import windows
 from cudarun.engine.engine import Engine
 from cudarun.engine.pages import CACHE_FLOOR_BYTES
 from cudarun.prompts import PromptReader
@@ -26,6 +26,7 @@ from tests.engine.fake_runner import (
 )
 
 READER = PromptReader(None, VOCAB, 1024, frozenset(), routing_shape=(2, 3))
+HISTORIES = {"full": 120, "recurrent": 120, "windowed": 60}  # by the kind of layers; the last are longer
 
 
 def ids(length, seed=0):
@@ -148,30 +149,26 @@ def run_at_random(seed, layers, speculate=False):
     return counters
 
 
-@pytest.fixture(params=["full", "recurrent", "windowed"])
+@pytest.fixture(params=HISTORIES)
 def layers(request):
     """Even short sequences save snapshots, let go of stripes, and pause for them."""
-    with (
-        frequent_snapshots(),
-        mock.patch.object(windows, "PROMPT_TAIL", 2),
-        mock.patch.object(scheduler, "CHUNK_STRIPE_PAGES", 4),
-    ):
+    with frequent_snapshots(), mock.patch.multiple(windows, PROMPT_TAIL=2, CHUNK_STRIPE_PAGES=4):
         yield request.param
 
 
 def test_random_arrivals_and_aborts_in_a_tiny_cache_leak_nothing_and_equal_solo_runs(layers):
-    histories = [run_at_random(seed, layers) for seed in range(120)]
+    histories = [run_at_random(seed, layers) for seed in range(HISTORIES[layers])]
     for name in "preemptions", "cached_tokens", "aborted_requests":
-        assert sum(getattr(counters, name) > 0 for counters in histories) > 20, f"too few had {name}"
+        assert sum(getattr(counters, name) > 0 for counters in histories) > len(histories) / 6, name
 
 
 def test_right_wrong_and_partly_right_drafts_leak_nothing_and_equal_solo_runs_too(layers):
-    histories = [run_at_random(seed, layers, speculate=True) for seed in range(120)]
+    histories = [run_at_random(seed, layers, speculate=True) for seed in range(HISTORIES[layers])]
     with_rejections = [
         counters for counters in histories if 0 < counters.accepted_tokens < counters.drafted_tokens
     ]
     for name in "preemptions", "cached_tokens", "aborted_requests":
-        assert sum(getattr(counters, name) > 0 for counters in with_rejections) > 10, f"too few had {name}"
+        assert sum(getattr(counters, name) > 0 for counters in with_rejections) > len(histories) / 12, name
 
 
 @pytest.mark.parametrize("B", [1, 3])

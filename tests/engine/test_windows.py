@@ -3,6 +3,7 @@
 import pytest
 
 from cudarun import DeviceError
+from cudarun.engine.departures import likely_departures
 from cudarun.engine.engine import Engine
 from cudarun.engine.pages import CACHE_FLOOR_BYTES, pages_for
 from cudarun.llm import session_of
@@ -12,6 +13,7 @@ from cudarun.step_costs import StepCosts
 from tests.engine.fake_runner import VOCAB, FakeRunner, expected_scores, expected_tokens, fake_llm, settled
 from tests.engine.test_scheduler import ids
 from tests.engine.test_snapshots import THINK, reply
+from tests.text import test_harmony
 
 GEMMA = Window(1024, stripe_pages=10, in_every_layer=False)  # as in Gemma 4 26B-A4B, with this page
 PAGE_BYTES = 1_310_720
@@ -75,6 +77,14 @@ def test_thoughts_that_are_dropped_after_a_chain_of_tool_calls_cost_nothing_befo
     for call in range(6):
         chain += reply(llm, chain)[0] + ids(600, call) + [THINK]
     assert len(history) - reply(llm, history + ids(100))[1] <= 64
+
+
+def test_in_harmony_the_dropped_thought_is_not_at_an_earlier_answer_s_channel():
+    before = test_harmony.TOKENIZER.encode(f"{test_harmony.ANSWER}{'x' * 300}{test_harmony.NEXT}")
+    prompt = before + test_harmony.TOKENIZER.encode(test_harmony.THOUGHT + "x" * 1000)
+    (request,) = test_harmony.READER.requests([prompt], 1, None, {})
+    pages = [0, len(before) // 64, (len(prompt) - 256) // 64]
+    assert likely_departures(request, cached_pages=0) == [page * 64 for page in pages]
 
 
 @each_window
