@@ -22,6 +22,12 @@ SMALL |= {"intermediate_size": 96, "moe_intermediate_size": 64, "num_experts": 1
 SMALL_HYBRID = {"full_attention_interval": 3, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 
 
+@pytest.fixture(autouse=True)
+def small_pool(monkeypatch):
+    """Drawing the pool takes most of the time, and this prime still exceeds the blocks of any matrix here."""
+    monkeypatch.setattr("write_random_gguf.POOL_BLOCKS", 70_001)
+
+
 def shrink(name, folder):
     (folder / "config.json").write_text(
         json.dumps(json.loads((WEIGHTS / name / "config.json").read_text()) | SMALL)

@@ -5,6 +5,7 @@ import sys
 from dataclasses import asdict
 
 import pytest
+from tokenizers import AddedToken
 
 import cudarun
 from cudarun import cli
@@ -78,6 +79,16 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(fake, monkeypatch, caps
         "system: s\nuser: a\nassistant: ok\nuser: b\n>",
         "system: s\nuser: c\n>",
     ]
+
+
+def test_chat_keeps_only_the_answer_if_no_text_marks_the_end_of_the_thought(monkeypatch, capsys):
+    markers = [AddedToken(text, special=True) for text in ("<|channel>", "<channel|>")]
+    runner = FakeRunner(reply=[EOS + 1, *b"thought\nso", EOS + 2, *b"ok", EOS])
+    monkeypatch.setattr(cli.chat, "load", lambda **options: fake_llm(runner, added_tokens=markers))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("a\nb\n"))
+    assert cli.main(["chat"]) == 0
+    assert capsys.readouterr().out == "so\n\nok\n" * 2
+    assert prompts_of(runner)[1] == "user: a\nassistant: ok\nuser: b\n"
 
 
 def test_chat_in_a_terminal_survives_a_message_that_is_too_long(fake, monkeypatch, capsys):

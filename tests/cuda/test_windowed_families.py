@@ -1,6 +1,5 @@
 """Tiny models of gpt-oss and Gemma 4 through the kernels, on prompts of several windows."""
 
-from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -26,11 +25,8 @@ PROMPT = TOKENS[:40]
         *(pytest.param(family, "q8_0", marks=pytest.mark.slow) for family in WINDOWED_FAMILIES),
     ],
 )
-def test_family_matches_transformers_and_decodes_as_it_prefills(
-    device, tmp_path, monkeypatch, family, weights
-):
+def test_family_matches_transformers_and_decodes_as_it_prefills(device, tmp_path, family, weights):
     model = save_tiny(tmp_path, family)
-    monkeypatch.setattr(device, "architecture", replace(device.architecture, multiprocessors=132))
     with (
         load_on(device, tmp_path, weights=weights) as llm,
         mock.patch.object(Kernels, "launch", autospec=True, side_effect=Kernels.launch) as launch,
