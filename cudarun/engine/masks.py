@@ -8,7 +8,7 @@ import copy
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 
@@ -145,6 +145,8 @@ class Constraint:
         rules = self.rules
         if self._phase is _Phase.HEADER:
             return _mask_of([rest[0] for rest, _ in self._headers], rules.vocab_size).tobytes()
+        if rules.grammar and self._thinking and self._thinking.headers:
+            return _all_but(rules.stop_ids, self._thinking.headers.other_markers, rules.vocab_size)
         may_end = not rules.grammar and len(self._token_ids) >= rules.min_tokens
         return _every_token(rules.vocab_size) if may_end else rules.all_but_stops
 
@@ -202,6 +204,11 @@ def _allows(mask: bytes, token: int) -> bool:
 @cache
 def _every_token(vocab_size: int) -> bytes:
     return np.full(mask_words(vocab_size), -1, np.int32).tobytes()
+
+
+@lru_cache(maxsize=16)
+def _all_but(stop_ids: frozenset[int], markers: tuple[int, ...], vocab_size: int) -> bytes:
+    return (~_mask_of([*stop_ids, *markers], vocab_size)).tobytes()
 
 
 def _put_off_the_end(mask: Ints, rules: Rules) -> None:

@@ -27,6 +27,7 @@ class Headers(NamedTuple):
     thought: tuple[int, ...]
     answer: tuple[int, ...]
     answer_after_thought: tuple[int, ...]
+    other_markers: tuple[int, ...]  # which would end a thought too, and so are barred within one
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,8 @@ def _harmony_headers(tokenizer: Tokenizer, ids: dict[str, int]) -> Headers:
         return ids[harmony.CHANNEL], *encode_continuation(tokenizer, channel), ids[harmony.MESSAGE]
 
     answer, role = header(harmony.ANSWER_CHANNEL), encode_continuation(tokenizer, harmony.ROLE)
-    return Headers(header(harmony.THOUGHT_CHANNEL), answer, (ids[harmony.START], *role, *answer))
+    others = tuple(token for marker, token in ids.items() if marker != harmony.END)
+    return Headers(header(harmony.THOUGHT_CHANNEL), answer, (ids[harmony.START], *role, *answer), others)
 
 
 def begun_answer(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> Sequence[int]:

@@ -152,9 +152,7 @@ def constrained_reply(draw, prompt=PROMPT, use=None, **keywords):
         (mask,) = build_masks([sequence.constraint], TOKENIZER.vocab_size)
         bits = np.unpackbits(mask.view(np.uint8), count=TOKENIZER.vocab_size, bitorder="little")
         allowed = set(np.flatnonzero(bits).tolist())
-        liked = (
-            allowed & ending if draw.random() < 0.3 else allowed - markers if len(allowed) > 99 else allowed
-        )
+        liked = allowed & (ending if draw.random() < 0.5 else markers) if draw.random() < 0.4 else allowed
         sequence.token_ids.append(draw.choice(sorted(liked or allowed)))
     return sequence.token_ids
 
