@@ -13,10 +13,11 @@ from cudarun.checkpoint.settings import Settings
 
 
 class Sliding(Enum):
-    """The layers on which `sliding_window` has an effect. `layer_types` overrides the last two."""
+    """The layers on which `sliding_window` has an effect. `layer_types` overrides the last three."""
 
     NONE = auto()
     ALL = auto()
+    LISTED = auto()  # all, if there is no list
     LATE = auto()  # from `max_window_layers` on
     EVEN = auto()
 
@@ -43,6 +44,7 @@ class Family:
 
 
 _QWEN = {"max_position_embeddings": 32768, "use_sliding_window": False, "sliding_window": 4096}
+_QWEN_KEYS = ("use_sliding_window",)
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
 _QWEN3_5 = {
     "max_position_embeddings": 32768,
@@ -56,17 +58,25 @@ _QWEN3_5 = {
 }
 FAMILIES = {
     "llama": Family(defaults={"max_position_embeddings": 2048}),
-    "mistral": Family(sliding=Sliding.ALL, defaults={**_MISTRAL, "sliding_window": 4096}),
+    "mistral": Family(sliding=Sliding.LISTED, defaults={**_MISTRAL, "sliding_window": 4096}),
     "mixtral": Family(
         sparse=True, sliding=Sliding.ALL, defaults={**_MISTRAL, "rope_theta": 1e6, "rms_norm_eps": 1e-5}
     ),
-    "qwen2": Family(qkv_bias=True, sliding=Sliding.LATE, defaults=_QWEN),
-    "qwen3": Family(qk_norm=True, sliding=Sliding.LATE, defaults={**_QWEN, "head_dim": 128}),
+    "qwen2": Family(qkv_bias=True, sliding=Sliding.LATE, reads=_QWEN_KEYS, defaults=_QWEN),
+    "qwen3": Family(
+        qk_norm=True, sliding=Sliding.LATE, reads=_QWEN_KEYS, defaults={**_QWEN, "head_dim": 128}
+    ),
     "qwen3_moe": Family(
         qk_norm=True,
         sparse=True,
         sliding=Sliding.ALL,
-        reads=("norm_topk_prob", "mlp_only_layers", "decoder_sparse_step", "moe_intermediate_size"),
+        reads=(
+            *_QWEN_KEYS,
+            "norm_topk_prob",
+            "mlp_only_layers",
+            "decoder_sparse_step",
+            "moe_intermediate_size",
+        ),
         defaults={**_QWEN, "norm_topk_prob": False, "moe_intermediate_size": 768},
     ),
     "qwen3_5": Family(

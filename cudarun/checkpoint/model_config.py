@@ -128,6 +128,8 @@ def _windows(settings: Settings, family: Family, layers: int) -> list[int | None
         return [None] * layers
     if family.sliding is Sliding.ALL:
         kinds = [SLIDING_LAYER] * layers
+    elif family.sliding is Sliding.LISTED:
+        kinds = read_layer_types(settings, [SLIDING_LAYER] * layers)
     elif family.sliding is Sliding.EVEN:
         kinds = read_layer_types(settings, every_nth_is_full(2, layers))
     else:

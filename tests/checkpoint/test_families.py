@@ -110,6 +110,22 @@ def test_sliding_window_matches_transformers(tmp_path, family, settings):
     assert_matches(tmp_path, model)
 
 
+@pytest.mark.parametrize(
+    ("settings", "windows"),
+    [
+        ({"layer_types": ["full_attention", "sliding_attention"]}, [None, 7]),
+        ({"use_sliding_window": False}, [7, 7]),
+    ],
+)
+def test_mistral_has_the_windows_that_transformers_gives_it(tmp_path, settings, windows):
+    save_tiny(tmp_path, "mistral", sliding_window=7, head_dim=64)
+    edit_config(tmp_path, **settings)
+    assert [layer.mixer.window for layer in open_checkpoint(tmp_path).config.layers] == windows
+    assert_matches(
+        tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path).requires_grad_(False)
+    )
+
+
 def test_dual_chunk_attention_caps_the_context_at_one_chunk(tmp_path, llama):
     edit_config(tmp_path, dual_chunk_attention_config={"chunk_size": 256, "local_size": 32})
     with pytest.warns(UserWarning, match="dual chunk attention.*224 tokens"):
