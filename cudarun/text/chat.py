@@ -9,6 +9,7 @@ from typing import Any
 
 from cudarun.checks import brief, check_flag
 from cudarun.errors import RequestError
+from cudarun.text import gemma_prompt, harmony_prompt
 from cudarun.text.earlier_calls import render_with_calls, renders_the_same
 from cudarun.text.messages import Message, as_json, plain_messages, plain_tools
 from cudarun.text.sandbox.seals import SEAL
@@ -16,7 +17,6 @@ from cudarun.text.template import ChatTemplate
 
 DATE_KEY = "strftime_now"  # a template's clock, which template_kwargs may set to a date
 
-_HARMONY_THOUGHT = "<|channel|>analysis"
 _IGNORES_TOOLS = "this model's chat template ignores 'tools'; leave them out, or use another model"
 
 
@@ -32,16 +32,23 @@ def render_chat(
 ) -> str:
     """The text for `encode_chat`, with the template's own markers sealed."""
     conversation, schemas, extras = plain_messages(messages), plain_tools(tools), _extras(template_kwargs)
-    if template.mentions(_HARMONY_THOUGHT):
-        conversation = list(map(_with_thinking, conversation))
+    if template.mentions(harmony_prompt.TEMPLATE_SIGN):
+        conversation = harmony_prompt.adapt_messages(conversation)
+        schemas = schemas and list(map(harmony_prompt.adapt_tool, schemas))
     now = check_date(DATE_KEY, extras.pop(DATE_KEY)) if DATE_KEY in extras else datetime.now()
     continues = _continues(continue_final_message, extras)
 
     def render(schemas: object) -> str:
         variables = {"tools": schemas, "documents": None, "add_generation_prompt": not continues} | extras
-        return render_with_calls(
-            template, lambda given: template.render(variables | {"messages": given}, now), conversation
-        )
+
+        def with_calls(messages: list[Message]) -> str:
+            return render_with_calls(
+                template, lambda given: template.render(variables | {"messages": given}, now), messages
+            )
+
+        if template.mentions(gemma_prompt.TEMPLATE_SIGN):
+            return gemma_prompt.render_turns(with_calls, conversation)
+        return with_calls(conversation)
 
     final, end_tag = conversation[-1], f"X{secrets.token_hex(8)}"
     if continues:
@@ -75,14 +82,6 @@ def _extras(template_kwargs: object) -> dict[str, Any]:
     if reserved := sorted(copy.keys() & {"messages", "tools"}):
         raise RequestError(f"template_kwargs cannot set {reserved[0]}; pass it as its own argument")
     return copy
-
-
-def _with_thinking(message: Message) -> Message:
-    """gpt-oss needs the thought before a call back. Its template takes that as `thinking`, or as content."""
-    thought = message.get("reasoning_content", message.get("reasoning"))
-    if "tool_calls" not in message or "thinking" in message or not thought or not isinstance(thought, str):
-        return message
-    return message | {"thinking": "\n\n".join(filter(None, [thought, message["content"]])), "content": ""}
 
 
 def _continues(argument: object, extras: dict[str, Any]) -> bool:

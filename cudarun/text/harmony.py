@@ -16,7 +16,7 @@ START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>"
 END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
 MARKERS = START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN
 ROLE = "assistant"
-THOUGHT_CHANNEL, CALL_CHANNEL, ANSWER_CHANNEL = "analysis", "commentary", "final"
+CHANNELS = THOUGHT_CHANNEL, CALL_CHANNEL, ANSWER_CHANNEL = "analysis", "commentary", "final"
 TOOL_PREFIX = "functions."
 EFFORTS = ("low", "medium", "high")
 

@@ -1,7 +1,7 @@
 """Splits a reply in Harmony into reasoning, content and tool calls, as its tokens arrive.
 
 Thoughts and answers pass through at once. A call is held until its message ends, so that one that turns out
-to be cut off or malformed can still be given as text.
+to be cut off or malformed can still be given as text. So can a header that never ends.
 """
 
 import re
@@ -21,6 +21,8 @@ from cudarun.text.tokenizer import Tokenizer
 _BETWEEN_MESSAGES = "\n\n"
 _RECIPIENT_OPENER = "to="
 _LONGEST_LEAD = 16  # characters of a header before its first marker or recipient
+_HEADER_WORDS = (*harmony.MARKERS, harmony.ROLE, *harmony.CHANNELS)
+_EMPTY_HEADER = re.compile(rf"(?:\s|{'|'.join(map(re.escape, _HEADER_WORDS))})*")
 
 
 class _Place(Enum):
@@ -124,9 +126,10 @@ class HarmonyParser:
         header, arguments = "".join(self._header), "".join(self._arguments)
         recipient = Header.read(header).recipient if place in (_Place.HEADER, _Place.CALL) else None
         functions = read_message(use, recipient, arguments) if use and recipient and not cut_off else []
+        is_malformed = place is _Place.HEADER and not cut_off and not _EMPTY_HEADER.fullmatch(header)
         if functions:
             self._parts.calls += self._ids.name(f"{recipient}{arguments}", functions)
-        elif recipient is not None or (place is _Place.LEAD and header.strip()):
+        elif recipient is not None or (place is _Place.LEAD and header.strip()) or is_malformed:
             self._add(_Place.CONTENT, header + arguments)
         self._place, self._header, self._arguments, self._continues = _Place.LEAD, [], [], False
 

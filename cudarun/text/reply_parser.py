@@ -49,7 +49,10 @@ class MarkedFormat(ReplyFormat):
     ) -> None:
         super().__init__(tokenizer, prompt_ids, skip_special_tokens, use)
         thinking = find_thinking(tokenizer, prompt_ids)
-        self.thinking = thinking = None if thinking and thinking.state == "closed" else thinking
+        self.thinks_anywhere = thinking is not None and thinking.opens_anywhere
+        if thinking and thinking.state == "closed" and not self.thinks_anywhere:
+            thinking = None
+        self.thinking = thinking
         self.may_split = bool(thinking or use)
         thought_ids = (thinking.open_id, thinking.close_id) if thinking else ()
         self.signs = signs = Signs(tokenizer, thought_ids, use.syntax.markers if use else ())
@@ -58,7 +61,9 @@ class MarkedFormat(ReplyFormat):
         # A grammar leaves a thought free, so it would not have enforced a call there.
         free_openers = openers if use and not use.needs_grammar else []
         self.thought_end_or_call = _Search([*self.thought_end.markers, *free_openers])
-        self.call_start = _Search(openers)
+        self.thought_opener = signs.of_token[thinking.open_id] if thinking else None
+        thought_signs = [signs.of_token[token] for token in thought_ids] if self.thinks_anywhere else []
+        self.content_end = _Search([*openers, *thought_signs])
         self.call_end = _Search([signs[use.syntax.closer]] if use and use.syntax.closer else openers)
         # The text alone cannot show a thought whose opener is in the prompt, or is a skipped token.
         self.text_hides_thought = thinking is not None and (
@@ -79,9 +84,14 @@ class MarkedFormat(ReplyFormat):
 
     def reasoning_tokens(self, token_ids: list[int]) -> int:
         thinking = self.thinking
-        if thinking is None or (thinking.state != "open" and token_ids[:1] != [thinking.open_id]):
+        if thinking is None:
             return 0
-        return token_ids.index(thinking.close_id) + 1 if thinking.close_id in token_ids else len(token_ids)
+        count, is_thought = 0, thinking.state == "open"
+        for index, token in enumerate(token_ids):
+            is_thought |= token == thinking.open_id and (index == 0 or self.thinks_anywhere)
+            count += is_thought
+            is_thought &= token != thinking.close_id
+        return count
 
 
 class _Trimmed:
@@ -90,12 +100,14 @@ class _Trimmed:
     def __init__(self) -> None:
         self.skips_space = False  # up to the next other character
         self._space: list[str] = []
+        self.has_text = False
 
     def add(self, text: str) -> str:
         if self.skips_space:
             text = text.lstrip()
             self.skips_space = not text
         kept = text.rstrip()
+        self.has_text |= bool(kept)
         released = self.take_space() + kept if kept else ""
         if space := text[len(kept) :]:
             self._space.append(space)
@@ -104,6 +116,10 @@ class _Trimmed:
     def take_space(self) -> str:
         space, self._space = "".join(self._space), []
         return space
+
+    def end_paragraph(self) -> None:
+        """Any further text follows an empty line."""
+        self._space, self.skips_space = ["\n\n"] if self.has_text else [], True
 
     def follow_marker(self, is_empty: bool) -> None:
         """Whitespace around a marker is kept only as far as it separates two stretches of text."""
@@ -133,9 +149,8 @@ class ReplyParser:
         self._parts = Parts()
         self._reasoning, self._content = _Trimmed(), _Trimmed()
         self._reasoning.skips_space = True
-        self._has_content = False
         self._ends_with_call = False
-        self._thought_opener = form.signs.of_token[form.thinking.open_id] if form.thinking else None
+        self._thought_opener = form.thought_opener  # None once a thought has ended
         self._ids = CallIds(form.prompt_digest)
         self._call = _HeldCall(opener="")
         self._held_thought: list[str] = []  # from the first opener of a call in it
@@ -179,7 +194,7 @@ class ReplyParser:
         self._unused = unused
 
     def _at_start(self, text: str) -> str:
-        """Only the first thing in a reply can open a thought, and only the first after it a bare call."""
+        """The first thing in a reply may open a thought, and only the first after it a bare call."""
         form, rest = self._form, text.lstrip()
         self._add_content(text[: len(text) - len(rest)])
         if rest[:1] == self._thought_opener:
@@ -209,7 +224,8 @@ class ReplyParser:
             self._add_reasoning(before)
         if marker in form.thought_end.markers:
             self._add_reasoning("".join(self._held_thought))
-            self._content.follow_marker(is_empty=True)
+            self._reasoning.end_paragraph()
+            self._content.follow_marker(is_empty=not self._content.has_text)
             self._state, self._thought_opener, self._held_thought = self._at_start, None, []
         elif marker:
             self._held_thought.append(marker)
@@ -221,7 +237,7 @@ class ReplyParser:
         answer._state, answer._ids = answer._in_content, self._ids
         answer._read_in_slices(held)
         whole = Parts.joined([answer._parts, answer.push([], "", last=True)])
-        if whole.calls and not (whole.content or cut_off):
+        if whole.calls and not (whole.content or whole.reasoning or cut_off):
             self._parts.calls += whole.calls
         else:
             self._add_reasoning(held)
@@ -230,10 +246,13 @@ class ReplyParser:
         self._parts.reasoning += self._reasoning.add(self._form.signs.spell_out(marked))
 
     def _in_content(self, text: str) -> str:
-        before, opener, rest = self._form.call_start.split(text, self._last)
+        form = self._form
+        before, marker, rest = form.content_end.split(text, self._last)
         self._add_content(before)
-        if opener:
-            self._call = _HeldCall(opener)
+        if marker == form.thought_opener:
+            self._state = self._at_label
+        elif marker and marker not in form.thought_end.markers:
+            self._call = _HeldCall(marker)
             self._state = self._in_call
         return rest
 
@@ -269,11 +288,11 @@ class ReplyParser:
             self._add_content(own_text)
             return
         self._parts.calls += self._ids.name(body, functions)
-        self._content.follow_marker(is_empty=not self._has_content)
+        self._content.follow_marker(is_empty=not self._content.has_text)
         self._ends_with_call = True
         self._add_content(min(rest, own_text, key=len))
 
     def _add_content(self, marked: str) -> None:
         if text := self._content.add(self._form.signs.spell_out(marked)):
             self._parts.content += text
-            self._has_content, self._ends_with_call = True, False
+            self._ends_with_call = False

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from codecs import utf_8_decode
 from collections.abc import Sequence
 
+from cudarun.text import harmony
 from cudarun.text.tokenizer import Tokenizer
 
 # The beginning of a stop string that runs through a skipped special token: where it starts in the held
@@ -16,6 +17,9 @@ class TextStream:
 
     A stop string is looked for in the text. It may also spell out special tokens that the text skips, but
     only whole ones: "user" does not stop at <|user|>. The work of a push does not grow with the sequence.
+
+    The headers of Harmony's messages are hidden from the user, so in them only the stop strings count that
+    spell out one of its markers.
     """
 
     def __init__(
@@ -27,7 +31,10 @@ class TextStream:
     ) -> None:
         self.stopped = False
         self._tokenizer = tokenizer
-        self._stops = sorted(stop)
+        self._stops = self._all_stops = sorted(stop)  # the first are those that count at this place
+        marker_ids = harmony.marker_ids(tokenizer) if tokenizer and stop else None
+        self._harmony_markers = {token: marker for marker, token in (marker_ids or {}).items()}
+        self._after_header = False
         self._initials = frozenset(string[0] for string in stop)
         self._skip_special_tokens = skip_special_tokens
         self._unfinished = b""
@@ -44,20 +51,22 @@ class TextStream:
         """Takes the next token, and returns the text that is now safe to emit."""
         if self._tokenizer is None or self.stopped:
             return ""
+        if self._harmony_markers:
+            self._follow_headers(token_id)
         piece = self._tokenizer._piece(token_id)
         if not piece:
             name = self._tokenizer._markers.texts.get(token_id)
             if name is None:
                 return ""
             if self._skip_special_tokens:
-                return self._skip(name) if self._stops else ""
+                return self._skip(name) if self._all_stops else ""
             piece = name.encode()
         if self._drop_space:
             piece, self._drop_space = piece.removeprefix(b" "), False
         data = self._unfinished + piece
         text, used = utf_8_decode(data, "replace", False)
         self._unfinished = data[used:]
-        return self._release(text) if self._stops else text
+        return self._release(text) if self._all_stops else text
 
     def flush(self) -> str:
         """What is still held when the sequence ends. An unfinished character becomes U+FFFD."""
@@ -66,6 +75,15 @@ class TextStream:
         text = self._release(self._unfinished.decode(errors="replace")) + self._held
         self._unfinished, self._held, self._openings = b"", "", []
         return text
+
+    def _follow_headers(self, token_id: int) -> None:
+        """Any marker of Harmony's begins a header, and the token after <|message|> ends it."""
+        marker = self._harmony_markers.get(token_id)
+        if marker:
+            self._stops = [stop for stop in self._all_stops if any(each in stop for each in harmony.MARKERS)]
+        elif self._after_header:
+            self._stops = self._all_stops
+        self._after_header = marker == harmony.MESSAGE
 
     def _release(self, new: str) -> str:
         """Takes new text."""

@@ -9,11 +9,11 @@ from cudarun.text.continuation import encode_continuation
 from cudarun.text.stream import TextStream
 from cudarun.text.tokenizer import Tokenizer
 
-# What opens a thought, what closes it, and its label.
+# What opens a thought, what closes it, its label, and whether it may open anywhere.
 _MARKER_TEXTS = (
-    ("<think>", "</think>", ""),
-    ("[THINK]", "[/THINK]", ""),
-    ("<|channel>", "<channel|>", "thought\n"),
+    ("<think>", "</think>", "", False),
+    ("[THINK]", "[/THINK]", "", False),
+    ("<|channel>", "<channel|>", "thought\n", True),
 )
 _LONGEST_HEADER = 64  # tokens
 
@@ -38,6 +38,7 @@ class Thinking:
     close_id: int
     state: ThoughtState  # at the end of the prompt
     label: str = ""  # follows the opening token, and is no part of the thought
+    opens_anywhere: bool = False  # and not only at the start of a reply
     headers: Headers | None = None
 
 
@@ -50,10 +51,11 @@ def find_thinking(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> Thinking |
     if ids := harmony.marker_ids(tokenizer):
         state, headers = harmony_state(tokenizer, prompt_ids), _harmony_headers(tokenizer, ids)
         return Thinking(ids[harmony.CHANNEL], ids[harmony.END], state, headers=headers)
-    for *texts, label in _MARKER_TEXTS:
+    for *texts, label, opens_anywhere in _MARKER_TEXTS:
         open_id, close_id = map(tokenizer._backend.token_to_id, texts)
         if open_id is not None and close_id is not None:
-            return Thinking(open_id, close_id, _state(tokenizer, prompt_ids, open_id, close_id), label)
+            state = _state(tokenizer, prompt_ids, open_id, close_id)
+            return Thinking(open_id, close_id, state, label, opens_anywhere)
     return None
 
 

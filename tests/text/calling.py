@@ -1,6 +1,10 @@
 """Small chat templates, one for each syntax of calls but Harmony, and tokenizers with their markers."""
 
 import functools
+import os
+from pathlib import Path
+
+import pytest
 
 from cudarun.text import TextStream, Tokenizer
 from cudarun.text.calls.tools import read_tool_use
@@ -116,6 +120,25 @@ def parse(tokenizer, ids, tools=TOOLS, prompt="a", cut_off=False, stop=(), skip_
 def spelt(tokenizer, ids):
     decoder = TextStream(tokenizer, [1], (), skip_special_tokens=False)
     return "".join(map(decoder.push, ids)) + decoder.flush()
+
+
+def real_template(name):
+    if "CHAT_TEMPLATES" not in os.environ:
+        pytest.skip("CHAT_TEMPLATES names no folder of templates")
+    return Path(os.environ["CHAT_TEMPLATES"], f"{name}.jinja").read_text("utf-8")
+
+
+def calling(*names, ids=True, **fields):
+    """A message that calls these tools. Their ids are their names in capitals."""
+    calls = [
+        {"function": {"name": name, "arguments": {}}} | ({"id": name.upper()} if ids else {})
+        for name in names
+    ]
+    return {"role": "assistant", "tool_calls": calls, **fields}
+
+
+def said(role, content, **fields):
+    return {"role": role, "content": content, **fields}
 
 
 def calls_of(parts):

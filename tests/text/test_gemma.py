@@ -7,16 +7,37 @@ from jsonschema import validate
 
 from cudarun import RequestError
 from cudarun.checkpoint import open_checkpoint
-from cudarun.text import encode_chat, load_tokenizer
+from cudarun.text import Tokenizer, encode_chat, load_tokenizer
 from cudarun.text.from_gguf import tokenizer_from_gguf
+from cudarun.text.reply_formats import find_reply_format
 from cudarun.text.reply_parts import Parts
 from tests.checkpoint.published import CONVERTED
-from tests.text.calling import TEMPLATES, calls_of, parse, tokenizer_with, tool
+from tests.text.calling import (
+    TEMPLATES,
+    calling,
+    calls_of,
+    parse,
+    real_template,
+    said,
+    spelt,
+    tokenizer_with,
+    tool,
+)
 from tests.text.test_call_grammar import allows, grammar_of, random_reply
 from tests.text.vocabularies import gemma_style, save_tokenizer
 
 GEMMA = tokenizer_with(TEMPLATES["Gemma 4"])
 ANY = [tool("f", {})]
+CLOSED = "<|turn>model\n<|channel>thought\n<channel|>"
+# Like the real template, it writes content after the results, and finds a result's name by its id.
+TURNS = (
+    "{% for m in messages if m.role != 'tool' %}{% set role = m.role | replace('assistant', 'model') %}"
+    "{% if loop.first or loop.previtem.role != m.role %}<|turn>{{ role + '\n' }}{% endif %}"
+    "{% for c in m.tool_calls %}<|tool_call>call:{{ c.function.name }}{}<tool_call|>{% endfor %}"
+    "{% for c in m.tool_calls %}{% for r in messages if r.role == 'tool' and r.tool_call_id == c.id %}"
+    "<|tool_response>response:{{ c.function.name + '{value:' }}<|\"|>{{ r.content }}<|\"|>}<tool_response|>"
+    "{% endfor %}{% endfor %}{% if m.content %}{{ m.content }}<turn|>{{ '\n' }}{% endif %}{% endfor %}"
+)
 
 
 def call(arguments):
@@ -46,11 +67,70 @@ def test_converted_tokenizer_is_the_folders_and_always_adds_bos(tmp_path):
         ("<|turn>model\n<|channel>thought\n", "thought\nso<channel|>a", Parts("thought\nso", "a")),
         ("<|turn>model\n<|channel>thought\n<channel|>", "thought\n", Parts("", "thought\n")),
         ("<|channel>thought\n<channel|><tool_response|>", "<|channel>thought\na<channel|>b", Parts("a", "b")),
+        (CLOSED, "<|channel>thought\n<channel|>Hello", Parts("", "Hello")),
+        (CLOSED, "a<channel|>b", Parts("", "ab")),
+        ("<|turn>model\n", "Hm. <|channel>thought\nsecret<channel|> Hello", Parts("secret", "Hm. Hello")),
+        (CLOSED, "<|channel>thought\na\n<channel|>b<|channel>thought\nc", Parts("a\n\nc", "b")),
     ],
 )
 def test_a_thought_loses_its_label(tmp_path, prompt, reply, parts):
     tokenizer = save_tokenizer(tmp_path, gemma_style(), bos_token="<bos>", eos_token="<eos>")
     assert parse(tokenizer, tokenizer.encode(reply), None, prompt) == parts
+
+
+def test_a_thought_after_text_is_counted():
+    tokenizer, thought = Tokenizer(gemma_style()), "<|channel>thought\na<channel|>"
+    form = find_reply_format(tokenizer, tokenizer.encode(CLOSED), True, None)
+    assert form.reasoning_tokens(tokenizer.encode(f"Hm.{thought}b")) == len(tokenizer.encode(thought))
+
+
+@pytest.fixture(scope="module", params=["small", "real"])
+def tokenizer(request):
+    return tokenizer_with(real_template("google-gemma-4-31B-it") if request.param == "real" else TURNS)
+
+
+def after_question(tokenizer, *messages):
+    ids = encode_chat(tokenizer, [said("user", "Hi"), *messages])
+    return spelt(tokenizer, ids).partition("<|turn>model\n")[2]
+
+
+def response(name, value):
+    return f'<|tool_response>response:{name}{{value:<|"|>{value}<|"|>}}<tool_response|>'
+
+
+def test_content_beside_a_call_does_not_end_the_models_turn(tokenizer):
+    step, written = (
+        [calling("f", content="Wait."), said("tool", "1", tool_call_id="F")],
+        call("{}") + response("f", 1),
+    )
+    assert after_question(tokenizer, *step) == f"Wait.{written}"
+    assert after_question(tokenizer, *step, said("assistant", "One.")).startswith(
+        f"Wait.{written}One.<turn|>"
+    )
+    assert after_question(tokenizer, *step, said("user", "No")).startswith(
+        f"{written}Wait.<turn|>\n<|turn>user"
+    )
+
+
+@pytest.mark.parametrize(
+    ("ids", "results"),
+    [
+        (True, [said("tool", "1"), said("tool", "2")]),
+        (False, [said("tool", "1"), said("tool", "2")]),
+        (False, [said("tool", "2", name="g"), said("tool", "1")]),
+        (True, [said("tool", "2"), said("tool", "1", tool_call_id="F")]),
+    ],
+)
+def test_a_result_without_an_id_is_named_after_its_call(tokenizer, ids, results):
+    text = after_question(tokenizer, calling("f", "g", ids=ids), *results)
+    assert text.endswith(response("f", 1) + response("g", 2))
+
+
+def test_a_result_that_answers_no_call_is_refused(tokenizer):
+    with pytest.raises(RequestError, match="message 1 is a tool's result, but follows no call"):
+        after_question(tokenizer, said("tool", "1"))
+    with pytest.raises(RequestError, match="message 2 has the tool_call_id 'G'"):
+        after_question(tokenizer, calling("f"), said("tool", "1", tool_call_id="G"))
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,7 @@
 """gpt-oss's messages become reasoning, content and calls, and grammars keep to their headers."""
 
-import os
 import random
-from pathlib import Path
+import re
 
 import numpy as np
 import pytest
@@ -17,11 +16,25 @@ from cudarun.text.calls.tools import read_tool_use
 from cudarun.text.effort import with_effort
 from cudarun.text.reply_formats import find_reply_format
 from cudarun.text.reply_parts import Parts
-from tests.text.calling import BOUNDED, STRICT, TOOLS, calls_of, parse, spelt
+from tests.text.calling import (
+    BOUNDED,
+    STRICT,
+    TOOLS,
+    calling,
+    calls_of,
+    parse,
+    real_template,
+    said,
+    spelt,
+    tool,
+)
 from tests.text.vocabularies import byte_level, save_tokenizer
 
 TEMPLATE = (
-    "{{ reasoning_effort }}{{ tools | tojson if tools }}{% for m in messages %}"
+    "{{ reasoning_effort }}{% for t in tools or [] %}{{ t.function.name + t.function.description }}"
+    "{% for p in t.function.parameters.properties.values() if 'default' in p %}"
+    "{{ 'default: ' + p.default }},{% endfor %}{% endfor %}"
+    "{% for m in messages if m.role != 'system' or m is sameas messages[0] %}"
     "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
     "<|start|>{{ m.role }}{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}"
     " to=functions.{{ f.name }}<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>"
@@ -58,7 +71,8 @@ def read(reply, prompt=PROMPT, **keywords):
         (f"{THOUGHT}so{NEXT}{ANSWER}é<|return|>", "so", "é", 0),
         (f"{THOUGHT}a{NEXT}{THOUGHT}b{ANSWER}c", "a\n\nb", "c", 0),
         (f"{THOUGHT}unfinished", "unfinished", "", 0),
-        (f"{THOUGHT}so{NEXT}<|channel|>fin", "so", "", 0),
+        (f"{THOUGHT}so{NEXT}<|channel|>final<|return|>", "so", "", 0),
+        ("<|channel|>final: it is 4<|return|>", "", "<|channel|>final: it is 4", 0),
         (f"{THOUGHT}so{NEXT}{CALL}<|call|>", "so", "", 1),
         (f"<|channel|>commentary<|message|>Wait.{NEXT}{CALL}", "", "Wait.", 1),
         (' to=functions.time<|channel|>commentary json<|message|>{"city":"Oslo"}<|call|>', "", "", 1),
@@ -98,6 +112,26 @@ def test_only_the_tokens_are_markers_and_a_stop_string_ends_the_parts():
     assert read(f"{THOUGHT}so{NEXT}{ANSWER}a STOP b", stop=["STOP"]) == Parts("so", "a ")
 
 
+def test_a_header_that_is_cut_off_is_not_content():
+    assert read(f"{THOUGHT}so{NEXT}<|channel|>fin", cut_off=True) == Parts("so")
+
+
+@pytest.mark.parametrize("skip_special_tokens", [True, False])
+@pytest.mark.parametrize(
+    ("stop", "parts"),
+    [
+        (["final"], Parts("so", "the ")),
+        (["analysis", "assistant", "end", "message", "soa", "lthe"], Parts("so", "the final word")),
+        (["o"], Parts("s")),
+        (["<|channel|>final"], Parts("so")),
+        ([NEXT], Parts("so")),
+    ],
+)
+def test_a_stop_string_matches_in_a_header_only_if_it_spells_a_marker(stop, parts, skip_special_tokens):
+    reply = f"{THOUGHT}so{NEXT}{ANSWER}the final word"
+    assert read(reply, stop=stop, skip_special_tokens=skip_special_tokens) == parts
+
+
 def test_the_prompt_may_leave_a_message_open():
     assert read(f"so{NEXT}{ANSWER}a", PROMPT + THOUGHT + "Well, ") == Parts("so", "a")
     assert read("to=a", f"{PROMPT}{THOUGHT}so{NEXT}{ANSWER}") == Parts(content="to=a")
@@ -114,14 +148,41 @@ def test_text_is_not_held_back_and_thoughts_are_counted_with_their_markers():
     assert form.reasoning_tokens(TOKENIZER.encode(f"{ANSWER}b")) == 0
 
 
-@pytest.mark.parametrize("is_real", [False, True])
-def test_a_call_and_its_thought_come_back_as_the_template_wrote_them(is_real):
-    if is_real and "CHAT_TEMPLATES" not in os.environ:
-        pytest.skip("CHAT_TEMPLATES names no folder of templates")
-    file = Path(os.environ.get("CHAT_TEMPLATES", ""), "openai-gpt-oss-120b.jinja")
-    tokenizer = Tokenizer(
-        harmony_backend(), templates={"default": file.read_text("utf-8") if is_real else TEMPLATE}
-    )
+@pytest.fixture(scope="module", params=["small", "real"])
+def tokenizer(request):
+    source = real_template("openai-gpt-oss-120b") if request.param == "real" else TEMPLATE
+    return Tokenizer(harmony_backend(), templates={"default": source})
+
+
+def test_leading_instructions_are_merged_and_later_ones_refused(tokenizer):
+    messages = [said("system", "One."), said("developer", "Two."), said("user", "Hi")]
+    assert "One.\n\nTwo." in spelt(tokenizer, encode_chat(tokenizer, messages))
+    with pytest.raises(RequestError, match="would drop message 3, whose role is 'system'"):
+        encode_chat(tokenizer, [*messages, said("developer", "Three.")])
+
+
+def test_a_tool_needs_no_description_and_a_default_may_be_a_number(tokenizer):
+    properties = {"a": {"enum": [1, 2], "default": 2}, "b": {"oneOf": [{"type": "null"}], "default": None}}
+    tools = [tool("f", {"properties": properties})]
+    del tools[0]["function"]["description"]
+    text = spelt(tokenizer, encode_chat(tokenizer, [said("user", "Hi")], tools))
+    assert re.findall(r"default: (\w+)", text) == ["2", "null"]
+
+
+def test_parallel_calls_are_each_followed_by_their_result(tokenizer):
+    results = [said("tool", "Second", tool_call_id="G"), said("tool", "First", tool_call_id="F")]
+    messages = [said("user", "Hi"), calling("f", "g", reasoning_content="Hm"), *results]
+    text = spelt(tokenizer, encode_chat(tokenizer, messages))
+    assert re.findall(r"Hm|to=functions\.\w|First|Second", text) == [
+        "Hm",
+        "to=functions.f",
+        "First",
+        "to=functions.g",
+        "Second",
+    ]
+
+
+def test_a_call_and_its_thought_come_back_as_the_template_wrote_them(tokenizer):
     assert syntax_of(tokenizer).name == "Harmony"
     question = {"role": "user", "content": "Hi"}
     call = {"type": "function", "function": {"name": "time", "arguments": ARGUMENTS}}

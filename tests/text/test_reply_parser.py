@@ -1,8 +1,6 @@
 """Replies become reasoning, content and calls, the same whole as streamed."""
 
-import os
 import random
-from pathlib import Path
 
 import pytest
 
@@ -12,7 +10,7 @@ from cudarun.text.calls.syntaxes import syntax_of
 from cudarun.text.calls.tools import read_tool_use
 from cudarun.text.reply_formats import find_reply_format
 from cudarun.text.reply_parts import Parts
-from tests.text.calling import TEMPLATES, TOOLS, calls_of, parse, spelt, tokenizer_with, tool
+from tests.text.calling import TEMPLATES, TOOLS, calls_of, parse, real_template, spelt, tokenizer_with, tool
 
 ARGUMENTS = {"city": 'Tromsø "N" \\\n}] 😀', "zip": "9008", "days": 3, "metric": True, "hours": [1, 2.5]}
 # The folder models/templates of llama.cpp's source holds these.
@@ -81,11 +79,9 @@ def test_calls_come_back_as_a_template_wrote_them(name, markers_are_tokens):
     check_round_trip(tokenizer_with(TEMPLATES[name], markers_are_tokens), name)
 
 
-@pytest.mark.skipif("CHAT_TEMPLATES" not in os.environ, reason="CHAT_TEMPLATES names no folder of templates")
 @pytest.mark.parametrize("file", REAL_TEMPLATES)
 def test_calls_come_back_as_a_real_template_wrote_them(file):
-    source = Path(os.environ["CHAT_TEMPLATES"], f"{file}.jinja").read_text(encoding="utf-8")
-    check_round_trip(tokenizer_with(source), REAL_TEMPLATES[file])
+    check_round_trip(tokenizer_with(real_template(file)), REAL_TEMPLATES[file])
 
 
 @pytest.mark.hub

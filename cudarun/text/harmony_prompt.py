@@ -1,0 +1,67 @@
+"""Puts a conversation and its tools in the forms that gpt-oss's chat template writes out in full."""
+
+import itertools
+import json
+from typing import Any
+
+from cudarun.errors import RequestError
+from cudarun.text.messages import Message, function_of
+from cudarun.text.results import Exchange, exchanges
+
+TEMPLATE_SIGN = "<|channel|>analysis"  # what such a template mentions
+
+_LATER_ROLES = ("user", "assistant", "tool")  # it skips any other, except for one system message at the start
+
+
+def adapt_messages(messages: list[Message]) -> list[Message]:
+    leading = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+    for index, message in enumerate(messages[len(leading) :], len(leading)):
+        if message["role"] not in _LATER_ROLES:
+            raise RequestError(
+                f"this model's chat template would drop message {index}, whose role is {message['role']!r}; "
+                f"put system and developer messages first, and then use only {', '.join(_LATER_ROLES)}"
+            )
+    instructions = [leading[0] | {"content": _joined(*(m["content"] for m in leading))}] if leading else []
+    later = exchanges(messages)[len(leading) :]
+    return instructions + [message for exchange in later for message in _call_by_call(exchange)]
+
+
+def adapt_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """The template needs a description, and takes some defaults only as text."""
+    function = function_of(tool)
+    function = function | {"description": function.get("description") or ""}
+    match function:
+        case {"parameters": {"properties": dict(properties)} as parameters}:
+            properties = {name: _with_default_as_text(schema) for name, schema in properties.items()}
+            function["parameters"] = parameters | {"properties": properties}
+    return {"type": "function", "function": function}
+
+
+def _with_default_as_text(schema: Any) -> Any:
+    is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+    if not is_choice or isinstance(schema.get("default", ""), str):
+        return schema
+    return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
+
+
+def _call_by_call(exchange: Exchange) -> list[Message]:
+    """The template writes one call of a message, and names a result after the last call."""
+    if not exchange.calls:
+        return [exchange.message]
+    messages, caller = [], _with_thinking(exchange.message)
+    for call, results in exchange.calls:
+        messages += [caller | {"tool_calls": [call]}, *results]
+        caller = {"role": caller["role"], "content": ""}
+    return messages
+
+
+def _with_thinking(message: Message) -> Message:
+    """gpt-oss needs the thought before a call back. Its template takes that as `thinking`, or as content."""
+    thought = message.get("reasoning_content", message.get("reasoning"))
+    if "thinking" in message or not thought or not isinstance(thought, str):
+        return message
+    return message | {"thinking": _joined(thought, message["content"]), "content": ""}
+
+
+def _joined(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
