@@ -1,4 +1,4 @@
-"""NVRTC builds the kernels of the 30B shape for every supported GPU, and Qwen3.5's. This needs no GPU."""
+"""NVRTC builds the kernels of the 30B shape for every supported GPU, and other mixers. It needs no GPU."""
 
 import ctypes
 import functools
@@ -138,6 +138,22 @@ def test_the_mixers_of_qwen3_5_compile_and_fit_in_registers(version, architectur
         log = compile_log(version, architecture.target, source)
         assert shared_bytes_in(log) + dynamic <= architecture.shared_limit, entry
         assert " 0 bytes stack frame" in log, log
+        assert "serialized" not in log, log
+
+
+@pytest.mark.parametrize("shape", ["gpt-oss-20b", pytest.param("gemma-4-26b-a4b", marks=pytest.mark.slow)])
+def test_the_attention_of_the_windowed_families_compiles_and_fits(shape):
+    recorder = RecordingDevice(H200)
+    record_steps(
+        recorder, SHAPE_30B.parent / shape, [4], random_weights=True, weights="int8", max_context=2048
+    )
+    launched = [
+        launch for launch in recorder.compiled if launch[1] in ("attention_decode", "attention_prefill")
+    ]
+    assert len(launched) == 4, "each for the layers with a window and for those without"
+    for source, entry, dynamic in launched:
+        log = compile_log(13, H200.target, source)
+        assert shared_bytes_in(log) + dynamic <= H200.shared_limit, entry
         assert "serialized" not in log, log
 
 
