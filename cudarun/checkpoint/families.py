@@ -1,6 +1,6 @@
 """The model families, each as a way to fill in ModelConfig."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -9,7 +9,9 @@ from cudarun.checkpoint.attention import (
     FULL_LAYER,
     SLIDING_LAYER,
 )
+from cudarun.checkpoint.gemma import gemma_layers
 from cudarun.checkpoint.settings import Settings
+from cudarun.model.config import LayerSpec
 
 
 class Sliding(Enum):
@@ -31,7 +33,11 @@ class Family:
     sparse: bool = False
     shared_expert: bool = False
     hybrid: bool = False  # as Qwen3.5: DeltaNet layers among gated attention, with partial RoPE
-    gemma: bool = False  # as Gemma 4; see gemma.py
+    # Reads the layers (settings, hidden size, count), if the other fields cannot describe them.
+    read_layers: Callable[[Settings, int, int], list[LayerSpec]] | None = None
+    scaled_embedding: bool = False  # by the square root of the hidden size
+    layer_scales: bool = False
+    windows_have_own_rope: bool = False  # so a GGUF's rope_freqs are not for them
     sliding: Sliding = Sliding.NONE
     sinks: bool = False
     biases: bool = False  # of all attention's matrices, of the router and of the experts
@@ -126,7 +132,10 @@ FAMILIES = {
         },
     ),
     "gemma4": Family(
-        gemma=True,
+        read_layers=gemma_layers,
+        scaled_embedding=True,
+        layer_scales=True,
+        windows_have_own_rope=True,
         multimodal=True,
         reads=("moe_intermediate_size", "final_logit_softcapping"),
         defaults={

@@ -89,8 +89,8 @@ def open_gguf(path: Path, name: str, random_weights: bool) -> Checkpoint:
     if not isinstance(architecture, str) or architecture not in ARCHITECTURES:
         raise stated.refuse("general.architecture", f"cudarun supports {', '.join(ARCHITECTURES)}")
     settings = _as_config_json(stated, architecture, tensors)
-    hybrid = FAMILIES[ARCHITECTURES[architecture]].hybrid
-    if hybrid:
+    family = FAMILIES[ARCHITECTURES[architecture]]
+    if family.hybrid:
         config = hybrid_gguf.hybrid_config(settings, stated, architecture)
         tensors = hybrid_gguf.trunk_tensors(tensors, stated, architecture)
     elif architecture == "gpt-oss":
@@ -112,14 +112,14 @@ def open_gguf(path: Path, name: str, random_weights: bool) -> Checkpoint:
     *_, attention = (layer.mixer for layer in config.layers if isinstance(layer.mixer, AttentionSpec))
     stated.choice(f"{architecture}.rope.dimension_count", 2 * len(attention.rope.frequencies))
     stated.choice(f"{architecture}.attention.value_length", attention.head_size)
-    if not hybrid and (divisors := tensors.pop("rope_freqs.weight", None)):
-        config = _with_divided_frequencies(config, divisors)
-    elif architecture == "gemma4":
+    if not family.hybrid and (divisors := tensors.pop("rope_freqs.weight", None)):
+        config = _with_divided_frequencies(config, divisors, family.windows_have_own_rope)
+    elif family.windows_have_own_rope:
         raise CheckpointError(f"{path} lacks the tensor rope_freqs.weight")
     sources = random_tensors(config) if random_weights else locate_tensors(config, tensors, NAMING, path)
     interleaved_head_size = attention.head_size if architecture in _ADJACENT_PAIRS else None
     checkpoint = Checkpoint(name, config, sources, None, metadata, interleaved_head_size)
-    return hybrid_gguf.restore_values(checkpoint) if hybrid and not random_weights else checkpoint
+    return hybrid_gguf.restore_values(checkpoint) if family.hybrid and not random_weights else checkpoint
 
 
 def _as_config_json(stated: Settings, architecture: str, tensors: dict[str, StoredTensor]) -> Settings:
@@ -153,12 +153,12 @@ def _as_config_json(stated: Settings, architecture: str, tensors: dict[str, Stor
     return Settings(stated.file, values, labels)
 
 
-def _with_divided_frequencies(config: ModelConfig, divisors: StoredTensor) -> ModelConfig:
+def _with_divided_frequencies(config: ModelConfig, divisors: StoredTensor, skip_windows: bool) -> ModelConfig:
     """GGUF has a divisor for each frequency: for Llama 3's scaling, and for Gemma's global layers."""
     layers = []
     for layer in config.layers:
         mixer = layer.mixer
-        if isinstance(mixer, AttentionSpec) and not (config.family == "gemma4" and mixer.window):
+        if isinstance(mixer, AttentionSpec) and not (skip_windows and mixer.window):
             mixer = replace(mixer, rope=_divide_frequencies(mixer.rope, divisors))
         layers.append(layer._replace(mixer=mixer))
     return replace(config, layers=tuple(layers))

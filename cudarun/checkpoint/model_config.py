@@ -11,7 +11,6 @@ from cudarun.checkpoint.attention import (
     read_layer_types,
 )
 from cudarun.checkpoint.families import FAMILIES, Family, Sliding, family_name
-from cudarun.checkpoint.gemma import gemma_layers
 from cudarun.checkpoint.hybrid import hybrid_mixers
 from cudarun.checkpoint.rope import read_rope
 from cudarun.checkpoint.settings import Settings
@@ -46,8 +45,9 @@ def model_config(settings: Settings) -> ModelConfig:
     hidden = settings.integer("hidden_size", most=MAX_WIDTH)
     count = settings.integer("num_hidden_layers", most=MAX_LAYERS)
     vocab = settings.integer("vocab_size", most=MAX_VOCAB)
-    if family.gemma:
-        layers, context = gemma_layers(settings, hidden, count), settings.integer("max_position_embeddings")
+    if family.read_layers:
+        layers = family.read_layers(settings, hidden, count)
+        context = settings.integer("max_position_embeddings")
     else:
         layers, context = _layers(settings, family, hidden, count)
     is_capped = settings.get("final_logit_softcapping", 0) != 0
@@ -59,11 +59,13 @@ def model_config(settings: Settings) -> ModelConfig:
         max_context=_exact_context(settings, context),
         norm_epsilon=settings.number("rms_norm_eps", 1e-6),
         tied_head=settings.flag("tie_word_embeddings"),
-        embedding_scale=settings.number("embedding_multiplier", hidden**0.5 if family.gemma else 1.0),
+        embedding_scale=settings.number(
+            "embedding_multiplier", hidden**0.5 if family.scaled_embedding else 1.0
+        ),
         residual_scale=settings.number("residual_multiplier", 1.0),
         logit_scale=1 / settings.number("logits_scaling", 1.0),
         eos_token_ids=frozenset(eos for eos in settings.integers("eos_token_id") if 0 <= eos < vocab),
-        layer_scales=family.gemma,
+        layer_scales=family.layer_scales,
         logit_cap=settings.number("final_logit_softcapping") if is_capped else None,
     )
 

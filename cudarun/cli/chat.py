@@ -60,5 +60,6 @@ def _print_reply(llm: LLM, prompt: list[int], sampling: Sampling) -> str:
         return print_stream(deltas)
     parser = find_reply_format(tokenizer, prompt, True, None).new_parser()
     return print_parts(
-        parser.push(each.token_ids, each.text, each.finish_reason is not None) for each in deltas
+        parser.push(each.token_ids, each.text, each.finish_reason is not None, each.finish_reason == "length")
+        for each in deltas
     )

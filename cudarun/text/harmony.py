@@ -10,6 +10,7 @@ A header runs up to <|message|>. The prompt holds the first one's <|start|>assis
 import re
 from typing import NamedTuple
 
+from cudarun.text.continuation import encode_continuation
 from cudarun.text.tokenizer import Tokenizer, added_token_id
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
@@ -19,6 +20,12 @@ ROLE = "assistant"
 CHANNELS = THOUGHT_CHANNEL, CALL_CHANNEL, ANSWER_CHANNEL = "analysis", "commentary", "final"
 TOOL_PREFIX = "functions."
 EFFORTS = ("low", "medium", "high")
+
+# Sequences of markers and words.
+REPLY_START = START, ROLE
+THOUGHT_HEADER = CHANNEL, THOUGHT_CHANNEL, MESSAGE
+PREAMBLE_HEADER = CHANNEL, CALL_CHANNEL, MESSAGE  # the model says what it is about to do
+ANSWER_HEADER = CHANNEL, ANSWER_CHANNEL, MESSAGE
 
 _CHANNEL_NAME = re.compile(rf"{re.escape(CHANNEL)}\s*(\w+)")
 _RECIPIENT = re.compile(r"\bto=([^\s<]*)")
@@ -36,6 +43,27 @@ class Header(NamedTuple):
     @property
     def is_thought(self) -> bool:
         return self.channel == THOUGHT_CHANNEL and self.recipient is None
+
+
+class Headers(NamedTuple):
+    """The tokens that must come before a thought and before the answer."""
+
+    thought: tuple[int, ...]
+    answer: tuple[int, ...]
+    answer_after_thought: tuple[int, ...]
+    other_markers: tuple[int, ...]  # which would end a thought too, and so are barred within one
+
+    @classmethod
+    def encode(cls, tokenizer: Tokenizer, ids: dict[str, int]) -> "Headers":
+        def tokens(*pieces: str) -> tuple[int, ...]:
+            runs = (
+                [ids[piece]] if piece in ids else encode_continuation(tokenizer, piece) for piece in pieces
+            )
+            return tuple(token for run in runs for token in run)
+
+        answer = tokens(*ANSWER_HEADER)
+        others = tuple(token for marker, token in ids.items() if marker != END)
+        return cls(tokens(*THOUGHT_HEADER), answer, tokens(*REPLY_START) + answer, others)
 
 
 def marker_ids(tokenizer: Tokenizer) -> dict[str, int] | None:

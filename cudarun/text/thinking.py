@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from cudarun.text import harmony
-from cudarun.text.continuation import encode_continuation
 from cudarun.text.stream import TextStream
 from cudarun.text.tokenizer import Tokenizer
 
@@ -21,15 +20,6 @@ _LONGEST_HEADER = 64  # tokens
 ThoughtState = Literal["unopened", "open", "closed"]
 
 
-class Headers(NamedTuple):
-    """The tokens that must come before a thought and before the answer, in a reply made of messages."""
-
-    thought: tuple[int, ...]
-    answer: tuple[int, ...]
-    answer_after_thought: tuple[int, ...]
-    other_markers: tuple[int, ...]  # which would end a thought too, and so are barred within one
-
-
 @dataclass(frozen=True)
 class Thinking:
     """How the reply to one prompt thinks."""
@@ -39,7 +29,7 @@ class Thinking:
     state: ThoughtState  # at the end of the prompt
     label: str = ""  # follows the opening token, and is no part of the thought
     opens_anywhere: bool = False  # and not only at the start of a reply
-    headers: Headers | None = None
+    headers: harmony.Headers | None = None
 
 
 def find_thinking(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> Thinking | None:
@@ -49,7 +39,7 @@ def find_thinking(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> Thinking |
     reply's thought nor a marker in a user's message is taken for the state of this reply.
     """
     if ids := harmony.marker_ids(tokenizer):
-        state, headers = harmony_state(tokenizer, prompt_ids), _harmony_headers(tokenizer, ids)
+        state, headers = harmony_state(tokenizer, prompt_ids), harmony.Headers.encode(tokenizer, ids)
         return Thinking(ids[harmony.CHANNEL], ids[harmony.END], state, headers=headers)
     for *texts, label, opens_anywhere in _MARKER_TEXTS:
         open_id, close_id = map(tokenizer._backend.token_to_id, texts)
@@ -74,15 +64,6 @@ def harmony_state(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> ThoughtSta
     before = "".join(map(decoder.push, prompt_ids[max(last - _LONGEST_HEADER, 0) : last]))
     is_thought = harmony.Header.read(before.rpartition(harmony.START)[2]).is_thought
     return "open" if is_thought and prompt_ids[last] == ids[harmony.MESSAGE] else "closed"
-
-
-def _harmony_headers(tokenizer: Tokenizer, ids: dict[str, int]) -> Headers:
-    def header(channel: str) -> tuple[int, ...]:
-        return ids[harmony.CHANNEL], *encode_continuation(tokenizer, channel), ids[harmony.MESSAGE]
-
-    answer, role = header(harmony.ANSWER_CHANNEL), encode_continuation(tokenizer, harmony.ROLE)
-    others = tuple(token for marker, token in ids.items() if marker != harmony.END)
-    return Headers(header(harmony.THOUGHT_CHANNEL), answer, (ids[harmony.START], *role, *answer), others)
 
 
 def begun_answer(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> Sequence[int]:

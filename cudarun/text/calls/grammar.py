@@ -1,15 +1,14 @@
 """The grammar that enforces `tool_choice`, `parallel_tool_calls` and `strict`, in llguidance's Lark."""
 
 import json
-import re
 from dataclasses import replace
 from typing import Any
 
 from cudarun.checks import brief
 from cudarun.errors import RequestError
 from cudarun.sampling import Sampling
-from cudarun.text import harmony
 from cudarun.text.calls.gemma_grammar import gemma_arguments
+from cudarun.text.calls.harmony_grammar import harmony_call_header, harmony_reply
 from cudarun.text.calls.lark import ANY_TEXT, containing, json_rule, literal
 from cudarun.text.calls.syntaxes import CallSyntax
 from cudarun.text.calls.tools import Tool, ToolUse, check_room_for_calls
@@ -65,8 +64,7 @@ def _schema_of(tool: Tool) -> dict[str, Any]:
 class _Writer:
     def __init__(self, tokenizer: Tokenizer, syntax: CallSyntax) -> None:
         self._syntax = syntax
-        markers = harmony.MARKERS if syntax.body == "harmony" else syntax.markers
-        self._token_ids = {marker: added_token_id(tokenizer, marker) for marker in markers}
+        self._token_ids = {marker: added_token_id(tokenizer, marker) for marker in syntax.markers}
         if syntax.quote and self._token_ids[syntax.quote] is None:
             raise RequestError(f"calls cannot be enforced, as this vocabulary has no token {syntax.quote}")
 
@@ -86,7 +84,7 @@ class _Writer:
         for index, tool in enumerate(tools):
             rules += self._call(f"call_{index}", tool)
         if syntax.body == "harmony":
-            return "\n".join([*self._messages(use, answer), *rules])
+            return "\n".join([*harmony_reply(self._marker, use.required, answer), *rules])
         opener = self._marker(syntax.opener)
         if syntax.body == "list":
             rules.append(f'calls: " "? "[" call {"(/, ?/ call)*" if parallel else ""} "]"')
@@ -101,35 +99,6 @@ class _Writer:
         elif not use.required:
             replies, rules = ["text_or_calls"], rules + self._text_or_calls()
         return "\n".join([f"start: {' | '.join(replies)}", *rules])
-
-    def _messages(self, use: ToolUse, answer: Any) -> list[str]:
-        """A whole reply in Harmony. Its thought is here too, since every message begins alike."""
-        channel, message = self._marker(harmony.CHANNEL), self._marker(harmony.MESSAGE)
-        next_message = f"{self._marker(harmony.END)} {self._marker(harmony.START)} {literal(harmony.ROLE)}"
-        endings = ["call"]
-        if not use.required:
-            endings.append(f"{channel} {literal(harmony.ANSWER_CHANNEL)} {message} answer")
-        if not use.required and answer is None:  # it may say what it is about to do
-            endings.append(
-                f"{channel} {literal(harmony.CALL_CHANNEL)} {message} TEXT? ({next_message} call)?"
-            )
-        return [
-            f"start: thought? ({' | '.join(endings)})",
-            f"thought: {channel} {literal(harmony.THOUGHT_CHANNEL)} {message} TEXT? {next_message}",
-            f"answer: {'TEXT?' if answer is None else json_rule(answer)}",
-            f"TEXT: {ANY_TEXT}",
-        ]
-
-    def _harmony_header(self, name: str) -> str:
-        """The model puts the recipient after the channel, and its template before."""
-        if not re.fullmatch(r"[^\s<]+", name):
-            raise RequestError(
-                f"Harmony cannot address the tool {brief(name)}; name it without spaces or '<'"
-            )
-        recipient = literal(f" to={harmony.TOOL_PREFIX}{name}")
-        channel = f"{self._marker(harmony.CHANNEL)} {literal(harmony.CALL_CHANNEL)}"
-        kind = f'(" " {self._marker(harmony.CONSTRAIN)}? "json")?'
-        return f"({channel} {recipient} | {recipient} {channel}) {kind} {self._marker(harmony.MESSAGE)}"
 
     def _text_or_calls(self) -> list[str]:
         """Free text, within which anything that the parser takes for an opener leads into the calls."""
@@ -155,7 +124,7 @@ class _Writer:
             arguments = gemma_arguments(f"{rule}_in", schema, self._marker(syntax.quote))
             return [f"{rule}: {literal(f'call:{tool.name}')} {rule}_in", *arguments]
         if syntax.body == "harmony":
-            call = f"{self._harmony_header(tool.name)} {rule}_in"
+            call = f"{harmony_call_header(self._marker, tool.name)} {rule}_in"
         elif syntax.body == "named":
             call_id = f"{self._marker(syntax.id_marker)} /[a-zA-Z0-9]{{9}}/" if syntax.id_marker else ""
             call = f"{literal(tool.name)} {call_id} {self._marker(syntax.arguments_marker)} {rule}_in"

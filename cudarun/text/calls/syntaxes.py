@@ -25,7 +25,7 @@ class CallSyntax:
     name: str
     example: str  # what its templates make of the probe's call, without whitespace
     body: Literal["object", "list", "named", "xml", "gemma", "harmony"]
-    opener: str
+    opener: str = ""  # a message in Harmony has a header instead
     other_openers: tuple[str, ...] = ()  # which models write too
     closer: str = ""  # without one, a call runs to the next opener or to the end of the reply
     padding: str = ""  # inside the markers, and between two calls
@@ -39,6 +39,8 @@ class CallSyntax:
 
     @property
     def markers(self) -> tuple[str, ...]:
+        if self.body == "harmony":
+            return harmony.MARKERS
         markers = (
             self.opener,
             *self.other_openers,
@@ -117,7 +119,6 @@ SYNTAXES = (
         name="Harmony",
         example="to=functions.probe<|channel|>commentary",
         body="harmony",
-        opener=harmony.CHANNEL,
         parallel=False,
     ),
 )
