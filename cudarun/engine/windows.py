@@ -8,6 +8,7 @@ until some sequence needs the memory. Nothing is copied, and its prefill need no
 All other stripes that it leaves behind stay in the cache too, but are the first to be evicted.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain, takewhile
@@ -22,6 +23,7 @@ from cudarun.protocol import PAGE_TOKENS, Window
 # A prefill chunk's stripes are all held during its step, and most are left behind at once. So a sequence
 # takes at most this many pages for them, which is 3,264 rows if a stripe has ten.
 CHUNK_STRIPE_PAGES = 512
+_REMEMBERED_KEYS = 16384  # of the latest prompts' pages
 
 
 @dataclass
@@ -40,16 +42,22 @@ class Windows(Holdings):
         self._window = window
         self._pages_to_grow = window.pages_to_grow
         self._trails: dict[Sequence, _Trail] = {}  # the oldest first
+        # Where every layer has a window, no page stays to show where two prompts part. So their keys do.
+        self._earlier_keys: OrderedDict[bytes, None] = OrderedDict()
 
     def start(
         self, plan: StepPlan, sequence: Sequence, keys: list[bytes], length: int, running: int, alone: bool
     ) -> bool:
-        keys = keys if self._window.in_every_layer else list(takewhile(self._pool.has, keys))
+        if self._window.in_every_layer:
+            repeated = len(list(takewhile(self._earlier_keys.__contains__, keys)))
+        else:
+            keys = list(takewhile(self._pool.has, keys))
+            repeated = len(keys)
         position = sequence.position = self._last_position(keys)
         sequence.pages = self._pool.take_prefix(keys[: position // PAGE_TOKENS])
         sequence.stripes = {index: self._hold(keys[index]) for index in self._seen_from(position)}
         if self.prefix_cache or not alone:  # otherwise nothing could use what it keeps
-            self._plan_trail(sequence, keys)
+            self._plan_trail(sequence, keys, repeated)
         count = self._count_pages(length) - len(sequence.pages)
         room = self._window.most_stripes - len(sequence.stripes)
         stripes = min(room, pages_for(length) - position // PAGE_TOKENS)
@@ -59,6 +67,8 @@ class Windows(Holdings):
             return False
         sequence.pages += new[:count]
         sequence.stripes |= self._next_stripes(sequence, new[count:])
+        if self._window.in_every_layer:
+            self._remember(keys)
         return True
 
     def stalled(self, prefilling: Iterable[Sequence]) -> list[Sequence]:
@@ -148,16 +158,26 @@ class Windows(Holdings):
         """The stripes that a sequence needs to go on from the start of this position's page."""
         return range(self._window.first_page(position - position % PAGE_TOKENS), position // PAGE_TOKENS)
 
-    def _plan_trail(self, sequence: Sequence, cached_keys: list[bytes]) -> None:
-        """Chooses what a sequence that is starting will keep, and holds what is behind it already."""
+    def _plan_trail(self, sequence: Sequence, keys: list[bytes], repeated: int) -> None:
+        """Chooses what a sequence that is starting will keep, and holds what is behind it already.
+
+        So many of its pages repeat an earlier sequence's.
+        """
         request = sequence.request
-        places = sequence.position, len(request.prompt), *likely_departures(request, len(cached_keys))
+        places = sequence.position, len(request.prompt), *likely_departures(request, repeated)
         trail = self._trails[sequence] = _Trail(
             {index for place in places for index in self._seen_from(place)}
         )
         for index in sorted(trail.wanted):
-            if index < self._window.first_page(sequence.position) and self._is_cached(cached_keys[index]):
-                trail.held[index] = self._hold(cached_keys[index])
+            if index < self._window.first_page(sequence.position) and self._is_cached(keys[index]):
+                trail.held[index] = self._hold(keys[index])
+
+    def _remember(self, keys: list[bytes]) -> None:
+        for key in reversed(keys):  # the end of a prompt is forgotten before its start
+            self._earlier_keys[key] = None
+            self._earlier_keys.move_to_end(key)
+        while len(self._earlier_keys) > _REMEMBERED_KEYS:
+            self._earlier_keys.popitem(last=False)
 
     def _leave(self, sequence: Sequence, behind: Stripes) -> None:
         """The latest stripes are kept a little longer, as a template may rewrite the end of a reply."""

@@ -258,7 +258,10 @@ class FakeRunner:
         return found
 
     def _read_earlier(self, table, stripes, position):
-        """The sum of the cells before a position. A stripe's entry has the sums before and after its own."""
+        """The sum of the cells before a position. A stripe's entry has the sums before and after its own.
+
+        So without a table, a window has to reach the position before.
+        """
         full, rest = divmod(position, PAGE_TOKENS)
         earlier = None if position else 0
         if table:

@@ -93,9 +93,10 @@ def test_a_shared_beginning_is_found_while_there_is_room_for_what_was_left_behin
     assert [reply(llm, ids(2000) + ids(1500, seed))[1] for seed in (1, 2)] == [0, 1984]
 
 
-def test_without_that_room_it_is_kept_once_two_prompts_have_parted_there():
-    _, llm = crowded(GPT_OSS)
-    assert [reply(llm, ids(2000) + ids(1500, seed))[1] for seed in (1, 2, 3)] == [0, 0, 1984]
+@each_window
+def test_without_that_room_it_is_kept_once_two_prompts_have_parted_there(window):
+    _, llm = crowded(window)
+    assert [reply(llm, ids(2000) + ids(1500, seed))[1] for seed in range(1, 5)] == [0, 0, 1984, 1984]
 
 
 def test_what_a_long_prompt_leaves_behind_does_not_evict_another_conversation():
