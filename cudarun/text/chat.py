@@ -33,8 +33,8 @@ def render_chat(
     """The text for `encode_chat`, with the template's own markers sealed."""
     conversation, schemas, extras = plain_messages(messages), plain_tools(tools), _extras(template_kwargs)
     if template.mentions(harmony_prompt.TEMPLATE_SIGN):
-        conversation = harmony_prompt.adapt_messages(conversation)
-        schemas = schemas and list(map(harmony_prompt.adapt_tool, schemas))
+        conversation = harmony_prompt.adapt_messages(template, conversation)
+        schemas = schemas and harmony_prompt.adapt_tools(template, schemas)
     now = check_date(DATE_KEY, extras.pop(DATE_KEY)) if DATE_KEY in extras else datetime.now()
     continues = _continues(continue_final_message, extras)
 

@@ -1,19 +1,25 @@
-"""Puts a conversation and its tools in the forms that gpt-oss's chat template writes out in full."""
+"""Puts a conversation and its tools in the forms that gpt-oss's chat template writes out in full.
+
+Other templates derive from it, and some of them mend its limits. Those get what they can take unchanged.
+"""
 
 import itertools
 import json
+from datetime import datetime
 from typing import Any
 
 from cudarun.errors import RequestError
 from cudarun.text.messages import Message, function_of
 from cudarun.text.results import Exchange, exchanges
+from cudarun.text.template import ChatTemplate, RejectedMessages
 
 TEMPLATE_SIGN = "<|channel|>analysis"  # what such a template mentions
 
+_FIRST_CALL_ONLY = "tool_calls[0]"
 _LATER_ROLES = ("user", "assistant", "tool")  # it skips any other, except for one system message at the start
 
 
-def adapt_messages(messages: list[Message]) -> list[Message]:
+def adapt_messages(template: ChatTemplate, messages: list[Message]) -> list[Message]:
     leading = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
     for index, message in enumerate(messages[len(leading) :], len(leading)):
         if message["role"] not in _LATER_ROLES:
@@ -22,19 +28,33 @@ def adapt_messages(messages: list[Message]) -> list[Message]:
                 f"put system and developer messages first, and then use only {', '.join(_LATER_ROLES)}"
             )
     instructions = [leading[0] | {"content": _joined(*(m["content"] for m in leading))}] if leading else []
+    if not template.mentions(_FIRST_CALL_ONLY):
+        return instructions + list(map(_with_thinking, messages[len(leading) :]))
     later = exchanges(messages)[len(leading) :]
     return instructions + [message for exchange in later for message in _call_by_call(exchange)]
 
 
-def adapt_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """The template needs a description, and takes some defaults only as text."""
-    function = function_of(tool)
-    function = function | {"description": function.get("description") or ""}
+def adapt_tools(template: ChatTemplate, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The template needs a description, and may take the default of a choice only as text."""
+    functions = [each | {"description": each.get("description") or ""} for each in map(function_of, tools)]
+    described = [{"type": "function", "function": function} for function in functions]
+    as_text = [{"type": "function", "function": _with_defaults_as_text(function)} for function in functions]
+    if as_text != described:
+        try:
+            template.render(
+                {"messages": [{"role": "user", "content": ""}], "tools": described}, datetime.now()
+            )
+        except RejectedMessages:
+            return as_text
+    return described
+
+
+def _with_defaults_as_text(function: dict[str, Any]) -> dict[str, Any]:
     match function:
         case {"parameters": {"properties": dict(properties)} as parameters}:
             properties = {name: _with_default_as_text(schema) for name, schema in properties.items()}
-            function["parameters"] = parameters | {"properties": properties}
-    return {"type": "function", "function": function}
+            return function | {"parameters": parameters | {"properties": properties}}
+    return function
 
 
 def _with_default_as_text(schema: Any) -> Any:
@@ -58,7 +78,7 @@ def _call_by_call(exchange: Exchange) -> list[Message]:
 def _with_thinking(message: Message) -> Message:
     """gpt-oss needs the thought before a call back. Its template takes that as `thinking`, or as content."""
     thought = message.get("reasoning_content", message.get("reasoning"))
-    if "thinking" in message or not thought or not isinstance(thought, str):
+    if "tool_calls" not in message or "thinking" in message or not thought or not isinstance(thought, str):
         return message
     return message | {"thinking": _joined(thought, message["content"]), "content": ""}
 

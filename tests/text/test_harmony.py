@@ -1,5 +1,6 @@
 """gpt-oss's messages become reasoning, content and calls, and grammars keep to their headers."""
 
+import json
 import random
 import re
 
@@ -180,6 +181,18 @@ def test_parallel_calls_are_each_followed_by_their_result(tokenizer):
         "to=functions.g",
         "Second",
     ]
+
+
+def test_a_derived_template_gets_what_it_can_take_unchanged():
+    source = "{# <|channel|>analysis #}{{ tools | tojson }}{{ messages | tojson }}"
+    tokenizer = Tokenizer(harmony_backend(), templates={"default": source})
+    tools, messages = (
+        [tool("f", {"properties": {"a": {"enum": [1], "default": 1}}})],
+        [calling("f", "g", content="")],
+    )
+    assert tokenizer.decode(encode_chat(tokenizer, messages, tools)) == json.dumps(tools) + json.dumps(
+        messages
+    )
 
 
 def test_a_call_and_its_thought_come_back_as_the_template_wrote_them(tokenizer):
