@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -84,7 +85,7 @@ def test_a_model_whose_rows_cost_more_gets_shorter_drafts(costs_30b):
     reply = noise(600)
     prediction = [token ^ (index % 12 == 11) for index, token in enumerate(reply)]
     lengths = []
-    for costs in costs_30b, StepCosts(fixed=costs_30b.fixed, per_row=costs_30b.per_row):
+    for costs in costs_30b, replace(costs_30b, all_experts=0.0):
         runner, counters = speculate(reply, costs=costs, prediction=prediction)
         lengths.append(counters.drafted_tokens / sum(step.decode_rows > 0 for step in runner.steps))
     assert 3 < lengths[0] < 0.7 * lengths[1]
