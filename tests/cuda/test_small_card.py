@@ -36,7 +36,7 @@ def q4_k_m_formats(shape):
     config = open_checkpoint(shape, random_weights=True).config
     stored, file_bytes = {}, 0
     for (name, layer, _), tensor in config.every_tensor():
-        kind = matrix_type("Q4_K_M", config, name, layer) if tensor.quantized else "F32"
+        kind = matrix_type("Q4_K_M", config, tensor, layer) if tensor.quantized else "F32"
         file_bytes += tensor_bytes(kind, int(np.prod(tensor.shape)))
         stored |= {(name, layer): STORED_FORMATS[kind]} if tensor.quantized else {}
     return stored, file_bytes

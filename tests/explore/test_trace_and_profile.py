@@ -131,7 +131,8 @@ def test_a_trace_and_a_profile_cover_recurrent_layers(device, tmp_path, monkeypa
     assert np.median(np.abs(trace.residual[0] - expected[1][0].numpy())[8:]) < 0.02
     assert [stages[name].launches for name in ("delta in", "delta_decode", "delta out")] == [1, 1, 1]
     memories, tail = 2 * 64 * 128, 4 * (2 * 64 + 2 * 128)  # floats, for each sequence
-    assert stages["delta_decode"].bytes == 2 * (2 * memories + tail) * 4
+    logs = 2 * (4 + 3 * (64 + 128 + 4))  # of three corrections, so a memory is stored in one step of four
+    assert stages["delta_decode"].bytes == 2 * (1.25 * memories + logs + tail) * 4
 
 
 def test_a_profile_needs_a_gpu_and_a_step_that_fits(on_cpu, on_device, monkeypatch):
