@@ -101,6 +101,27 @@ def test_an_xml_tool_that_takes_a_mapping_is_not_left_without_arguments():
         grammar_of(XML, [tool("f", mapping, strict=True)])
 
 
+@pytest.mark.parametrize(
+    ("schema", "allowed"),
+    [
+        ({"type": "boolean"}, {"true": True, "True": True, "False": False}),
+        ({"type": ["integer", "null"], "minimum": 1}, {"null": None, "None": None}),
+        ({"anyOf": [{"const": True}, {"type": "null"}]}, {"true": True, "null": None, "None": None}),
+        ({"type": "boolean", "enum": [True]}, {"true": True}),
+        ({"enum": ["a", None]}, {"null": None, "None": None}),
+        ({"type": ["string", "null"], "maxLength": 1}, {"null": None, "None": None}),
+    ],
+)
+def test_xml_constants_may_be_spelt_as_the_template_prints_them(schema, allowed):
+    tools = [tool("f", {"properties": {"a": schema}}, strict=True)]
+    grammar = grammar_of(XML, tools, "required")
+    for text in ("true", "True", "False", "null", "None"):
+        call = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
+        assert allows(grammar, XML, call) == (text in allowed)
+        if text in allowed:
+            assert calls_of(parse(XML, XML.encode(call), tools)) == [("f", {"a": allowed[text]})]
+
+
 def test_ordinary_tools_need_no_grammar():
     assert grammar_of(HERMES, TOOLS) is None
 

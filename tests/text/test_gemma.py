@@ -162,6 +162,13 @@ def test_the_quotes_characters_are_text_unless_they_are_its_token():
     assert calls_of(parse(GEMMA, ids, ANY)) == [("f", {"a": '<|"|>'})]
 
 
+@pytest.mark.parametrize("schema", [{"type": ["string", "null"]}, {"enum": [1, None]}])
+def test_a_grammar_allows_null_as_the_template_prints_it(schema):
+    grammar = grammar_of(GEMMA, [tool("f", {"properties": {"a": schema}}, strict=True)], "required")
+    assert allows(grammar, GEMMA, call("{a:null}"))
+    assert allows(grammar, GEMMA, call("{a:None}"))
+
+
 def test_a_nested_and_recursive_schema_is_enforced():
     node = {"B": {"const": 1}, "a": {"type": "boolean"}, "next": {"$ref": "#/$defs/node"}}
     node |= {"list": {"type": "array", "items": {"enum": ["x", 2, None]}, "minItems": 2, "maxItems": 3}}

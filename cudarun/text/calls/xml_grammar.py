@@ -14,6 +14,9 @@ from cudarun.text.schema import asserting_keywords, resolve, schema_for_llguidan
 _DEFINITIONS = {"$defs", "definitions"}
 _OF_THE_OBJECT = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
+_NARROWING = {"enum", "const", "$ref", "allOf", "anyOf", "oneOf"}  # may rule out a value of the right type
+_AS_PYTHON = {"boolean": '"True" | "False"', "null": '"None"'}  # as Qwen's templates print them
+_NULL = f'("null" | {_AS_PYTHON["null"]})'
 _MAX_DEPTH = 4  # of unions and references around a string
 _END = literal(f"\n{PARAMETER_CLOSER}\n")
 _NO_TAGS = f"~{containing(PARAMETER_OPENER)} & ~{containing(PARAMETER_CLOSER)}"
@@ -49,11 +52,21 @@ def _value(rule: str, schema: Any, root: dict[str, Any]) -> list[str]:
     types = json_types(schema, root)
     if types and "string" not in types:
         definitions = {keyword: root[keyword] for keyword in _DEFINITIONS & root.keys()}
-        return [f"{rule}: {rule}_json {_END}", f"{rule}_json: {json_rule(schema | definitions)}"]
+        spellings = " | ".join([f"{rule}_json", *_python_constants(schema)])
+        return [f"{rule}: ({spellings}) {_END}", f"{rule}_json: {json_rule(schema | definitions)}"]
     if types - {"string", "null"}:
         raise _unenforceable("a parameter that may be a string or another type")
     options = " | ".join(map(_text, _strings(schema, root, _MAX_DEPTH)))
     return [f"{rule}: {rule.upper()}", f"{rule.upper()}: {options}"]
+
+
+def _python_constants(schema: dict[str, Any]) -> list[str]:
+    """The model has learnt these from its template. Barring "True" would leave it to guess true or false."""
+    is_union = asserting_keywords(schema) == {"anyOf"} and isinstance(schema["anyOf"], list)
+    options = schema["anyOf"] if is_union else [schema]
+    plain = (option for option in options if isinstance(option, dict) and not option.keys() & _NARROWING)
+    types = {name for option in plain for name in json_types(option, None)}
+    return [pattern for name, pattern in _AS_PYTHON.items() if name in types]
 
 
 def _strings(schema: Any, root: dict[str, Any], depth: int) -> list[str]:
@@ -70,14 +83,19 @@ def _strings(schema: Any, root: dict[str, Any], depth: int) -> list[str]:
     if "const" in schema or isinstance(schema.get("enum"), list):
         _allow_only(schema, {"type", "const" if "const" in schema else "enum"})
         values = [schema["const"]] if "const" in schema else schema["enum"]
-        texts = (v if isinstance(v, str) else json.dumps(v) for v in values if json_type(v) in types)
-        return [literal(text) or '""' for text in texts]
+        return [_constant(value) for value in values if json_type(value) in types]
     _allow_only(schema, {"type", "minLength", "maxLength"})
     shortest, longest = schema.get("minLength", 0), schema.get("maxLength", "")
     if type(shortest) is not int or not (type(longest) is int or longest == ""):
         raise _unenforceable("a length that is not an integer")
-    patterns = {"string": f"/(?s:.{{{shortest},{longest}}})/", "null": '"null"'}
+    patterns = {"string": f"/(?s:.{{{shortest},{longest}}})/", "null": _NULL}
     return [pattern for name, pattern in patterns.items() if name in types]
+
+
+def _constant(value: Any) -> str:
+    if value is None:
+        return _NULL
+    return literal(value if isinstance(value, str) else json.dumps(value)) or '""'
 
 
 def _text(pattern: str) -> str:
