@@ -11,9 +11,9 @@ from cudarun.checks import brief, check_flag
 from cudarun.errors import RequestError
 from cudarun.text import gemma_prompt, harmony_prompt
 from cudarun.text.earlier_calls import render_with_calls, renders_the_same
-from cudarun.text.messages import Message, as_json, plain_messages, plain_tools
+from cudarun.text.messages import Message, as_json, plain_messages, plain_tools, with_joined_instructions
 from cudarun.text.sandbox.seals import SEAL
-from cudarun.text.template import ChatTemplate
+from cudarun.text.template import ChatTemplate, RejectedMessages
 
 DATE_KEY = "strftime_now"  # a template's clock, which template_kwargs may set to a date
 
@@ -35,6 +35,8 @@ def render_chat(
     if template.mentions(harmony_prompt.TEMPLATE_SIGN):
         conversation = harmony_prompt.adapt_messages(template, conversation)
         schemas = schemas and harmony_prompt.adapt_tools(template, schemas)
+    if schemas and template.mentions(gemma_prompt.TEMPLATE_SIGN):
+        schemas = gemma_prompt.adapt_tools(template, schemas)
     now = check_date(DATE_KEY, extras.pop(DATE_KEY)) if DATE_KEY in extras else datetime.now()
     continues = _continues(continue_final_message, extras)
 
@@ -55,7 +57,13 @@ def render_chat(
         if "tool_calls" in final:
             raise RequestError("continue_final_message cannot continue a message that has tool_calls")
         conversation[-1] = final | {"content": f"{final['content']}{end_tag} "}
-    text = render(schemas)
+    try:
+        text = render(schemas)
+    except RejectedMessages:  # Qwen3.5's takes one system message, and clients send a developer's beside it
+        if (joined := with_joined_instructions(conversation)) is conversation:
+            raise
+        conversation = joined
+        text = render(schemas)
     prompt = _left_open(text, final["content"], end_tag) if continues else text
     if check_length:
         check_length(prompt.replace(SEAL, ""))

@@ -1,27 +1,40 @@
-"""Keeps the model's turn whole through tool calls, in Gemma 4's chat template.
+"""Keeps the model's turn whole, and its tools' parameters, in Gemma 4's chat template.
 
 The template writes a message's content after its calls' results, and then ends the turn. Whatever the model
 says next would belong to no turn. So such content is left out, and then put where the model wrote it: before
-the calls.
+the calls. Likewise it ends the turn after each of several messages in a row, so those are joined.
 """
 
+import secrets
 from collections.abc import Callable
 from itertools import zip_longest
+from typing import Any
 
 from cudarun.errors import RequestError
-from cudarun.text.messages import Message, function_of
+from cudarun.text.declarations import flat_tools
+from cudarun.text.messages import Message, function_of, join_paragraphs
 from cudarun.text.results import Exchange, exchanges
 from cudarun.text.sandbox.seals import SEAL
+from cudarun.text.template import ChatTemplate
 
 TEMPLATE_SIGN = "<tool_response|>"  # what such a template mentions
 
 _CALL_OPENER = f"{SEAL}<|tool_call>"
+# The template takes a parameter of such a name for a keyword of the schema, and skips it. So it gets the
+# name with a suffix, which is then cut from the text. "!" keeps the name's place in the alphabet.
+_SKIPPED_NAMES = ("description", "type", "properties", "required", "nullable")
+_NAME_SUFFIX = f"!{secrets.token_hex(8)}"
+
+
+def adapt_tools(template: ChatTemplate, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For `render_turns`, which restores the names."""
+    return flat_tools(template, tools, lambda name: name + _NAME_SUFFIX if name in _SKIPPED_NAMES else name)
 
 
 def render_turns(render: Callable[[list[Message]], str], messages: list[Message]) -> str:
     given: list[Message] = []
     preambles: list[str] = []  # the text before each call
-    found = exchanges(messages)
+    found = _with_joined_replies(exchanges(messages))
     for exchange, following in zip_longest(found, found[1:]):
         message, *results = _with_named_results(exchange)
         if exchange.calls:
@@ -29,7 +42,7 @@ def render_turns(render: Callable[[list[Message]], str], messages: list[Message]
             preambles += ["" if ends_turn else message["content"].strip(), *[""] * (len(exchange.calls) - 1)]
             message = message if ends_turn else message | {"content": ""}
         given += [message, *results]
-    text = render(given)
+    text = render(given).replace(_NAME_SUFFIX, "")
     if not any(preambles):
         return text
     first, *calls = text.split(_CALL_OPENER)
@@ -41,6 +54,17 @@ def render_turns(render: Callable[[list[Message]], str], messages: list[Message]
     return first + "".join(said + _CALL_OPENER + call for said, call in zip(preambles, calls, strict=True))
 
 
+def _with_joined_replies(found: list[Exchange]) -> list[Exchange]:
+    joined: list[Exchange] = []
+    for message, calls in found:
+        if joined and not joined[-1].calls and joined[-1].message["role"] == message["role"] == "assistant":
+            earlier = joined.pop().message
+            content = join_paragraphs(earlier["content"], message["content"])
+            message = earlier | message | {"content": content}
+        joined.append(Exchange(message, calls))
+    return joined
+
+
 def _with_named_results(exchange: Exchange) -> list[Message]:
     """The template names a result after the last call that has its id, even if neither has one.
 
@@ -48,7 +72,7 @@ def _with_named_results(exchange: Exchange) -> list[Message]:
     """
     calls, results = [], []
     for number, (call, own_results) in enumerate(exchange.calls):
-        calls.append(call | {"id": str(number)})
+        calls.append({"id": str(number), "type": "function", "function": function_of(call)})
         naming = {"tool_call_id": str(number), "name": function_of(call).get("name")}
         results += [result | naming for result in own_results]
     return [exchange.message | {"tool_calls": calls} if calls else exchange.message, *results]

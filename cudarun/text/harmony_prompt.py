@@ -9,7 +9,8 @@ from datetime import datetime
 from typing import Any
 
 from cudarun.errors import RequestError
-from cudarun.text.messages import Message, function_of
+from cudarun.text.declarations import flat_tools
+from cudarun.text.messages import Message, function_of, join_paragraphs, with_joined_instructions
 from cudarun.text.results import Exchange, exchanges
 from cudarun.text.template import ChatTemplate, RejectedMessages
 
@@ -27,7 +28,7 @@ def adapt_messages(template: ChatTemplate, messages: list[Message]) -> list[Mess
                 f"this model's chat template would drop message {index}, whose role is {message['role']!r}; "
                 f"put system and developer messages first, and then use only {', '.join(_LATER_ROLES)}"
             )
-    instructions = [leading[0] | {"content": _joined(*(m["content"] for m in leading))}] if leading else []
+    instructions = with_joined_instructions(leading)
     if not template.mentions(_FIRST_CALL_ONLY):
         return instructions + list(map(_with_thinking, messages[len(leading) :]))
     later = exchanges(messages)[len(leading) :]
@@ -36,7 +37,8 @@ def adapt_messages(template: ChatTemplate, messages: list[Message]) -> list[Mess
 
 def adapt_tools(template: ChatTemplate, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The template needs a description, and may take the default of a choice only as text."""
-    functions = [each | {"description": each.get("description") or ""} for each in map(function_of, tools)]
+    flat = map(function_of, flat_tools(template, tools))
+    functions = [each | {"description": each.get("description") or ""} for each in flat]
     described = [{"type": "function", "function": function} for function in functions]
     as_text = [{"type": "function", "function": _with_defaults_as_text(function)} for function in functions]
     if as_text != described:
@@ -80,8 +82,4 @@ def _with_thinking(message: Message) -> Message:
     thought = message.get("reasoning_content", message.get("reasoning"))
     if "tool_calls" not in message or "thinking" in message or not thought or not isinstance(thought, str):
         return message
-    return message | {"thinking": _joined(thought, message["content"]), "content": ""}
-
-
-def _joined(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
+    return message | {"thinking": join_paragraphs(thought, message["content"]), "content": ""}

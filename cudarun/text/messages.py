@@ -1,5 +1,6 @@
 """Reduces the forms of a conversation that clients send to one, and refuses what is not a conversation."""
 
+import itertools
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -73,6 +74,19 @@ def with_functions(message: Message, change: Callable[[Function], Function]) -> 
         for call in message["tool_calls"]
     ]
     return message | {"tool_calls": calls}
+
+
+def with_joined_instructions(messages: list[Message]) -> list[Message]:
+    """The system messages at the start become one."""
+    leading = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+    if len(leading) < 2:
+        return messages
+    content = join_paragraphs(*(message["content"] for message in leading))
+    return [leading[0] | {"content": content}, *messages[len(leading) :]]
+
+
+def join_paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
 
 
 def _plain_message(name: str, message: object) -> Message:

@@ -247,6 +247,16 @@ def test_the_date_that_a_template_sees_can_be_set(tmp_path, date, shown):
     assert tokenizer.decode(encode_chat(tokenizer, user("a"), None, {"strftime_now": date})) == shown
 
 
+def test_leading_instructions_are_joined_only_for_a_template_that_takes_one(tmp_path, chatml):
+    messages = [{"role": "system", "content": "A"}, {"role": "developer", "content": "B"}, *user("Hi")]
+    assert chatml.decode(encode_chat(chatml, messages)).startswith("system\nA\nsystem\nB\n")
+    check = "{{ raise_exception('late') if 'system' in messages[1:] | map(attribute='role') }}"
+    strict = save_tokenizer(tmp_path, byte_level(), chat_template=check + CHATML)
+    assert strict.decode(encode_chat(strict, messages)).startswith("system\nA\n\nB\nuser")
+    with pytest.raises(RequestError, match="refused these messages: late"):
+        encode_chat(strict, messages * 2)
+
+
 def test_chat_needs_a_tokenizer():
     with pytest.raises(RequestError, match="no tokenizer"):
         encode_chat(None, user("Hello"))

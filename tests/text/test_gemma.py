@@ -29,8 +29,11 @@ from tests.text.vocabularies import gemma_style, save_tokenizer
 GEMMA = tokenizer_with(TEMPLATES["Gemma 4"])
 ANY = [tool("f", {})]
 CLOSED = "<|turn>model\n<|channel>thought\n<channel|>"
-# Like the real template, it writes content after the results, and finds a result's name by its id.
+# Like the real template, it skips a parameter named "type", writes content after the results, and finds a
+# result's name by its id.
 TURNS = (
+    "{% for t in tools or [] %}{% for key in t.function.parameters.properties if key != 'type' %}"
+    "{{ key }}:{{ '{' }}{% endfor %}{% endfor %}"
     "{% for m in messages if m.role != 'tool' %}{% set role = m.role | replace('assistant', 'model') %}"
     "{% if loop.first or loop.previtem.role != m.role %}<|turn>{{ role + '\n' }}{% endif %}"
     "{% for c in m.tool_calls %}<|tool_call>call:{{ c.function.name }}{}<tool_call|>{% endfor %}"
@@ -110,6 +113,21 @@ def test_content_beside_a_call_does_not_end_the_models_turn(tokenizer):
     assert after_question(tokenizer, *step, said("user", "No")).startswith(
         f"{written}Wait.<turn|>\n<|turn>user"
     )
+
+
+def test_replies_in_a_row_share_the_models_turn(tokenizer):
+    wait = said("assistant", "Wait.")
+    assert after_question(tokenizer, wait, wait).startswith("Wait.\n\nWait.<turn|>")
+    text = after_question(tokenizer, wait, calling("f"), said("tool", "1"))
+    assert text == "Wait." + call("{}") + response("f", 1)
+
+
+def test_a_parameter_may_be_named_as_a_keyword_and_tools_and_calls_may_be_bare(tokenizer):
+    tools = [{"name": "f", "parameters": {"properties": {"type": {"type": "string"}}}}]
+    messages = [said("user", "Hi"), said("assistant", "", tool_calls=[{"name": "f", "arguments": {}}])]
+    text = spelt(tokenizer, encode_chat(tokenizer, messages, tools))
+    assert "type:{" in text
+    assert call("{}") in text
 
 
 @pytest.mark.parametrize(
