@@ -5,7 +5,8 @@
 
 Weights are random, and the work of a mask grows with the vocabulary, so give a real one of about the shape's
 size. Every token is drawn at random from those that the schema allows, which puts the sequences at different
-places in it. Each run draws other tokens. The first meets the schema with no mask known.
+places in it. Each run draws other tokens. The first meets the schema with no mask known. With --unshared, the
+schema goes inside a Lark grammar, as in an enforced tool call, so that each sequence needs its own masks.
 
 "Host" is the time from the end of a step's `submit` to the end of its `sample`, without the wait for the
 previous tokens. It is hidden for as long as it is shorter than the forward pass. "CPU" is the processor time
@@ -27,6 +28,7 @@ import cudarun
 from cudarun.checkpoint.gguf_file import read_gguf
 from cudarun.llm import session_of
 from cudarun.protocol import StepResult
+from cudarun.text.calls.lark import json_rule
 from cudarun.text.from_gguf import tokenizer_from_gguf
 
 SHAPE = Path(__file__).parents[1] / "weights/qwen3-30b-a3b"
@@ -119,18 +121,19 @@ def decode_rate(llm, work):
     return work.batch * work.steps / run(llm, work).decode
 
 
-def measure(llm, timer, work, host_only):
+def measure(llm, timer, work, host_only, unshared):
     """Prints a line for each run with the schema."""
     if not host_only:
         plain = max(decode_rate(llm, work) for _ in range(RUNS))
         # This compiles the kernels and captures the graphs of masked steps.
-        run(llm, replace(work, steps=WARM_UP_STEPS, schema={"const": "-" * 1000}))
+        run(llm, replace(work, steps=WARM_UP_STEPS, constraint={"json_schema": {"const": "-" * 1000}}))
     # A title of its own makes the schema new, so that no earlier batch size has computed its masks.
     schema = SCHEMA | {"title": f"B={work.batch}"}
+    constraint = {"grammar": f"start: {json_rule(schema)}"} if unshared else {"json_schema": schema}
     for number in range(RUNS):
         timer.steps.clear()
         # The sampler's noise depends on the position, so one more token of prompt gives other answers.
-        rate = decode_rate(llm, replace(work, schema=schema, prompt=work.prompt + number))
+        rate = decode_rate(llm, replace(work, constraint=constraint, prompt=work.prompt + number))
         host, cpu = np.array(timer.steps[-work.steps :]).T * 1e3
         times = f"{host.mean():9.2f} {np.median(host):7.2f} {host.max():7.2f} {cpu.mean():9.2f}"
         rates = "" if host_only else f" {plain:9,.0f} {rate:9,.0f} {rate / plain:7.1%}"
@@ -142,6 +145,7 @@ def main():
     parser.add_argument("--tokenizer", type=Path, required=True, help="a tokenizer.json, or a GGUF with one")
     parser.add_argument("--shape", type=Path, default=SHAPE, help="a folder with a config.json")
     parser.add_argument("--host-only", action="store_true", help="time only the host, with no GPU")
+    parser.add_argument("--unshared", action="store_true", help="compute a mask for each sequence")
     parser.add_argument("--weights", default="auto")
     parser.add_argument("-B", type=int, nargs="+", default=[1, 256])
     parser.add_argument("--prompt", type=int, default=128)
@@ -162,7 +166,8 @@ def main():
             rates = "" if arguments.host_only else f" {'plain/s':>9} {'schema/s':>9} {'kept':>7}"
             print(f"{'B':>4} {'run':>3} {'host mean':>9} {'median':>7} {'worst':>7} {'CPU mean':>9}{rates}")
             for batch in arguments.B:
-                measure(llm, timer, Work(arguments.prompt, arguments.steps, batch), arguments.host_only)
+                work = Work(arguments.prompt, arguments.steps, batch)
+                measure(llm, timer, work, arguments.host_only, arguments.unshared)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ class Work:
     batch: int
     shared_prompt: bool = False
     identical: bool = False  # every sequence has the same tokens
-    schema: dict | None = None  # for every sequence; no answer may be complete within the steps
+    constraint: dict | None = None  # a keyword such as json_schema; no answer may end within the steps
 
     @property
     def prompt_tokens(self):
@@ -42,13 +42,13 @@ def random_prompts(llm: LLM, lengths, seed=0):
 def run(llm: LLM, work: Work, count_experts=False) -> Timing:
     """Prefills every sequence, then decodes them together. Counting experts slows two of the steps."""
     prompts = random_prompts(llm, [work.prompt] * (1 if work.shared_prompt else work.batch))
-    if work.schema and (thinking := find_thinking(llm.tokenizer, [])):
+    if work.constraint and (thinking := find_thinking(llm.tokenizer, [])):
         prompts = [[*prompt[:-1], thinking.close_id] for prompt in prompts]  # the answer begins at once
     if work.identical:
         prompts = prompts[:1] * len(prompts)
     settings = {"max_tokens": work.steps + 1, "ignore_eos": True} | ({} if work.identical else RANDOM_TOKENS)
-    if work.schema:
-        settings |= {"json_schema": work.schema, "ignore_eos": False}
+    if work.constraint:
+        settings |= work.constraint | {"ignore_eos": False}
     samplings = [settings | ({} if work.identical else {"seed": seed}) for seed in range(len(prompts))]
     requests = [
         session_of(llm).reader.requests([prompt], work.batch // len(prompts), None, keywords)[0]

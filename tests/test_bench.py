@@ -109,9 +109,9 @@ def test_the_gaps_of_streams_are_measured_while_a_prompt_is_read(device, tmp_pat
     assert sum((step.row_tokens == 7).sum() == 62 for step in steps) == 400 // 62  # beside both streams
 
 
-@pytest.mark.parametrize("host_only", [False, True])
+@pytest.mark.parametrize(("host_only", "unshared"), [(False, False), (True, False), (True, True)])
 def test_the_grammar_benchmark_times_the_host_and_compares_the_rates(
-    device, tmp_path, monkeypatch, capsys, host_only
+    device, tmp_path, monkeypatch, capsys, host_only, unshared
 ):
     save_tiny(tmp_path, "qwen3_moe", vocab_size=512)
     byte_level().save(str(tmp_path / "small.json"))
@@ -119,6 +119,7 @@ def test_the_grammar_benchmark_times_the_host_and_compares_the_rates(
     if not host_only:
         monkeypatch.setattr("cudarun.load", lambda model, **_: load_on(device, model, random_weights=True))
     flags = ["--tokenizer", tmp_path / "small.json", "--shape", tmp_path, *["--host-only"] * host_only]
+    flags += ["--unshared"] * unshared
     monkeypatch.setattr("sys.argv", ["bench", *map(str, flags), "-B", "3", "--prompt", "2", "--steps", "4"])
     importlib.import_module("grammar_bench").main()
     rows = [line.removesuffix("%").split() for line in capsys.readouterr().out.splitlines()[2:]]
