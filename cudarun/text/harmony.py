@@ -8,10 +8,11 @@ A header runs up to <|message|>. The prompt holds the first one's <|start|>assis
 """
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from cudarun.text.continuation import encode_continuation
-from cudarun.text.tokenizer import Tokenizer, added_token_id
+from cudarun.text.tokenizer import Tokenizer, added_token_id, once_per_tokenizer
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
@@ -53,20 +54,24 @@ class Headers(NamedTuple):
     answer_after_thought: tuple[int, ...]
     other_markers: tuple[int, ...]  # which would end a thought too, and so are barred within one
 
-    @classmethod
-    def encode(cls, tokenizer: Tokenizer, ids: dict[str, int]) -> "Headers":
-        def tokens(*pieces: str) -> tuple[int, ...]:
-            runs = (
-                [ids[piece]] if piece in ids else encode_continuation(tokenizer, piece) for piece in pieces
-            )
-            return tuple(token for run in runs for token in run)
 
-        answer = tokens(*ANSWER_HEADER)
-        others = tuple(token for marker, token in ids.items() if marker != END)
-        return cls(tokens(*THOUGHT_HEADER), answer, tokens(*REPLY_START) + answer, others)
-
-
-def marker_ids(tokenizer: Tokenizer) -> dict[str, int] | None:
+@once_per_tokenizer
+def marker_ids(tokenizer: Tokenizer) -> Mapping[str, int] | None:
     """None unless the vocabulary is Harmony's."""
     ids = {marker: token for marker in MARKERS if (token := added_token_id(tokenizer, marker)) is not None}
     return ids if len(ids) == len(MARKERS) else None
+
+
+@once_per_tokenizer
+def headers_of(tokenizer: Tokenizer) -> Headers:
+    """For a vocabulary that is Harmony's."""
+    ids = marker_ids(tokenizer)
+    assert ids is not None
+
+    def tokens(*pieces: str) -> tuple[int, ...]:
+        runs = ([ids[piece]] if piece in ids else encode_continuation(tokenizer, piece) for piece in pieces)
+        return tuple(token for run in runs for token in run)
+
+    answer = tokens(*ANSWER_HEADER)
+    others = tuple(token for marker, token in ids.items() if marker != END)
+    return Headers(tokens(*THOUGHT_HEADER), answer, tokens(*REPLY_START) + answer, others)

@@ -39,7 +39,7 @@ def find_thinking(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> Thinking |
     reply's thought nor a marker in a user's message is taken for the state of this reply.
     """
     if ids := harmony.marker_ids(tokenizer):
-        state, headers = harmony_state(tokenizer, prompt_ids), harmony.Headers.encode(tokenizer, ids)
+        state, headers = harmony_state(tokenizer, prompt_ids), harmony.headers_of(tokenizer)
         return Thinking(ids[harmony.CHANNEL], ids[harmony.END], state, headers=headers)
     for *texts, label, opens_anywhere in _MARKER_TEXTS:
         open_id, close_id = map(tokenizer._backend.token_to_id, texts)

@@ -1,9 +1,11 @@
 """A checkpoint's tokenizer, whichever files it came from."""
 
+import functools
 import re
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import tokenizers
 
@@ -21,6 +23,8 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+_Fact = TypeVar("_Fact")
 
 
 class Tokenizer:
@@ -154,6 +158,19 @@ def added_token_id(tokenizer: Tokenizer, name: str) -> int | None:
     """The id of a marker such as <tool_call>, special or not, if it was added to the vocabulary whole."""
     token_id: int | None = tokenizer._backend.token_to_id(name)
     return token_id if token_id in tokenizer._added else None
+
+
+def once_per_tokenizer(find: Callable[[Tokenizer], _Fact]) -> Callable[[Tokenizer], _Fact]:
+    """Keeps a function's result for as long as its tokenizer lives. The result must not refer to that."""
+    found: weakref.WeakKeyDictionary[Tokenizer, _Fact] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(find)
+    def cached(tokenizer: Tokenizer) -> _Fact:
+        if tokenizer not in found:
+            found[tokenizer] = find(tokenizer)
+        return found[tokenizer]
+
+    return cached
 
 
 @contextmanager

@@ -1,13 +1,12 @@
 """The ways in which models write tool calls, and which of them a chat template uses."""
 
-import weakref
 from dataclasses import dataclass
 from typing import Literal
 
 from cudarun.errors import RequestError
 from cudarun.text import harmony
 from cudarun.text.stream import TextStream
-from cudarun.text.tokenizer import Tokenizer, encode_chat
+from cudarun.text.tokenizer import Tokenizer, encode_chat, once_per_tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,20 +133,17 @@ _PROBE_CALL = {
 }
 _PROBE_MESSAGES = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [_PROBE_CALL]}]
 
-_found: weakref.WeakKeyDictionary[Tokenizer, CallSyntax | None] = weakref.WeakKeyDictionary()
 
-
+@once_per_tokenizer
 def syntax_of(tokenizer: Tokenizer) -> CallSyntax | None:
     """The syntax in which the chat template writes an earlier call, if it is a known one.
 
     Searching the template's source would not do: several families put other bodies in the same markers.
     """
-    if tokenizer not in _found:
-        written = "".join(_render_probe(tokenizer).split())
-        in_messages = harmony.marker_ids(tokenizer) is not None  # which decides the parser
-        fitting = (syntax for syntax in SYNTAXES if (syntax.body == "harmony") == in_messages)
-        _found[tokenizer] = next((syntax for syntax in fitting if syntax.example in written), None)
-    return _found[tokenizer]
+    written = "".join(_render_probe(tokenizer).split())
+    in_messages = harmony.marker_ids(tokenizer) is not None  # which decides the parser
+    fitting = (syntax for syntax in SYNTAXES if (syntax.body == "harmony") == in_messages)
+    return next((syntax for syntax in fitting if syntax.example in written), None)
 
 
 def _render_probe(tokenizer: Tokenizer) -> str:
