@@ -119,9 +119,13 @@ def convert(llama_cpp, folder, out, *flags):
     runpy.run_path(str(llama_cpp / "convert_hf_to_gguf.py"), run_name="__main__")
 
 
-if __name__ == "__main__":
-    source = Path(sys.argv[1])
-    for family in _MLPS:
+def remake_converted(llama_cpp, save, families):
+    """Writes each family's GGUF in converted/, from the folder that `save` fills."""
+    for family in families:
         with tempfile.TemporaryDirectory() as temporary:
-            save_published(Path(temporary), family)
-            convert(source, temporary, CONVERTED / f"{family}.gguf", "--outtype", "bf16")
+            save(Path(temporary), family)
+            convert(llama_cpp, temporary, CONVERTED / f"{family}.gguf", "--outtype", "bf16")
+
+
+if __name__ == "__main__":
+    remake_converted(Path(sys.argv[1]), save_published, _MLPS)

@@ -7,7 +7,6 @@ gpt-oss has MXFP4 experts, and Gemma a vision tower. To make their GGUFs in conv
 
 import json
 import sys
-import tempfile
 import zlib
 from pathlib import Path
 
@@ -17,7 +16,7 @@ import torch
 import transformers
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from tests.checkpoint.published import CONVERTED, convert, draw
+from tests.checkpoint.published import draw, remake_converted
 from tests.text.vocabularies import byte_level, gemma_style, save_tokenizer
 from tests.tiny import tiny_config
 
@@ -88,8 +87,4 @@ def _use_published_keys(text):
 
 
 if __name__ == "__main__":
-    source = Path(sys.argv[1])
-    for family in _SETTINGS:
-        with tempfile.TemporaryDirectory() as temporary:
-            save_release(Path(temporary), family)
-            convert(source, temporary, CONVERTED / f"{family}.gguf", "--outtype", "bf16")
+    remake_converted(Path(sys.argv[1]), save_release, _SETTINGS)
