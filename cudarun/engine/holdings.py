@@ -1,7 +1,5 @@
 """Which pages a sequence holds, as it starts, grows, is forked and ends."""
 
-from collections.abc import Iterable
-
 from cudarun.engine.pages import PagePool, extend_keys, pages_for
 from cudarun.engine.plan import StepPlan
 from cudarun.engine.request import Sequence
@@ -66,9 +64,9 @@ class Holdings:
         partial = slice(len(shared), pages_for(leader.position))
         return list(zip(to_copy + leader.pages[partial], own[count:] + sibling.pages[partial], strict=True))
 
-    def stalled(self, prefilling: Iterable[Sequence]) -> list[Sequence]:
-        """Those that have to grow before their prefill can go on."""
-        return []
+    def is_stalled(self, sequence: Sequence) -> bool:
+        """Whether it has to grow before its prefill can go on. That happens only at the end of a page."""
+        return False
 
     def grow(self, plan: StepPlan, sequence: Sequence) -> bool:
         """Makes room for the sequence's next row, which begins a page. Says whether there was any."""
@@ -80,7 +78,7 @@ class Holdings:
         """Takes back what their next rows no longer need. Their earlier rows must all have been planned."""
 
     def begin_pages(self, plan: StepPlan, sequences: list[Sequence]) -> None:
-        """These decoding sequences have just grown, unless they were preempted."""
+        """These sequences have just grown, unless they were preempted."""
 
     def prepare_chunk(self, plan: StepPlan, sequence: Sequence, end: int, running: int) -> int | None:
         """For a chunk that could go as far as `end`. Returns where the prefill has to pause, if anywhere."""

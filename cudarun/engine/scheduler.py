@@ -28,7 +28,8 @@ class Scheduler:
     """A sequence is waiting, or holds a slot: as one of those being prefilled, or of those decoding.
 
     Prompts are prefilled one after another, except that the next begins when one pauses: for a snapshot,
-    for its window to move on, or for the continuations of its context to be forked.
+    for its window to move on, or for the continuations of its context to be forked. So a sequence may be
+    decoding while an older one is still being prefilled.
     """
 
     def __init__(
@@ -43,12 +44,12 @@ class Scheduler:
         self.pool = pool
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._runner = runner
-        self._max_batch = max_batch
         self.speculate = speculate
         self._counters = counters
         self._free_slots = list(reversed(range(max_batch)))
-        self._prefilling: dict[Sequence, None] = {}  # the oldest first
-        self._decoding: dict[Sequence, None] = {}  # likewise
+        self._running: dict[Sequence, None] = {}  # the oldest first
+        self._prefilling: dict[Sequence, None] = {}  # likewise
+        self._decoding: dict[Sequence, None] = {}  # in the order in which their prefills ended
         self._page_copies: list[tuple[int, int]] = []  # for the next step
         self.holdings = _holdings_for(runner, pool, prefix_cache)
         self._speculation = Speculation(runner, max_batch)
@@ -57,7 +58,7 @@ class Scheduler:
 
     @property
     def running(self) -> int:
-        return self._max_batch - len(self._free_slots)
+        return len(self._running)
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -68,6 +69,7 @@ class Scheduler:
         self._lacks_pages = False
         if sequence.slot < 0:
             return
+        del self._running[sequence]
         self._decoding.pop(sequence, None)
         self._prefilling.pop(sequence, None)
         self._speculation.forget(sequence)
@@ -81,14 +83,16 @@ class Scheduler:
         """The next step, which the caller must submit, or None if nothing can run."""
         copies, self._page_copies = self._page_copies, []
         plan = StepPlan(copies)
-        if decode:
-            if at_page_end := [s for s in self._decoding if not s.position % PAGE_TOKENS]:
-                self.holdings.move_on(at_page_end)
-                self._grow(plan, at_page_end)
-                self.holdings.begin_pages(plan, at_page_end)
-            self._decode(plan)
+        advancing = self._running if decode else self._prefilling
+        growing = [s for s in advancing if not s.position % PAGE_TOKENS]
         if self._prefilling:
-            self._grow(plan, self.holdings.stalled(self._prefilling))
+            growing = [s for s in growing if s in self._decoding or self.holdings.is_stalled(s)]
+        if growing:
+            self.holdings.move_on(growing)
+            self._grow(plan, growing)
+            self.holdings.begin_pages(plan, growing)
+        if decode:
+            self._decode(plan)
         prefilled = [] if plan.drafts else self._prefill(plan)
         if not plan.rows:
             self._page_copies = copies
@@ -136,10 +140,13 @@ class Scheduler:
         }
 
     def _grow(self, plan: StepPlan, sequences: list[Sequence]) -> None:
-        """Finds room for each one's next row, preempting the youngest sequences, or even that one."""
+        """Finds room for each one's next row, preempting the youngest sequences, or even that one.
+
+        They come oldest first, and before the plan has any row. So it holds nothing of those preempted.
+        """
         for sequence in sequences:
             while sequence.slot >= 0 and not self.holdings.grow(plan, sequence):
-                youngest = next(reversed(self._prefilling or self._decoding))
+                youngest = next(reversed(self._running))
                 self.remove(youngest)
                 self.add(youngest)
                 self.waiting.move_to_end(youngest, last=False)
@@ -266,6 +273,7 @@ class Scheduler:
 
     def _give_slot(self, plan: StepPlan, sequence: Sequence) -> None:
         del self.waiting[sequence]
+        self._running[sequence] = None
         sequence.slot = self._free_slots.pop()
         plan.start(sequence)
 

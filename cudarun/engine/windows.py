@@ -9,7 +9,6 @@ All other stripes that it leaves behind stay in the cache too, but are the first
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain, takewhile
 
@@ -71,8 +70,8 @@ class Windows(Holdings):
             self._remember(keys)
         return True
 
-    def stalled(self, prefilling: Iterable[Sequence]) -> list[Sequence]:
-        return [sequence for sequence in prefilling if sequence.position == _stripes_end(sequence)]
+    def is_stalled(self, sequence: Sequence) -> bool:
+        return sequence.position == _stripes_end(sequence)
 
     def grow(self, plan: StepPlan, sequence: Sequence) -> bool:
         """A sequence that is being prefilled has all its other pages already."""

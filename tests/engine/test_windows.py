@@ -1,8 +1,11 @@
 """The scheduler on a model with sliding windows. The fake runner checks every stripe that a row reads."""
 
+from dataclasses import replace
+
 import pytest
 
 from cudarun import DeviceError
+from cudarun.engine import windows
 from cudarun.engine.departures import likely_departures
 from cudarun.engine.engine import Engine
 from cudarun.engine.pages import CACHE_FLOOR_BYTES, pages_for
@@ -110,6 +113,17 @@ def test_prompts_that_pause_for_their_windows_still_fill_their_steps():
     runner, llm = windowed(GEMMA, max_rows=6000)
     llm.generate([ids(4000, seed) for seed in range(2)], max_tokens=1)
     assert [len(step.row_slots) for step in runner.steps] == [6000, 2000]
+
+
+@pytest.mark.parametrize(("window", "pages"), [(GPT_OSS, 55), (replace(GPT_OSS, in_every_layer=True), 7)])
+def test_a_long_prompt_is_not_preempted_for_the_later_ones_that_overtake_it(window, pages, monkeypatch):
+    monkeypatch.setattr(windows, "CHUNK_STRIPE_PAGES", 1)
+    runner, llm = windowed(window, max_pages=pages)
+    prompts = [ids(3000), *(ids(50, seed) for seed in range(1, 5))]
+    outs = llm.generate(prompts, max_tokens=100)
+    assert [out.token_ids for out in outs] == [expected_tokens(prompt, 100) for prompt in prompts]
+    assert settled(llm).preemptions > 0
+    assert sum(len(start.prompt) == 3000 for step in runner.steps for start in step.starts) == 1
 
 
 @each_window
