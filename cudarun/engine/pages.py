@@ -85,6 +85,14 @@ class PagePool:
     def has(self, key: bytes) -> bool:
         return key in self._page_of
 
+    def has_parts(self, key: bytes, parts: int) -> bool:
+        """Whether the snapshot or the stripe that belongs to this page's key is cached whole."""
+        return all(map(self.has, part_keys(key, parts)))
+
+    def take_parts(self, key: bytes, parts: int) -> list[int]:
+        """The pages that `has_parts` has found."""
+        return self.take_prefix(part_keys(key, parts))
+
     def take_prefix(self, keys: Iterable[bytes]) -> list[int]:
         """The cached pages for the longest run of the first keys."""
         pages = []

@@ -114,13 +114,13 @@ class Snapshots(Holdings):
     def _last_position(self, keys: list[bytes]) -> int:
         """Where the last snapshot along these pages stands, or 0 if there is none."""
         for page in reversed(range(len(keys))):
-            if all(map(self._pool.has, part_keys(keys[page], self._state_pages))):
+            if self._pool.has_parts(keys[page], self._state_pages):
                 return (page + 1) * PAGE_TOKENS
         return 0
 
     def _hold(self, keys: list[bytes], position: int) -> list[int]:
-        """The pages of a snapshot that `_last_position` has found. Position 0 needs none."""
-        return self._pool.take_prefix(self._snapshot_keys(keys, position)) if position else []
+        """The pages of a snapshot that is cached whole. Position 0 needs none."""
+        return self._pool.take_parts(_key_before(keys, position), self._state_pages) if position else []
 
     def _plan_trail(self, sequence: Sequence, cached_keys: list[bytes], source: list[int]) -> None:
         """For a sequence that has just started. The trail takes over the pages of `source`."""
@@ -135,10 +135,10 @@ class Snapshots(Holdings):
     def _save(self, plan: StepPlan, sequence: Sequence, keys: list[bytes]) -> None:
         """Copies the state before the step's rows change it, if there is room."""
         position, trail = sequence.position, self._trails[sequence]
-        own_keys = self._snapshot_keys(keys, position)
-        if all(map(self._pool.has, own_keys)):
-            pages = self._pool.take_prefix(own_keys)
+        if self._pool.has_parts(_key_before(keys, position), self._state_pages):
+            pages = self._hold(keys, position)
         else:
+            own_keys = self._snapshot_keys(keys, position)
             self._pool.discard(own_keys)  # what an eviction has left of it
             pages = self._pool.take(self._state_pages, spare=len(self._trails)) or []
             if not pages:
@@ -148,4 +148,9 @@ class Snapshots(Holdings):
         trail.held[position], trail.latest = pages, position
 
     def _snapshot_keys(self, keys: list[bytes], position: int) -> list[bytes]:
-        return list(part_keys(keys[position // PAGE_TOKENS - 1], self._state_pages))
+        return list(part_keys(_key_before(keys, position), self._state_pages))
+
+
+def _key_before(keys: list[bytes], position: int) -> bytes:
+    """Of the page that ends at this position."""
+    return keys[position // PAGE_TOKENS - 1]

@@ -197,10 +197,10 @@ class Windows(Holdings):
                 self._pool.replace(list(part_keys(keys[index], len(pages))), pages)
 
     def _is_cached(self, key: bytes) -> bool:
-        return all(map(self._pool.has, part_keys(key, self._window.stripe_pages)))
+        return self._pool.has_parts(key, self._window.stripe_pages)
 
     def _hold(self, key: bytes) -> list[int]:
-        return self._pool.take_prefix(part_keys(key, self._window.stripe_pages))
+        return self._pool.take_parts(key, self._window.stripe_pages)
 
 
 def _stripes_end(sequence: Sequence) -> int:
