@@ -90,13 +90,11 @@ class Speculation:
         if rows >= self._max_rows:
             return {}
         looked_at = dict.fromkeys([*self._promising, *self._in_turn(sequences)])
-        offers = self._offers(looked_at, rows)
-        lengths = self._choose_lengths(sequences, rows, offers) if offers else []
+        offers, lengths = self._consider(looked_at, sequences, rows)
         # Drafts that do not pay for the pause alone may do so together.
         is_survey = sequences[0].position % _STEPS_PER_SURVEY == 0 and len(looked_at) < len(sequences)
         if is_survey and not any(lengths) and any(offer.chance >= _CUTS[0, 0] for offer in offers):
-            offers = self._offers(sequences, rows)
-            lengths = self._choose_lengths(sequences, rows, offers) if offers else []
+            offers, lengths = self._consider(sequences, sequences, rows)
         chosen = list(zip(offers, lengths, strict=True))
         self._promising = [offer.sequence for offer, length in chosen if length or not len(offer.tokens)]
         return {offer.sequence: offer.tokens[:length] for offer, length in chosen if length}
@@ -108,9 +106,13 @@ class Speculation:
         if self._drafting.pop(sequence, None) and sequence in self._promising:
             self._promising.remove(sequence)
 
-    def _offers(self, sequences: Iterable[Sequence], rows: int) -> list[_Offer]:
+    def _consider(
+        self, looked_at: Iterable[Sequence], sequences: list[Sequence], rows: int
+    ) -> tuple[list[_Offer], list[int]]:
+        """The offers of those that it looks at, and how many tokens of each are worth drafting."""
         most = max((self._max_rows - rows) // _ROWS_PER_OFFER, 1)
-        return list(itertools.islice(filter(None, map(self._look, sequences)), most))
+        offers = list(itertools.islice(filter(None, map(self._look, looked_at)), most))
+        return offers, self._choose_lengths(sequences, rows, offers) if offers else []
 
     def _in_turn(self, sequences: list[Sequence]) -> list[Sequence]:
         """The oldest sequence's position serves as the clock, so that earlier calls change nothing."""
