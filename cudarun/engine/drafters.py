@@ -1,6 +1,5 @@
 """Guesses a sequence's next tokens. A wrong guess costs time, and changes nothing else."""
 
-import itertools
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -11,6 +10,7 @@ from cudarun.protocol import Ints
 TOKEN_BYTES = 4  # tokens are searched as the bytes of int32
 
 _MATCH_LENGTHS = (3, 5, 8, 12, 18, 27, 40, 64)  # that a search tries, in tokens
+_COMPARED_TOKENS = _MATCH_LENGTHS[-1]  # the last of the history, to see how well a copy is going
 _SEARCHED_PER_TOKEN = 8192  # a search that fails has read the whole source, so a long one then rests
 _KEPT_EVIDENCE = 0.75  # the share that still counts after a changed token
 _MOST_RUNS = 6  # of agreeing tokens, that count at all
@@ -53,17 +53,17 @@ class Follower:
         return Guess(tokens, evidence) if len(tokens) else None
 
     def _agreement(self, history: bytearray) -> tuple[int, int]:
-        """How many of the last tokens agree with the source, and what the agreement before them is worth."""
+        """How many of the last tokens agree with the source, and what the agreement before them is worth.
+
+        Changed tokens cut the history into runs that agree. Each counts for less than the run after it.
+        """
         if self._shift is None or (end := len(history) + self._shift) > len(self._source):
             return 0, 0
-        size = min(_MATCH_LENGTHS[-1] * TOKEN_BYTES, end, len(history))
-        own = np.frombuffer(history[len(history) - size :], np.int32)
-        differing = np.flatnonzero(own != np.frombuffer(self._source[end - size : end], np.int32))
-        edges = [len(own), *differing[::-1].tolist(), -1]  # as if the token before these differed
-        run, *earlier = (end - start - 1 for end, start in itertools.pairwise(edges[: _MOST_RUNS + 1]))
-        if not any(earlier[:1]):  # two changed tokens in a row end a copy
-            return run, 0
-        return run, int(sum(length * _KEPT_EVIDENCE**age for age, length in enumerate(earlier, 1)))
+        size = min(_COMPARED_TOKENS * TOKEN_BYTES, end, len(history))
+        last, *earlier = _agreeing_runs(history[len(history) - size :], self._source[end - size : end])
+        if not earlier or earlier[0] == 0:  # an empty run lies between two changed tokens, which end a copy
+            return last, 0
+        return last, int(sum(run * _KEPT_EVIDENCE**changes for changes, run in enumerate(earlier, 1)))
 
     def _search(self, history: bytearray) -> tuple[int, int] | None:
         """The length and the shift of the longest match that has a token after it."""
@@ -126,3 +126,16 @@ class FromGrammar:
     def guess(self, history: bytearray, count: int) -> Guess | None:
         forced = self._constraint.forced_tokens()[:count]
         return Guess(np.array(forced, np.int32), _GRAMMAR_EVIDENCE) if forced else None
+
+
+def _agreeing_runs(own: bytearray, source: bytes | bytearray) -> list[int]:
+    """The lengths of the runs of equal tokens between those that differ, the last run first.
+
+    For "abXdefYh" and "abcdefgh" they are 1, 3 and 2.
+    """
+    changed = np.flatnonzero(np.frombuffer(own, np.int32) != np.frombuffer(source, np.int32)).tolist()
+    runs, end = [], len(own) // TOKEN_BYTES
+    for place in reversed([-1, *changed][-_MOST_RUNS:]):  # the first run begins after place -1
+        runs.append(end - place - 1)
+        end = place
+    return runs
