@@ -162,7 +162,8 @@ class Step:
     states: Sequence[tuple[int, Sequence[int]]] = ()  # (slot, its state's pages); set with `page_table`
     stripes: Sequence[tuple[int, int, Sequence[int]]] = ()  # as `page_table`, with a stripe's pages; likewise
     # A row that is alone in its slot is a decode row, and so are the first this many: short runs, such as
-    # drafts, deep in their sequences. If it is not 0 it is at most `max_decode_rows`, and covers all drafts.
+    # drafts, deep in their sequences. It covers all drafts. The two kinds together are at most
+    # `max_decode_rows`.
     decode_rows: int = 0
     keep_experts: bool = False
 

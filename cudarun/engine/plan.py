@@ -53,7 +53,7 @@ class StepPlan:
         self.drafts: list[Draft] = []
         self.masked: dict[int, Sequence] = {}  # by output
         self.mask_errors: dict[int, GrammarError] = {}  # likewise; they count only if the output does
-        self._has_decode_runs = False
+        self.has_decode_runs = False  # of drafts, or of replayed rows
         self._logged_chunks: list[tuple[Experts, slice]] = []  # parts of prompts' logs, and their rows
         self._logged_outputs: list[int] = []
         self._starts: list[SlotStart] = []
@@ -123,7 +123,7 @@ class StepPlan:
         self.owners += [sequence] * outputs
         self.rows += len(tokens)
         self.decode_rows += len(tokens)
-        self._has_decode_runs = True
+        self.has_decode_runs = True
         sequence.position += 1
         sequence.samples_left -= 1
 
@@ -207,6 +207,6 @@ class StepPlan:
             masked_outputs=list(self.masked),
             states=self._states,
             stripes=self._stripes,
-            decode_rows=self.decode_rows if self._has_decode_runs else 0,
+            decode_rows=self.decode_rows if self.has_decode_runs else 0,
             keep_experts=bool(self._logged_chunks or self._logged_outputs),
         )

@@ -93,7 +93,8 @@ class Scheduler:
             self.holdings.begin_pages(plan, growing)
         if decode:
             self._decode(plan)
-        prefilled = [] if plan.drafts else self._prefill(plan)
+        # Runs may take all the decode rows that a step can have, and a chunk of one token would be another.
+        prefilled = [] if plan.has_decode_runs else self._prefill(plan)
         if not plan.rows:
             self._page_copies = copies
             return None

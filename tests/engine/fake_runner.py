@@ -196,7 +196,8 @@ class FakeRunner:
         assert len(outputs[0]) == len(outputs[1]) == len(outputs[2]) <= self.max_outputs
         assert all(0 <= row < len(step.row_slots) for row in step.output_rows)
         started = [start.slot for start in step.starts]
-        assert step.decode_rows <= max_decode_rows(self.max_batch)
+        lone_rows = np.count_nonzero(np.bincount(step.row_slots[step.decode_rows :]) == 1)
+        assert step.decode_rows + lone_rows <= max_decode_rows(self.max_batch)
         drawn = zip(*(array[step.output_targets == SAMPLE].tolist() for array in outputs[:2]), strict=True)
         sampling = []
         for slot, run in groupby(drawn, key=lambda output: output[1]):

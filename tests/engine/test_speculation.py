@@ -11,6 +11,7 @@ from cudarun.checkpoint import open_checkpoint
 from cudarun.cuda.runner import SPEEDS
 from cudarun.engine.drafters import FromHistory
 from cudarun.engine.pages import CACHE_FLOOR_BYTES
+from cudarun.llm import session_of
 from cudarun.step_costs import StepCosts
 from tests.devices import SHAPE_30B
 from tests.engine.fake_runner import EOS, FakeRunner, fake_llm, settled
@@ -131,6 +132,27 @@ def test_a_waiting_prompt_comes_before_drafts():
     with_drafts = [step for step in runner.steps if step.decode_rows]
     assert with_drafts
     assert all(step.decode_rows == len(step.row_slots) for step in with_drafts)
+
+
+def test_a_prompt_of_one_token_does_not_join_replays_that_take_every_decode_row():
+    reply = noise(20)
+    runner = FakeRunner(32, max_outputs=256, max_pages=2000, state_pages=1, reply=reply)
+    session = session_of(fake_llm(runner, speculate=True))
+    wrong_at_the_drafts_end = {"max_tokens": 20, "prediction": [*reply[:5], *[0] * 15]}
+    (first,) = session.reader.requests([[1]], 16, None, wrong_at_the_drafts_end)
+    (late,) = session.reader.requests([[2]], 1, None, {"max_tokens": 20})
+
+    def drive(engine):
+        engine.add(first)
+        while not engine.counters().drafted_tokens:
+            assert engine.step()
+        engine.add(late)
+        while engine.step():
+            pass
+
+    session.worker.call(drive)
+    assert [out.token_ids for out in first.completions + late.completions] == [reply] * 17
+    assert any((step.decode_rows, len(step.output_rows)) == (32, 16) for step in runner.steps)
 
 
 @pytest.mark.parametrize("state_pages", [0, 2])

@@ -143,6 +143,7 @@ class _Planner:
 
     def make_room(self, plan: AttentionPlan, longest_context: int) -> None:
         count = max(self._fewest_partials, min(2 * plan.partials, self._count_partials(longest_context)))
+        assert plan.partials <= count, "the step has more decode rows than the protocol allows"
         self.partials = _NO_PARTIALS  # the old buffer goes first
         self.partials = Partials.allocate(self._device.allocate, self._heads, count)
 
