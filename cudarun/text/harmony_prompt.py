@@ -3,14 +3,19 @@
 Other templates derive from it, and some of them mend its limits. Those get what they can take unchanged.
 """
 
-import itertools
 import json
 from datetime import datetime
 from typing import Any
 
 from cudarun.errors import RequestError
 from cudarun.text.declarations import flat_tools
-from cudarun.text.messages import Message, function_of, join_paragraphs, with_joined_instructions
+from cudarun.text.messages import (
+    Message,
+    function_of,
+    join_paragraphs,
+    leading_instructions,
+    with_joined_instructions,
+)
 from cudarun.text.results import Exchange, exchanges
 from cudarun.text.template import ChatTemplate, RejectedMessages
 
@@ -21,7 +26,7 @@ _LATER_ROLES = ("user", "assistant", "tool")  # it skips any other, except for o
 
 
 def adapt_messages(template: ChatTemplate, messages: list[Message]) -> list[Message]:
-    leading = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+    leading = leading_instructions(messages)
     for index, message in enumerate(messages[len(leading) :], len(leading)):
         if message["role"] not in _LATER_ROLES:
             raise RequestError(

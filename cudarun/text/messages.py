@@ -76,9 +76,13 @@ def with_functions(message: Message, change: Callable[[Function], Function]) -> 
     return message | {"tool_calls": calls}
 
 
+def leading_instructions(messages: list[Message]) -> list[Message]:
+    return list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+
+
 def with_joined_instructions(messages: list[Message]) -> list[Message]:
     """The system messages at the start become one."""
-    leading = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+    leading = leading_instructions(messages)
     if len(leading) < 2:
         return messages
     content = join_paragraphs(*(message["content"] for message in leading))

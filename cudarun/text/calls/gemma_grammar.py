@@ -6,7 +6,7 @@ from typing import Any
 from cudarun.checks import brief
 from cudarun.errors import RequestError
 from cudarun.text.calls.gemma_values import BARE_KEY
-from cudarun.text.calls.lark import json_rule, literal
+from cudarun.text.calls.lark import NULL, json_rule, literal
 from cudarun.text.calls.parameters import json_type
 from cudarun.text.schema import asserting_keywords, has_inner_ids, resolve, schema_for_llguidance
 
@@ -23,7 +23,6 @@ _KEYWORDS_BY_TYPE: dict[str, set[str]] = {
 }
 _TYPED_KEYWORDS = {"type"}.union(*_KEYWORDS_BY_TYPE.values())
 _ANY_KEY = r"/\w[\w.-]*/"
-_NULL = '("null" | "None")'  # its template prints the second
 _ANYTHING: dict[str, Any] = {}
 
 
@@ -91,14 +90,14 @@ class _Rules:
             raise _unenforceable(f"the constant {brief(value)}")
         if isinstance(value, str):
             return f"{self._quote} {literal(value)} {self._quote}"
-        return _NULL if value is None else literal(json.dumps(value))
+        return NULL if value is None else literal(json.dumps(value))
 
     def _of_type(self, name: str, schema: dict[str, Any]) -> str:
         if name == "string":
             shortest, longest = _bounds(schema, "minLength", "maxLength")
             return f"{self._quote} /(?s:.{{{shortest},{'' if longest is None else longest}}})/ {self._quote}"
         if name == "null":
-            return _NULL
+            return NULL
         if name == "array":
             return f'"[" {self._items(schema)} "]"'
         if name == "object":

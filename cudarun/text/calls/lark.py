@@ -7,6 +7,7 @@ from cudarun.text.grammar import lark_string
 from cudarun.text.schema import schema_for_llguidance
 
 ANY_TEXT = "/(?s:.*)/"
+NULL = '("null" | "None")'  # the templates of Qwen and Gemma print the second
 
 
 def literal(text: str) -> str:

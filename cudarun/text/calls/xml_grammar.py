@@ -7,7 +7,7 @@ from typing import Any
 from cudarun.checks import brief
 from cudarun.errors import RequestError
 from cudarun.text.calls.bodies import PARAMETER_CLOSER, PARAMETER_OPENER
-from cudarun.text.calls.lark import ANY_TEXT, containing, json_rule, literal
+from cudarun.text.calls.lark import ANY_TEXT, NULL, containing, json_rule, literal
 from cudarun.text.calls.parameters import json_type, json_types
 from cudarun.text.schema import asserting_keywords, resolve, schema_for_llguidance
 
@@ -16,7 +16,6 @@ _OF_THE_OBJECT = {"type", "properties", "required", "additionalProperties", *_DE
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 _NARROWING = {"enum", "const", "$ref", "allOf", "anyOf", "oneOf"}  # may rule out a value of the right type
 _AS_PYTHON = {"boolean": '"True" | "False"', "null": '"None"'}  # as Qwen's templates print them
-_NULL = f'("null" | {_AS_PYTHON["null"]})'
 _MAX_DEPTH = 4  # of unions and references around a string
 _END = literal(f"\n{PARAMETER_CLOSER}\n")
 _NO_TAGS = f"~{containing(PARAMETER_OPENER)} & ~{containing(PARAMETER_CLOSER)}"
@@ -88,13 +87,13 @@ def _strings(schema: Any, root: dict[str, Any], depth: int) -> list[str]:
     shortest, longest = schema.get("minLength", 0), schema.get("maxLength", "")
     if type(shortest) is not int or not (type(longest) is int or longest == ""):
         raise _unenforceable("a length that is not an integer")
-    patterns = {"string": f"/(?s:.{{{shortest},{longest}}})/", "null": _NULL}
+    patterns = {"string": f"/(?s:.{{{shortest},{longest}}})/", "null": NULL}
     return [pattern for name, pattern in patterns.items() if name in types]
 
 
 def _constant(value: Any) -> str:
     if value is None:
-        return _NULL
+        return NULL
     return literal(value if isinstance(value, str) else json.dumps(value)) or '""'
 
 
