@@ -84,30 +84,38 @@ __device__ __forceinline__ void rescale(float4& output, float2 factor) {
   output = {output.x * factor.x, output.y * factor.x, output.z * factor.y, output.w * factor.y};
 }
 
-// Two steps of mma.sync over 32 elements, from the words of a lane's two queries and of a run.
-__device__ __forceinline__ void multiply_words(float4& sum, int4 first, int4 second,
-                                               const CacheWord& word) {
+// 32 elements of a warp's 16 queries, or of their weights, as two steps of mma.sync take them.
+struct Fragments {
+  int4 steps[2];
+
+  // From the words of a lane's two queries.
+  static __device__ __forceinline__ Fragments of(int4 first, int4 second) {
+    return {{{first.x, second.x, first.y, second.y}, {first.z, second.z, first.w, second.w}}};
+  }
+};
+
+__device__ __forceinline__ void multiply_word(float4& sum, const Fragments& rows,
+                                              const CacheWord& word) {
   const int4 elements = to_f16(word);
-  mma_f16(sum, {first.x, second.x, first.y, second.y}, elements.x, elements.y);
-  mma_f16(sum, {first.z, second.z, first.w, second.w}, elements.z, elements.w);
+  mma_f16(sum, rows.steps[0], elements.x, elements.y);
+  mma_f16(sum, rows.steps[1], elements.z, elements.w);
 }
 
 // Below, `scores` is a lane's share of a tile: word i has positions 8i + 2t and the next, in x and
 // y for the first query and in z and w for the second.
 constexpr int kScoreWords = kPageTokens / 8;
 
-// Adds one band's share to the scores; the first band starts them. query(which, group) and
-// key(word, group) give the lane's words, for a group of 32 of the band's dimensions.
+// Adds one band's share to the scores; the first band starts them. query(group) gives the
+// Fragments, and key(word, group) the lane's word, for a group of 32 of the band's dimensions.
 template <class Query, class Key>
 __device__ __forceinline__ void multiply_keys(float4* scores, int band, Query query, Key key) {
 #pragma unroll
   for (int group = 0; group < kKeyGroups; ++group) {
-    const int4 first = query(0, group);
-    const int4 second = query(1, group);
+    const Fragments queries = query(group);
 #pragma unroll
     for (int word = 0; word < kScoreWords; ++word) {
       if (band == 0 && group == 0) scores[word] = {};
-      multiply_words(scores[word], first, second, key(word, group));
+      multiply_word(scores[word], queries, key(word, group));
     }
   }
 }

@@ -181,8 +181,10 @@ __device__ __forceinline__ void start_scores(SpanScores& scores, const QueryTile
   for (int tile = 0; tile < kSpanTiles; ++tile) {
     multiply_keys(
         scores + tile * kScoreWords, band,
-        [&](int query, int group) {
-          return load_word<int4>(queries.runs[warp_index() * 2 + query][band * kKeyGroups + group]);
+        [&](int group) {
+          const auto* own = queries.runs + warp_index() * 2;
+          return Fragments::of(load_word<int4>(own[0][band * kKeyGroups + group]),
+                               load_word<int4>(own[1][band * kKeyGroups + group]));
         },
         [&](int word, int group) { return load_word(stage.keys[tile].runs[word][group]); });
   }

@@ -99,24 +99,15 @@ __device__ __forceinline__ int value_slot(int position) {
   return WGMMA_ORDER ? position % 32 : position % 8 / 2 * 8 + position % 32 / 8 * 2 + position % 2;
 }
 
-// The eight elements of a row that a lane multiplies in two steps of mma.sync. `place` says where
-// an element lies. To give wgmma's bits, a step must take the same 16 elements, though in any
-// order.
-template <class Word, class Element, class Place>
-__device__ __forceinline__ Word load_eight(const Element* elements, Place place) {
-#if WGMMA_ORDER
-  const int2 first = *reinterpret_cast<const int2*>(elements + place(quad_lane() * 4));
-  const int2 second = *reinterpret_cast<const int2*>(elements + place(quad_lane() * 4 + 16));
-  return {first.x, first.y, second.x, second.y};
-#else
-  return *reinterpret_cast<const Word*>(elements + place(quad_lane() * 8));
-#endif
-}
-
-// Those of the quad's row of a run.
+// The eight elements of the quad's row that a lane multiplies in two steps of mma.sync, from a run
+// in shared memory. To give wgmma's bits, a step must take the same 16 elements as there.
 template <class Word = CacheWord, class Element>
 __device__ __forceinline__ Word load_word(const Element* run) {
-  return load_eight<Word>(run, [](int k) { return in_run(quad_index(), k); });
+#if WGMMA_ORDER
+  return load_matrices(run + in_run(lane_index() % 8, lane_index() / 8 * 8));
+#else
+  return *reinterpret_cast<const Word*>(run + in_run(quad_index(), quad_lane() * 8));
+#endif
 }
 
 __device__ __forceinline__ int4 to_f16(const CacheWord& word) {

@@ -101,6 +101,17 @@ __device__ __forceinline__ void copy_async(int4* shared, const int4* global, boo
       : "memory");
 }
 
+// The same, for data that should leave L2 before anything else.
+__device__ __forceinline__ void copy_once_async(int4* shared, const int4* global, bool wanted) {
+  unsigned long long policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; "
+      "@p cp.async.cg.shared.global.L2::cache_hint [%1], [%2], 16, %3;}" ::"r"(+wanted),
+      "r"(shared_address(shared)), "l"(global), "l"(policy)
+      : "memory");
+}
+
 // Closes a group of this thread's copies. A group may be empty.
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
@@ -110,6 +121,17 @@ __device__ __forceinline__ void commit_copies() {
 template <int kPending>
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Reads four matrices of 8 x 8 16-bit values from shared memory. Lane i points to row i % 8 of
+// matrix i / 8. From each matrix, lane t of quad g gets values 2t and 2t + 1 of row g.
+__device__ __forceinline__ int4 load_matrices(const void* row) {
+  int4 pairs;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(pairs.x), "=r"(pairs.y), "=r"(pairs.z), "=r"(pairs.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return pairs;
 }
 
 // start + the dot product of four signed bytes.

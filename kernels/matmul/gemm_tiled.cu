@@ -34,8 +34,12 @@ struct WeightCopier {
     int4* destination = stage_of(step) + tile() * kUnitWords + first();
 #pragma unroll
     for (int word = 0; word < kUnitWords; word += kTileThreads) {
-      copy_async(destination + word, source + word,
-                 word + kTileThreads <= kUnitWords || word + first() < kUnitWords);
+      const bool exists = word + kTileThreads <= kUnitWords || word + first() < kUnitWords;
+      if (kWeightsAreUsedOnce) {
+        copy_once_async(destination + word, source + word, exists);
+      } else {
+        copy_async(destination + word, source + word, exists);
+      }
     }
     const bool ends_pass = kPasses > 1 && step % kSlices == kSlices - 1;
     source += (ends_pass ? (kBlockTiles - 1) * kSlices + 1 : 1) * kUnitWords;

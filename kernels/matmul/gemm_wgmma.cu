@@ -24,8 +24,6 @@ constexpr int kStagedTokens = kGroupSize < 32 ? kGroupSize : 32;  // SwiGLU roun
 // The jobs that run together cover this many groups, so L2 serves both their weights and their
 // tokens.
 constexpr int kStripeGroups = kExperts > 0 ? 2 : 8;
-// Experts get small groups only where most have just one.
-constexpr bool kWeightsAreUsedOnce = kExperts > 0 && kGroupSize <= 32;
 
 static_assert(kSteps % kStepsAtOnce == 0 && kStepsAtOnce <= kStages, "whole batches of steps");
 

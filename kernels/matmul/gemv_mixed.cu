@@ -22,10 +22,9 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
   static_assert(kTiles <= kWarps, "a warp mixes each tile");
   const Operands operands = {nullptr, weights};
   let_next_kernel_start();
-  RowRouting routing;
-  routing.choose(scores);
+  const int* experts = RowRouting().choose_for_block(scores);
   auto units = start_units<Shared::kUnits>([&](int unit) {
-    const Group group = {routing.expert_of(unit / kExpertUnits)};
+    const Group group = {experts[unit / kExpertUnits]};
     return tile_weights(operands, group, blockIdx.x * kTiles) + unit % kExpertUnits * kUnitWords;
   });
   const unsigned own_tile = blockIdx.x * kTiles + warp_index() % kTiles;
@@ -33,9 +32,8 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
   float2 biases[kTopK];
 #pragma unroll
   for (int rank = 0; kBiased && rank < kTopK; ++rank) {
-    const int expert = routing.expert_of(rank);
     if (warp_index() < kTiles)
-      biases[rank] = biases_of(operands, expert)[own_tile * 8 + quad_index()];
+      biases[rank] = biases_of(operands, experts[rank])[own_tile * 8 + quad_index()];
   }
   wait_for_previous_kernel();
 

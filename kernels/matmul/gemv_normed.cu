@@ -61,15 +61,15 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
   if (blockIdx.x == 0) RowRouting::prefetch_scales(expert_scales);
   wait_for_previous_kernel();
   let_next_kernel_start();
+  const Octets row(residual);  // after the weights, it would have to wait for them
   RowRouting routing;
-  routing.choose(scores);
-  const Group group = {routing.expert_of(blockIdx.y), 0, 1};
+  const Group group = {routing.choose_for_block(scores)[blockIdx.y], 0, 1};
   const int4* first_unit = tile_weights(operands, group, blockIdx.x * kTiles);
   auto units =
       start_units<Shared::kUnits>([=](int unit) { return first_unit + unit * kUnitWords; });
   prefetch_biases(operands, group.expert, blockIdx.x * kTiles, kTiles);
 
-  const float inverse_rms = normalize_to_shared(Octets(residual), norm, epsilon);
+  const float inverse_rms = normalize_to_shared(row, norm, epsilon);
   if (blockIdx.x == 0 && blockIdx.y == 0 && warp_index() == 0) {
     const float gate = routing.scaled_gate(inverse_rms, expert_scales);
     if (lane_index() < kTopK) {

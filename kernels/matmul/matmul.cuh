@@ -28,6 +28,9 @@ enum Epilogue {
 constexpr bool kWaitsForRouting =
     kExperts > 0 && (kEpilogue == kSwiGlu || kEpilogue == kSwiGluFloats);
 
+// Experts get small groups only where most have just one.
+constexpr bool kWeightsAreUsedOnce = kExperts > 0 && kGroupSize <= 32;
+
 struct Operands {
   void* output;
   const int4* weights;

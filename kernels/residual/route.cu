@@ -5,16 +5,29 @@
 //   members        [kExperts, capacity] of row * kTopK + rank
 //   scores         [rows, kExperts] from router.cu
 //   expert_scales  see routing.cuh
+//   expert_weights the experts' first matrices; see bring_weights_near
 // One block per row: kSlices warps normalise, and the first also routes. The order within an
 // expert's members varies from run to run, and no result depends on it.
 #include "norm.cuh"
 #include "routing.cuh"
 
+// The memory is idle while rows are routed. Where nearly every expert will have some row, pieces of
+// their weights can come to L2 meanwhile. They are far apart, so that the matmul keeps the memory
+// busy while it reads them.
+__device__ __forceinline__ void bring_weights_near(const char* weights, int pieces) {
+  for (int piece = blockIdx.x * kSlices + warp_index(); piece < pieces;
+       piece += gridDim.x * kSlices) {
+    prefetch_to_l2(weights + static_cast<size_t>(piece) * kPieceStride, kPieceBytes);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(kSlices * 32)
     route(int4* inputs, int* choices, float* gates, int* counts, int* members,
           const float* residual, const float* norm_weights, const float* scores,
-          const int* row_count, int capacity, float epsilon, const float* expert_scales) {
+          const int* row_count, int capacity, float epsilon, const float* expert_scales,
+          const char* expert_weights, int pieces) {
   let_next_kernel_start();
+  bring_weights_near(expert_weights, pieces);
   const int row = blockIdx.x;
   if (row >= *row_count) return;
   const Octet weights = load_octet(norm_weights + threadIdx.x * 8);

@@ -7,53 +7,91 @@
 constexpr int kCandidates = kExperts - kSharedExpert;
 constexpr int kWinners = kTopK - kSharedExpert;
 
-// After `choose`, lane r holds the choice of rank r.
+constexpr int kLaneExperts = kCandidates > 32 ? (kCandidates + 31) / 32 : 1;
+
+// A lane's candidates, the best first. Lanes hold the experts in order.
+struct Ranking {
+  static constexpr unsigned kNone = 0;  // below every score's key
+
+  unsigned keys[kLaneExperts];
+  int experts[kLaneExperts];
+
+  __device__ __forceinline__ explicit Ranking(const float (&scores)[kLaneExperts]) {
+#pragma unroll
+    for (int i = 0; i < kLaneExperts; ++i) {
+      experts[i] = lane_index() * kLaneExperts + i;
+      keys[i] = experts[i] < kCandidates ? Max()(to_ordered(scores[i]), kNone + 1) : kNone;
+#pragma unroll
+      for (int place = i; place > 0; --place) order_pair(place - 1);
+    }
+  }
+
+  __device__ __forceinline__ void order_pair(int first) {
+    const bool swaps = keys[first + 1] > keys[first];
+    const unsigned key = keys[first];
+    const int expert = experts[first];
+    keys[first] = swaps ? keys[first + 1] : key;
+    keys[first + 1] = swaps ? key : keys[first + 1];
+    experts[first] = swaps ? experts[first + 1] : expert;
+    experts[first + 1] = swaps ? expert : experts[first + 1];
+  }
+
+  __device__ __forceinline__ void drop_best_if(bool drops) {
+#pragma unroll
+    for (int i = 0; i + 1 < kLaneExperts; ++i) {
+      keys[i] = drops ? keys[i + 1] : keys[i];
+      experts[i] = drops ? experts[i + 1] : experts[i];
+    }
+    keys[kLaneExperts - 1] = drops ? kNone : keys[kLaneExperts - 1];
+  }
+};
+
+// After `choose`, lane r holds the choice of rank r. One warp of a thread block chooses.
 struct RowRouting {
   static_assert(kTopK <= 32, "a lane keeps one choice");
-  static constexpr int kLaneExperts = kCandidates > 32 ? (kCandidates + 31) / 32 : 1;
-  static constexpr unsigned kTaken = 0;  // below every score's key
 
   float scores[kLaneExperts];
   int expert = 0;
   float score = minus_infinity();
   float shared_score = 0.f;
 
+  // The same choices, for the other warps after a barrier.
+  static __device__ __forceinline__ int* by_rank() {
+    __shared__ int experts[kTopK];
+    return experts;
+  }
+
   // `row` is the row's scores from router.cu.
   __device__ __forceinline__ void choose(const float* row) {
     if (kSharedExpert) {
       shared_score = row[kCandidates];
-      expert = kCandidates;
+      if (lane_index() == 0) by_rank()[kTopK - 1] = kCandidates;
     }
-    unsigned keys[kLaneExperts];
 #pragma unroll
     for (int i = 0; i < kLaneExperts; ++i) {
-      const bool exists = i * 32 + lane_index() < kCandidates;
-      scores[i] = exists ? row[i * 32 + lane_index()] : minus_infinity();
-      keys[i] = exists ? Max()(to_ordered(scores[i]), kTaken + 1) : kTaken;
+      const int index = lane_index() * kLaneExperts + i;
+      scores[i] = index < kCandidates ? row[index] : minus_infinity();
     }
+    Ranking own(scores);
+    const unsigned lower_lanes = (1u << lane_index()) - 1;
+#pragma unroll
     for (int rank = 0; rank < kWinners; ++rank) {
-      unsigned key = keys[0];
-      unsigned own = lane_index();
-#pragma unroll
-      for (int i = 1; i < kLaneExperts; ++i) {
-        if (keys[i] > key) own = i * 32 + lane_index();
-        key = Max()(key, keys[i]);
-      }
-      const unsigned best = warp_max_unsigned(key);
-      const int winner = ~warp_max_unsigned(key == best ? ~own : 0);
-#pragma unroll
-      for (int i = 0; i < kLaneExperts; ++i) {
-        if (i * 32 + lane_index() == winner) keys[i] = kTaken;
-      }
-      if (lane_index() == rank) {
-        expert = winner;
-        score = from_ordered(best);
-      }
+      const unsigned best = warp_max_unsigned(own.keys[0]);
+      const unsigned holders = __ballot_sync(kAllLanes, own.keys[0] == best);
+      const bool wins = own.keys[0] == best && !(holders & lower_lanes);
+      if (wins) by_rank()[rank] = own.experts[0];
+      own.drop_best_if(wins);
+      if (lane_index() == rank) score = from_ordered(best);
     }
+    __syncwarp();
+    if (lane_index() < kTopK) expert = by_rank()[lane_index()];
   }
 
-  __device__ __forceinline__ int expert_of(int rank) const {
-    return __shfl_sync(kAllLanes, expert, rank);
+  // The whole thread block calls this, and gets the experts by rank.
+  __device__ __forceinline__ const int* choose_for_block(const float* row) {
+    if (same_in_warp(warp_index()) == 0) choose(row);
+    __syncthreads();
+    return by_rank();
   }
 
   // The lane's gate: a softmax over the chosen experts or, without kRenormalize, over all the

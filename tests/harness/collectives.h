@@ -1,7 +1,8 @@
-// Shuffles, votes and mma.sync.
+// Shuffles, votes, ldmatrix and mma.sync.
 #pragma once
 #include "arithmetic.h"
 #include "scheduler.h"
+#include "shared_memory.h"
 
 namespace {
 
@@ -49,6 +50,23 @@ unsigned warp_max_unsigned(unsigned value, int line) {
   values[lane()] = value;
   meet(kMax, line);
   return results[warp][0];
+}
+
+int4 load_matrices(const void* row, int line) {
+  static constexpr Collective kLoad{
+      "load_matrices", [] {
+        for (int i = 0; i < 32; ++i) {
+          const auto pair = [=](int matrix) {
+            return bit_cast<const int*>(values[matrix * 8 + i / 4])[i % 4];
+          };
+          fragments[warp][i] = {pair(0), pair(1), pair(2), pair(3)};
+        }
+      }};
+  check_aligned(row, "load_matrices");
+  if (!is_shared(row, 16)) fail("load_matrices reads shared memory only");
+  values[lane()] = bit_cast<Word>(row);
+  meet(kLoad, line);
+  return fragments[warp][lane()];
 }
 
 int4 mma_int8(int4 a, int b0, int b1, int4 start, int line) {

@@ -80,6 +80,9 @@ inline void add_if(bool wanted, float2* global, float2 pair) {
   if (wanted) *global = {global->x + pair.x, global->y + pair.y};
 }
 void copy_async(int4* shared, const int4* global, bool wanted = true);
+inline void copy_once_async(int4* shared, const int4* global, bool wanted) {
+  copy_async(shared, global, wanted);
+}
 void commit_copies();
 void wait_for_copies(int pending);
 template <int kPending>
@@ -87,6 +90,7 @@ inline void wait_for_copies() {
   wait_for_copies(kPending);
 }
 int dp4a(int a, int b, int start);
+int4 load_matrices(const void* row, int line = __builtin_LINE());
 int4 mma_int8(int4 a, int b0, int b1, int4 start, int line = __builtin_LINE());
 void mma_f16(float4& sum, int4 a, int b0, int b1, int line = __builtin_LINE());
 void mma_bf16(float4& sum, int4 a, int b0, int b1, int line = __builtin_LINE());

@@ -65,6 +65,13 @@ def test_conditional_stores_and_additions(device):
     np.testing.assert_array_equal(probe(device, body, 32, 32, x).view(np.float32), expected)
 
 
+def test_four_matrices_are_loaded_from_rows_in_any_order(device):
+    rows = np.arange(32 * 4, dtype=np.int32).reshape(32, 4)
+    body = "tile[t] = in[t]; __syncthreads(); out[t] = load_matrices(tile + t * 7 % 32);"
+    by_matrix = rows[np.arange(32) * 7 % 32].reshape(4, 32)
+    np.testing.assert_array_equal(probe(device, body, 32, 32, rows), by_matrix.T)
+
+
 def test_named_barriers_hand_a_buffer_to_and_fro(device):
     x = np.arange(4 * 32 * 4, dtype=np.int32).reshape(4, 32, 4)
     body = """if (t >= 64) return;

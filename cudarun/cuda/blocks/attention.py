@@ -8,13 +8,14 @@ from cudarun.cuda.blocks.base import Builder, Cost, Workload, matmul_cost
 from cudarun.cuda.blocks.post_norms import destination
 from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.driver.launch import ceil_div
-from cudarun.cuda.launchers.attention import AttentionLauncher, Partials, resident_decode_blocks
+from cudarun.cuda.launchers.attention import AttentionLauncher, Partials
 from cudarun.cuda.launchers.attention_plan import (
     AttentionCapacity,
     AttentionPlan,
     AttentionWork,
     plan_attention,
 )
+from cudarun.cuda.launchers.attention_tilings import choose_decode_tiling
 from cudarun.cuda.launchers.heads import CHUNK_PAGES, CHUNK_TOKENS, Heads
 from cudarun.cuda.launchers.matmul import matmul, matmul_stack
 from cudarun.cuda.launchers.tables import TableWriter
@@ -119,7 +120,7 @@ class _Planner:
     def __init__(self, builder: Builder, heads: Heads, rounds_alone: bool) -> None:
         self._device, self._heads, self._rounds_alone = builder.kernels.device, heads, rounds_alone
         batch, architecture = max_decode_rows(builder.options.max_batch), self._device.architecture
-        resident = architecture.multiprocessors * resident_decode_blocks(heads, architecture)
+        resident = architecture.multiprocessors * choose_decode_tiling(heads, architecture).resident_blocks
         self._most_blocks = max(resident // heads.kv_heads, 1)
         self._batch, self._for_prefill = batch, 0 if rounds_alone else builder.max_rows
         self._most_partials = self._count_partials(builder.options.max_context)

@@ -78,7 +78,9 @@ class RoutedExperts:
                 residual, self._norm, self._networks, routing, renormalize, self._mixture.scale, one_row_into
             )
             return None
-        norm_and_route(residual, self._norm, self._router, routing, rows, renormalize)
+        norm_and_route(
+            residual, self._norm, self._router, routing, rows, renormalize, self._networks.gate_up.buffer
+        )
         self._networks(self._mixture.outputs, self._norm.output, rows)
         return self._mixture
 

@@ -3,28 +3,16 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from cudarun.cuda.driver.device import Allocate, Architecture, Buffer
+from cudarun.cuda.driver.device import Allocate, Buffer
 from cudarun.cuda.driver.launch import Constants, Kernels, ceil_div
-from cudarun.cuda.launchers.attention_plan import AttentionWork, choose_prefill_tiling
-from cudarun.cuda.launchers.heads import CHUNK_PAGES, CHUNK_TOKENS, Heads
+from cudarun.cuda.launchers.attention_plan import AttentionWork
+from cudarun.cuda.launchers.attention_tilings import choose_decode_tiling, choose_prefill_tiling
+from cudarun.cuda.launchers.heads import Heads
 from cudarun.cuda.launchers.layout import WARP_LANES, Inputs, padded, struct_of
 from cudarun.cuda.launchers.work_lists import WorkList
 
 _ROPE_WARPS = 4
 _FEW_ROWS = 8  # up to here, the merge spreads each row over the GPU
-_LARGE_TILE_BYTES = 20_000  # a decode warp holds a tile's keys in registers
-_DECODE_STATIC_BYTES = 20 << 10  # of shared memory, at most, for the usual groups
-
-
-def _decode_value_bytes(heads: Heads) -> int:
-    """A band of a chunk's values, with an equal share of the dimensions for each warp."""
-    return CHUNK_TOKENS * heads.band_bytes
-
-
-def resident_decode_blocks(heads: Heads, architecture: Architecture) -> int:
-    """Per multiprocessor."""
-    fitting = architecture.shared_limit // (_decode_value_bytes(heads) + _DECODE_STATIC_BYTES)
-    return min(fitting, 2 if heads.tile_bytes > _LARGE_TILE_BYTES else 3)
 
 
 @dataclass(frozen=True)
@@ -121,18 +109,22 @@ class AttentionLauncher:
 
     def _decode(self, output: Inputs, qkv: Buffer, work: AttentionWork, partials: Partials) -> None:
         items, finished = work.decode_items, None if work.needs_merge else output.buffer
+        tiling = choose_decode_tiling(self.heads, self.kernels.device.architecture)
         self.kernels.launch(
             "attention_decode",
             {
                 **self._rope_constants,
                 "Inputs": struct_of(output.format),
-                "kResidentBlocks": resident_decode_blocks(self.heads, self.kernels.device.architecture),
+                "kCacheIsUsedOnce": work.rows.capacity == 1,  # more rows may share pages
+                "kStages": tiling.stages,
+                "kResidentBlocks": tiling.resident_blocks,
+                "kSharedBytes": tiling.shared_bytes,
             },
             (items.length.capacity, self.heads.kv_heads),
-            CHUNK_PAGES * WARP_LANES,
+            tiling.warps * WARP_LANES,
             *(partials.outputs, partials.softmaxes, finished, *self.cache.arguments, qkv, self.parameters),
             *(self.angles, items.entries, items.length.count, float(self.epsilon), float(self.scale)),
-            shared_bytes=_decode_value_bytes(self.heads),
+            shared_bytes=tiling.shared_bytes,
             # It loads the cache before it waits, and a run's keys and values have only just been written.
             overlap=not work.has_decode_runs,
         )

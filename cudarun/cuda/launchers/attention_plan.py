@@ -7,38 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudarun.cuda.driver.device import Architecture, Buffer
-from cudarun.cuda.launchers.heads import CHUNK_PAGES, CHUNK_TOKENS, Heads
-from cudarun.cuda.launchers.layout import STATIC_SHARED_BYTES, Rows
+from cudarun.cuda.launchers.attention_tilings import WARP_QUERIES, choose_prefill_tiling
+from cudarun.cuda.launchers.heads import CHUNK_TOKENS, Heads
+from cudarun.cuda.launchers.layout import Rows
 from cudarun.cuda.launchers.tables import TableWriter, table_bytes
 from cudarun.cuda.launchers.work_lists import WorkList, enumerate_runs, find_runs
 from cudarun.protocol import Ints
 
-WARP_QUERIES = 16
-SPAN_TILES = CHUNK_PAGES // 2
-_PREFILL_WARPS = (8, 4, 2)
-_FEWEST_STAGES = 2
-_MOST_STAGES = 6  # the keys and values of three spans, or two of a wide head
-
 _NO_ITEMS, _NO_ROWS = np.empty((0, 5), np.int32), np.empty((0, 3), np.int32)
-
-
-class PrefillTiling(NamedTuple):
-    """The shape of attention_prefill.cu's thread blocks."""
-
-    warps: int
-    stages: int
-    shared_bytes: int
-
-
-def choose_prefill_tiling(heads: Heads, architecture: Architecture) -> PrefillTiling:
-    """Where the queries of a wide head would leave too few stages, a thread block takes fewer."""
-    room, stage_bytes = architecture.shared_limit - STATIC_SHARED_BYTES, SPAN_TILES * heads.key_tile_bytes
-    warp_bytes = WARP_QUERIES * heads.padded_size * 2
-    warps = next(
-        warps for warps in _PREFILL_WARPS if warps * warp_bytes + _FEWEST_STAGES * stage_bytes <= room
-    )
-    stages = min((room - warps * warp_bytes) // stage_bytes, _MOST_STAGES)
-    return PrefillTiling(warps, stages, warps * warp_bytes + stages * stage_bytes)
 
 
 class AttentionCapacity(NamedTuple):

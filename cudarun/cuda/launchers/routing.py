@@ -5,8 +5,11 @@ from typing import NamedTuple
 
 from cudarun.cuda.driver.device import Allocate, Buffer
 from cudarun.cuda.driver.launch import Constants, Kernels, ceil_div
-from cudarun.cuda.launchers.layout import WARP_LANES, Rows, padded
+from cudarun.cuda.launchers.layout import WARP_LANES, WORD_BYTES, Rows, padded
 from cudarun.cuda.launchers.residual import Norm, Residual
+
+# Of the weights that route.cu brings to L2: 12 MB, which is what an H200 can read in that time.
+_PIECE_BYTES, _PIECE_STRIDE, _MOST_PIECES = 4096, 33920, 3000
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,16 @@ class _RouterTiling(NamedTuple):
     warp_experts: int
     warp_rows: int
     row_warps: int
-    depth: int  # how many steps of 128 columns a warp has in flight
+    depth: int = 1  # how many steps of 128 columns a warp has in flight
+    stages: int = 0  # or else, how many steps shared memory holds
+
+    @property
+    def block_experts(self) -> int:
+        return self.warps // self.row_warps * self.warp_experts
+
+    @property
+    def block_rows(self) -> int:
+        return self.row_warps * self.warp_rows
 
 
 # By the most rows that each is for. The last one takes any number.
@@ -61,7 +73,7 @@ _ROUTER_TILINGS = {
     64: _RouterTiling(warps=16, warp_experts=2, warp_rows=2, row_warps=4, depth=4),
     128: _RouterTiling(warps=4, warp_experts=4, warp_rows=4, row_warps=2, depth=16),
     512: _RouterTiling(warps=8, warp_experts=4, warp_rows=8, row_warps=2, depth=4),
-    float("inf"): _RouterTiling(warps=4, warp_experts=8, warp_rows=8, row_warps=4, depth=1),
+    float("inf"): _RouterTiling(warps=4, warp_experts=8, warp_rows=16, row_warps=2, stages=3),
 }
 
 
@@ -78,13 +90,32 @@ def score_rows(residual: Residual, router: Buffer, routing: Routing, rows: Rows)
     )
 
 
+def _count_pieces(weights: Buffer | None, routing: Routing, rows: Rows) -> int:
+    """From two tokens an expert on average, seven experts in eight are in use."""
+    if weights is None or not 2 * routing.experts <= rows.capacity * routing.top_k <= 16 * routing.experts:
+        return 0
+    return min(weights.nbytes // _PIECE_STRIDE, _MOST_PIECES)
+
+
 def norm_and_route(
-    residual: Residual, norm: Norm, router: Buffer, routing: Routing, rows: Rows, renormalize: bool
+    residual: Residual,
+    norm: Norm,
+    router: Buffer,
+    routing: Routing,
+    rows: Rows,
+    renormalize: bool,
+    expert_weights: Buffer | None = None,
 ) -> None:
+    """`expert_weights` are what the next kernel reads, some of which this one may bring to L2."""
     score_rows(residual, router, routing, rows)
     residual.kernels.launch(
         "route",
-        {**residual.constants(norm), **routing.constants(renormalize)},
+        {
+            **residual.constants(norm),
+            **routing.constants(renormalize),
+            "kPieceBytes": _PIECE_BYTES,
+            "kPieceStride": _PIECE_STRIDE,
+        },
         (rows.capacity, 1),
         residual.threads,
         *(norm.output.buffer, routing.choices, routing.gates, routing.counts, routing.members),
@@ -97,6 +128,7 @@ def norm_and_route(
             float(residual.epsilon),
             routing.scales,
         ),
+        *(expert_weights, _count_pieces(expert_weights, routing, rows)),
     )
 
 
@@ -112,16 +144,7 @@ def score_experts(
     epsilon: float | None = None,
 ) -> None:
     """A float32 matmul. With `epsilon`, it normalises the rows and adds biases. See router.cu."""
-    warps, warp_experts, warp_rows, row_warps, depth = next(
-        t for most, t in _ROUTER_TILINGS.items() if rows.capacity <= most
-    )
-    tiling = {
-        "kWarps": warps,
-        "kWarpExperts": warp_experts,
-        "kWarpRows": warp_rows,
-        "kRowWarps": row_warps,
-        "kDepth": depth,
-    }
+    tiling = next(tiling for most, tiling in _ROUTER_TILINGS.items() if rows.capacity <= most)
     kernels.launch(
         "router",
         {
@@ -129,13 +152,16 @@ def score_experts(
             "kHidden": hidden,
             "kExperts": experts,
             "kBiasedScores": epsilon is not None,
-            **tiling,
+            "kWarps": tiling.warps,
+            "kWarpExperts": tiling.warp_experts,
+            "kWarpRows": tiling.warp_rows,
+            "kRowWarps": tiling.row_warps,
+            "kDepth": tiling.depth,
+            "kStages": tiling.stages,
         },
-        (
-            ceil_div(experts, warps // row_warps * warp_experts),
-            ceil_div(rows.capacity, row_warps * warp_rows),
-        ),
-        warps * WARP_LANES,
+        (ceil_div(experts, tiling.block_experts), ceil_div(rows.capacity, tiling.block_rows)),
+        tiling.warps * WARP_LANES,
         *(scores, counts, router, residual, rows.count, float(epsilon or 0)),
+        shared_bytes=tiling.stages * (tiling.block_experts + tiling.block_rows) * WARP_LANES * WORD_BYTES,
         stage="route",
     )

@@ -11,10 +11,12 @@ _WIDEST = Wgmma(group_size=128, teams=2, warp_tiles=2, stages=4)
 # Microseconds for one step of one job. Small jobs are less efficient, but share the work more evenly.
 _DENSE_STEP_TIMES = {
     Wgmma(group_size=16, teams=1, warp_tiles=1, stages=16, steps_at_once=4): 0.15,
+    Wgmma(group_size=32, teams=1, warp_tiles=1, stages=12, steps_at_once=4): 0.19,
     Wgmma(group_size=16, teams=2, warp_tiles=1, stages=10, steps_at_once=4): 0.22,
     Wgmma(group_size=64, teams=1, warp_tiles=1, stages=8, steps_at_once=2): 0.24,
     Wgmma(group_size=64, teams=1, warp_tiles=1, stages=4, steps_at_once=2, resident_blocks=2): 0.38,
     Wgmma(group_size=32, teams=2, warp_tiles=2, stages=4, steps_at_once=2): 0.42,
+    Wgmma(group_size=128, teams=2, warp_tiles=1, stages=6): 0.70,
     replace(_WIDEST, group_size=64): 0.76,
     replace(_WIDEST, stages=3): 1.35,
 }

@@ -44,6 +44,8 @@ def for_stored_dense(shape: MatrixShape, tokens: int) -> Tiled | None:
 def for_stored_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> Tiled:
     """By how many tokens an expert has on average."""
     average = tokens / shape.experts
+    if average <= 1 and not swiglu and slices(shape.columns) <= 4:
+        return in_passes(replace(_OF_8, stages=3, resident_blocks=5), shape, 8)
     if average <= 4:
         is_brief = _is_heavy(shape) and slices(shape.columns) <= 4
         return replace(_OF_8, stages=2, resident_blocks=7) if is_brief else _OF_8
