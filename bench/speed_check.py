@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/performance.md"
 TOLERANCE = 0.03
 STEPS = 128
+TIMED_RUNS = 3  # the best counts, as one short prefill can be 10% slower than the next
 ROWS = [(1, 128), (8, 128), (32, 128), (256, 128), (1, 4096)]  # B and the length of the prompt
 LEAST_PREFILL_TOKENS = 4096  # a smaller prefill is over too soon to be timed to 3%
 
@@ -40,11 +41,10 @@ def verdict(ratio):
 def measure(llm, batch, prompt):
     """Tokens a second, by column of the table. The first run compiles kernels and captures graphs."""
     work = Work(prompt, STEPS, batch)
-    run(llm, work)
-    timing = run(llm, work)
-    speeds = {"Decode": batch * STEPS / timing.decode}
+    _, *timings = [run(llm, work) for _ in range(1 + TIMED_RUNS)]
+    speeds = {"Decode": batch * STEPS / min(timing.decode for timing in timings)}
     if work.prompt_tokens >= LEAST_PREFILL_TOKENS:
-        speeds["Prefill"] = work.prompt_tokens / timing.prefill
+        speeds["Prefill"] = work.prompt_tokens / min(timing.prefill for timing in timings)
     return speeds
 
 

@@ -86,7 +86,7 @@ __device__ __forceinline__ void put_key(StagedTile& tile, const NewEntry& entry,
     tile.keys[last / 8][group][in_run(last % 8, lane_index())] =
         entry.key[band * kBandSize + group * 32 + lane_index()];
   }
-  Loads::finish_writing();
+  publish_to_copies();
   __syncwarp();
 }
 
@@ -99,7 +99,7 @@ __device__ __forceinline__ void put_value(StagedTile& tile, const NewEntry& entr
     tile.values[last / 32][dimension / 8][in_run(dimension % 8, value_slot(last))] =
         entry.value[band * kBandSize + dimension];
   }
-  Loads::finish_writing();
+  publish_to_copies();
 }
 
 // Adds one band's share to the scores of a tile. Those of runs that were not loaded are masked

@@ -1,13 +1,13 @@
-// Decode's way to the cache. A chunk comes in parts: each band of its keys, then each band of its
-// values. These loads take kStages stages of shared memory in turn, and go on from one chunk to the
+// Decode's way to the cache. A chunk comes in loads: each band of its keys, then each band of its
+// values. They take kStages stages of shared memory in turn, and go on from one chunk to the
 // next without a pause. Each of four warps copies one of the chunk's tiles, and only the runs of it
 // that the row sees. The rest of a stage keeps whatever it held.
 #pragma once
 #include "attention.cuh"
 
-constexpr int kChunkParts = 2 * kBands;
+constexpr int kChunkLoads = 2 * kBands;
 constexpr int kChunkTokens = kChunkTiles * kPageTokens;
-static_assert(kStages <= kChunkParts, "the loads run at most one chunk ahead");
+static_assert(kStages <= kChunkLoads, "the loads run at most one chunk ahead");
 
 // One chunk of one row.
 struct __align__(16) Item {
@@ -56,36 +56,29 @@ class Loads {
     if (threadIdx.x < kStages) init_barrier(full + threadIdx.x, kChunkTiles * kCopyingLanes);
   }
 
-  // The parts of a wide head that have no stage yet are brought as far as L2.
+  // The loads of a wide head that have no stage yet are brought as far as L2.
   __device__ __forceinline__ void start(const WarpTile& tile) const {
 #pragma unroll
-    for (int part = 0; part < kStages; ++part) fetch(part, tile, part);
+    for (int load = 0; load < kStages; ++load) fetch(load, tile, load);
     if (kBands == 1 || !tile.is_seen()) return;
 #pragma unroll
-    for (int part = kStages; part < kChunkParts; ++part) {
-      const Runs runs(tile, part);
+    for (int load = kStages; load < kChunkLoads; ++load) {
+      const Runs runs(tile, load);
       prefetch_to_l2(runs.source, runs.bytes);
     }
   }
 
   __device__ __forceinline__ Stage& wait() const {
-    wait_for_phase(full_ + load_ % kStages, load_ / kStages);
-    return stages_[load_ % kStages];
+    wait_for_phase(full_ + done_ % kStages, done_ / kStages);
+    return stages_[done_ % kStages];
   }
 
   // Starts a later load in the warp's place in the stage, which no warp may still be reading.
-  // `part` is the one that the stage held.
-  __device__ __forceinline__ void release(int part, WarpTile tile, const WarpTile& next) {
-    const unsigned later = part + kStages;
-    if (later >= kChunkParts) tile = next;
-    fetch(load_++ % kStages, tile, later % kChunkParts);
-  }
-
-  // A lane calls this after it has written to a stage, and before that is released.
-  static __device__ __forceinline__ void finish_writing() {
-#ifdef HAS_WGMMA
-    publish_to_wgmma();  // bulk copies see shared memory as wgmma does
-#endif
+  // `load` counts within the chunk.
+  __device__ __forceinline__ void release(int load, WarpTile tile, const WarpTile& next) {
+    const unsigned later = load + kStages;
+    if (later >= kChunkLoads) tile = next;
+    fetch(done_++ % kStages, tile, later % kChunkLoads);
   }
 
  private:
@@ -95,29 +88,29 @@ class Loads {
   static constexpr int kCopyingLanes = 32;
 #endif
 
-  // What the row sees of one part of a tile.
+  // What the row sees of a tile in one load.
   struct Runs {
     const char* source;
-    int offset;  // within the part
+    int offset;  // within the band
     int bytes;
 
-    __device__ __forceinline__ Runs(const WarpTile& tile, int part) {
-      const bool of_keys = part < kBands;
+    __device__ __forceinline__ Runs(const WarpTile& tile, int load) {
+      const bool of_keys = load < kBands;
       const unsigned step = of_keys ? 8 : 32;  // the positions of a run
       const int step_bytes = of_keys ? sizeof(KeyTile::runs[0]) : sizeof(ValueTile::runs[0]);
       const int first = kWindow > 0 ? max(window_start(tile.last), 0) / step : 0;
       const int end = min(tile.last, kPageTokens - 1) / step + 1;
-      const int part_offset = of_keys
-                                  ? part * sizeof(KeyTile)
-                                  : kBands * sizeof(KeyTile) + (part - kBands) * sizeof(ValueTile);
+      const int band_offset = of_keys
+                                  ? load * sizeof(KeyTile)
+                                  : kBands * sizeof(KeyTile) + (load - kBands) * sizeof(ValueTile);
       offset = first * step_bytes;
-      source = reinterpret_cast<const char*>(tile.cache) + part_offset + offset;
+      source = reinterpret_cast<const char*>(tile.cache) + band_offset + offset;
       bytes = tile.is_seen() ? (end - first) * step_bytes : 0;
     }
   };
 
-  __device__ __forceinline__ void fetch(int stage, const WarpTile& tile, int part) const {
-    const Runs runs(tile, part);
+  __device__ __forceinline__ void fetch(int stage, const WarpTile& tile, int load) const {
+    const Runs runs(tile, load);
     char* destination = reinterpret_cast<char*>(&stages_[stage][warp_]) + runs.offset;
 #ifdef HAS_WGMMA
     if (!is_chosen_lane()) return;
@@ -136,5 +129,5 @@ class Loads {
   Stage* stages_;
   Barrier* full_;
   int warp_;
-  unsigned load_ = 0;
+  unsigned done_ = 0;  // loads, over all chunks
 };

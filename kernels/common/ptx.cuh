@@ -92,23 +92,13 @@ __device__ __forceinline__ void add_if(bool wanted, float2* global, float2 pair)
       : "memory");
 }
 
-// Starts a 16-byte copy from global to shared memory.
+// Starts a 16-byte copy from global to shared memory. Give it no cache hint: some versions of NVRTC
+// then make an illegal instruction of it.
 __device__ __forceinline__ void copy_async(int4* shared, const int4* global, bool wanted = true) {
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16;}" ::"r"(
           +wanted),
       "r"(shared_address(shared)), "l"(global)
-      : "memory");
-}
-
-// The same, for data that should leave L2 before anything else.
-__device__ __forceinline__ void copy_once_async(int4* shared, const int4* global, bool wanted) {
-  unsigned long long policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile(
-      "{.reg .pred p; setp.ne.b32 p, %0, 0; "
-      "@p cp.async.cg.shared.global.L2::cache_hint [%1], [%2], 16, %3;}" ::"r"(+wanted),
-      "r"(shared_address(shared)), "l"(global), "l"(policy)
       : "memory");
 }
 

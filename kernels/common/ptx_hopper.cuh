@@ -9,6 +9,13 @@ __device__ __forceinline__ int4* aligned_shared() {
   return aligned_words;
 }
 
+// A thread calls this between writing to shared memory and letting a bulk copy overwrite that.
+__device__ __forceinline__ void publish_to_copies() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define HAS_WGMMA 1
 

@@ -2,6 +2,7 @@
 // A block is kWarps warps, each owning kWarpTiles tiles x the group's kWarpColumns columns of 8
 // tokens. It walks the slices in order through kStages stages of shared memory, and then goes on
 // to the next rows, kPasses times, without draining the pipeline. blockIdx.y is the group.
+#include "ptx_hopper.cuh"
 #include "writer.cuh"
 
 constexpr int kThreads = kWarps * 32;
@@ -19,7 +20,48 @@ __device__ __forceinline__ int4* stage_of(unsigned step) {
   return dynamic_shared() + step % kStages * kStageWords;
 }
 
-// A thread's share in copying the block's weights.
+// From the unit of a tile that one step takes to that of the next step, in words.
+__device__ __forceinline__ int distance_after(unsigned step) {
+  const bool ends_pass = kPasses > 1 && step % kSlices == kSlices - 1;
+  return (ends_pass ? (kBlockTiles - 1) * kSlices + 1 : 1) * kUnitWords;
+}
+
+// A thread's share in copying the block's weights. It takes the steps in order.
+#ifdef HAS_WGMMA
+// Each warp gets its own tiles with bulk copies, which leave the threads free.
+struct WeightCopier {
+  int warp = same_in_warp(warp_index());
+  const int4* source;
+
+  __device__ __forceinline__ explicit WeightCopier(const int4* first_tile)
+      : source(first_tile + warp * kWarpTiles * kSlices * kUnitWords) {
+    if (lane_index() < kStages) init_barrier(full(lane_index()), 1);
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ Barrier* full(unsigned step) const {
+    __shared__ Barrier barriers[kWarps][kStages];
+    return barriers[warp] + step % kStages;
+  }
+
+  __device__ __forceinline__ void fetch(unsigned step) {
+    if (is_chosen_lane()) {
+      arrive_expecting(full(step), kWarpTiles * kUnitWords * 16);
+#pragma unroll
+      for (int tile = 0; tile < kWarpTiles; ++tile) {
+        copy_bulk(stage_of(step) + (warp * kWarpTiles + tile) * kUnitWords,
+                  source + tile * kSlices * kUnitWords, kUnitWords * 16, full(step),
+                  kWeightsAreUsedOnce);
+      }
+    }
+    source += distance_after(step);
+  }
+
+  __device__ __forceinline__ void wait(unsigned step) const {
+    wait_for_phase(full(step), step / kStages);
+  }
+};
+#else
 struct WeightCopier {
   static constexpr int kTileThreads = kThreads / kBlockTiles;
   const int4* source;
@@ -29,22 +71,19 @@ struct WeightCopier {
   static __device__ __forceinline__ unsigned tile() { return threadIdx.x / kTileThreads; }
   static __device__ __forceinline__ unsigned first() { return threadIdx.x % kTileThreads; }
 
-  // Takes the steps in order.
   __device__ __forceinline__ void fetch(unsigned step) {
     int4* destination = stage_of(step) + tile() * kUnitWords + first();
 #pragma unroll
     for (int word = 0; word < kUnitWords; word += kTileThreads) {
-      const bool exists = word + kTileThreads <= kUnitWords || word + first() < kUnitWords;
-      if (kWeightsAreUsedOnce) {
-        copy_once_async(destination + word, source + word, exists);
-      } else {
-        copy_async(destination + word, source + word, exists);
-      }
+      copy_async(destination + word, source + word,
+                 word + kTileThreads <= kUnitWords || word + first() < kUnitWords);
     }
-    const bool ends_pass = kPasses > 1 && step % kSlices == kSlices - 1;
-    source += (ends_pass ? (kBlockTiles - 1) * kSlices + 1 : 1) * kUnitWords;
+    source += distance_after(step);
   }
+
+  __device__ __forceinline__ void wait(unsigned) const {}  // they come with the step's inputs
 };
+#endif
 
 // A thread's share in copying the values or the scales of the tokens' slices: kWords words, which
 // start at word kInRow of an input row and kInStage of a token's place in a stage.
@@ -177,6 +216,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
         fetch_inputs(step + kAhead);
       }
       commit_copies();
+      units.wait(step);
       const int4* stage = stage_of(step);
       multiply_stage<kWarpColumns>(total, stage + warp_tile * kUnitWords, stage + kStageWeightWords,
                                    group.size);
@@ -191,6 +231,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       writer.put(staged, first_tile + pass * kBlockTiles, warp_tile + i % kWarpTiles, column,
                  total[i % kWarpTiles][column]);
     }
+    if (kEpilogue == kSwiGlu && kPasses > 1) publish_to_copies();
     writer.finish(staged, first_tile + pass * kBlockTiles);
   }
 }

@@ -61,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
   if (blockIdx.x == 0) RowRouting::prefetch_scales(expert_scales);
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const Octets row(residual);  // after the weights, it would have to wait for them
+  const Octets row(residual);  // loads return in order, so this one goes before the weights
   RowRouting routing;
   const Group group = {routing.choose_for_block(scores)[blockIdx.y], 0, 1};
   const int4* first_unit = tile_weights(operands, group, blockIdx.x * kTiles);

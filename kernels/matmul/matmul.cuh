@@ -28,7 +28,7 @@ enum Epilogue {
 constexpr bool kWaitsForRouting =
     kExperts > 0 && (kEpilogue == kSwiGlu || kEpilogue == kSwiGluFloats);
 
-// Experts get small groups only where most have just one.
+// On Hopper, experts get small groups only where most have just one.
 constexpr bool kWeightsAreUsedOnce = kExperts > 0 && kGroupSize <= 32;
 
 struct Operands {

@@ -4,6 +4,8 @@
 
 inline int4* aligned_shared() { return dynamic_shared(); }  // build.py asks for the alignment
 
+inline void publish_to_copies() {}
+
 #if HARNESS_HAS_WGMMA
 #define HAS_WGMMA 1
 

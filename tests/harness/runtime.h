@@ -69,7 +69,7 @@ inline float fast_rsqrt(float x) { return 1.f / __builtin_sqrtf(x); }
 void wait_for_previous_kernel();
 inline void let_next_kernel_start() {}
 int4 load_streaming(const int4* address);
-inline void prefetch_to_l2(const void*, int) {}
+void prefetch_to_l2(const void* start, int bytes);
 inline void store_if(bool wanted, float2* global, float2 pair) {
   if (wanted) *global = pair;
 }
@@ -80,9 +80,6 @@ inline void add_if(bool wanted, float2* global, float2 pair) {
   if (wanted) *global = {global->x + pair.x, global->y + pair.y};
 }
 void copy_async(int4* shared, const int4* global, bool wanted = true);
-inline void copy_once_async(int4* shared, const int4* global, bool wanted) {
-  copy_async(shared, global, wanted);
-}
 void commit_copies();
 void wait_for_copies(int pending);
 template <int kPending>

@@ -132,6 +132,15 @@ int4 load_streaming(const int4* address) {
   return *address;
 }
 
+// A stray range faults here.
+void prefetch_to_l2(const void* start, int bytes) {
+  check_aligned(start, "prefetch_to_l2");
+  if (bytes < 0 || bytes % 16) fail("misaligned size %d in prefetch_to_l2", bytes);
+  if (bytes == 0) return;
+  static_cast<const volatile char*>(start)[0];
+  static_cast<const volatile char*>(start)[bytes - 1];
+}
+
 void copy_async(int4* shared, const int4* global, bool wanted) {
   if (wanted) start_copy<16>(shared, global, "copy_async");
 }

@@ -8,13 +8,16 @@ import numpy as np
 import pytest
 
 from cudarun.cuda.cache import Pages
+from cudarun.cuda.driver.device import Architecture
 from cudarun.cuda.driver.launch import Kernels, ceil_div
 from cudarun.cuda.launchers.attention import AttentionLauncher, Partials
 from cudarun.cuda.launchers.attention_plan import AttentionCapacity, AttentionPlan, plan_attention
+from cudarun.cuda.launchers.attention_tilings import choose_decode_tiling
 from cudarun.cuda.launchers.heads import CHUNK_TOKENS, Heads
 from cudarun.cuda.launchers.layout import Inputs
 from cudarun.cuda.launchers.tables import TableWriter
 from cudarun.cuda.weights import pad_columns
+from cudarun.errors import DeviceError
 from cudarun.model.formats import WEIGHT_FORMATS
 from cudarun.model.rope import Rope
 from cudarun.protocol import PAGE_TOKENS
@@ -236,7 +239,7 @@ def test_the_output_may_be_in_any_format(kernels, heads, name):
     layer.check(layer.in_pieces(qkv, [67, 68]), qkv)
 
 
-@pytest.mark.parametrize("heads", [WGMMA, WIDE[0], GPT_OSS], ids=describe)
+@pytest.mark.parametrize("heads", [WGMMA, *WIDE, GPT_OSS], ids=describe)
 def test_decode_matches_prefill_on_a_gpu_without_wgmma(heads):
     kernels, count = Kernels(HarnessDevice(capability=(8, 0))), CHUNK_TOKENS + 11
     check_in_one_piece_and_in_many(kernels, heads, count, [70, 71, 200, 201, count - 1])
@@ -254,6 +257,24 @@ def test_decode_matches_prefill_on_a_gpu_without_wgmma(heads):
 def test_wide_heads_fit_a_gpu_with_99_kb_of_shared_memory(heads, count):
     kernels = Kernels(HarnessDevice(capability=(8, 9), shared_limit=99 * 1024))
     check_in_one_piece_and_in_many(kernels, heads, count, [5, 6, count - 1], format=WEIGHT_FORMATS["int8"])
+
+
+def test_with_99_kb_a_thread_block_takes_several_chunks_through_one_stage():
+    kernels = Kernels(HarnessDevice(capability=(8, 9), shared_limit=99 * 1024))
+    heads, count = Heads(2, 1, 128), CHUNK_TOKENS + 11
+    assert choose_decode_tiling(heads, kernels.device.architecture).stages == 1
+    layer = Layer(kernels, heads, count)
+    qkv = layer.random_qkv(count)
+    whole = layer.step([(0, 0, qkv)])
+    np.testing.assert_array_equal(layer.step([(0, count - 1, qkv[-1:])], blocks=1), whole[-1:])
+
+
+def test_heads_that_outgrow_the_shared_memory_are_refused_with_a_cure_that_fits():
+    small = Architecture((8, 9), multiprocessors=128, shared_limit=99 * 1024)
+    with pytest.raises(DeviceError, match=r"16 query heads of 512 .* use kv_cache='int8'"):
+        choose_decode_tiling(Heads(16, 1, 512), small)
+    for heads in Heads(16, 1, 512, int8_cache=True), Heads(8, 1, 512), Heads(16, 1, 256):
+        assert choose_decode_tiling(heads, small).shared_bytes <= small.shared_limit
 
 
 @pytest.mark.parametrize("heads", [*SMALL, WGMMA, FINISHED, BANDED[0], GPT_OSS], ids=describe)

@@ -54,7 +54,7 @@ class Case:
         actual = self.read(self.norm.output.buffer, np.uint8)
         assert_inputs_close(self.format, actual, expected, 1e-6 * np.abs(expected))
 
-    def route(self, router, top_k, renormalize, has_shared=False, biases=None, scales=None):
+    def route(self, router, top_k, renormalize, has_shared=False, biases=None, scales=None, weights=None):
         """Returns the choices and gates, once the grouping by expert is seen to match them."""
         kernels, experts = self.kernels, len(router)
         routing = Routing.allocate(partial(poisoned, kernels), experts, top_k, self.capacity, has_shared)
@@ -62,7 +62,7 @@ class Case:
         if scales is not None:
             routing = replace(routing, scales=put(kernels, pad_columns(scales)))
         router = put(kernels, np.append(pad_columns(router), [] if biases is None else biases), np.float32)
-        norm_and_route(self.residual, self.norm, router, routing, self.rows, renormalize)
+        norm_and_route(self.residual, self.norm, router, routing, self.rows, renormalize, weights)
         choices, counts = self.read(routing.choices, np.int32), get(kernels, routing.counts, np.int32)
         assert counts.tolist() == np.bincount(choices.ravel(), minlength=experts).tolist()
         for expert, members in enumerate(get(kernels, routing.members, np.int32, experts, -1)):
@@ -195,6 +195,14 @@ def test_routing_has_the_same_bits_at_every_batch_size(kernels):
         actual = Case(kernels, Q8, values[-count:], capacity - count).route(router, 3, False)
         for part, whole in zip(actual, expected, strict=True):
             np.testing.assert_array_equal(part, whole[-count:])
+
+
+def test_bringing_weights_to_l2_changes_no_choice_and_stays_within_them(kernels):
+    values, router = uneven(np.random.default_rng(0), 8, 576), random_router(4, 576)
+    expected = Case(kernels, Q8, values).route(router, 2, True)
+    for nbytes in 16, 100_000:
+        actual = Case(kernels, Q8, values).route(router, 2, True, weights=poisoned(kernels, nbytes))
+        np.testing.assert_array_equal(actual, expected)
 
 
 def test_ties_go_to_the_lower_expert_and_most_experts_get_no_row(kernels):

@@ -6,12 +6,13 @@ from typing import NamedTuple
 from cudarun.cuda.driver.device import Architecture
 from cudarun.cuda.launchers.heads import CHUNK_PAGES, CHUNK_TOKENS, Heads
 from cudarun.cuda.launchers.layout import STATIC_SHARED_BYTES
+from cudarun.errors import DeviceError
 
 WARP_QUERIES = 16
 SPAN_TILES = CHUNK_PAGES // 2
 _PREFILL_WARPS = (8, 4, 2)
-_FEWEST_STAGES = 2
-_MOST_STAGES = 6  # the keys and values of three spans, or two of a wide head
+_FEWEST_PREFILL_STAGES = 2
+_MOST_PREFILL_STAGES = 6  # the keys and values of three spans, or two of a wide head
 
 # Of attention_decode.cu's shared memory:
 _MOST_ROW_PADDING = 32  # the 16-bit elements that follow a query head's row
@@ -32,9 +33,9 @@ def choose_prefill_tiling(heads: Heads, architecture: Architecture) -> PrefillTi
     room, stage_bytes = architecture.shared_limit - STATIC_SHARED_BYTES, SPAN_TILES * heads.key_tile_bytes
     warp_bytes = WARP_QUERIES * heads.padded_size * 2
     warps = next(
-        warps for warps in _PREFILL_WARPS if warps * warp_bytes + _FEWEST_STAGES * stage_bytes <= room
+        warps for warps in _PREFILL_WARPS if warps * warp_bytes + _FEWEST_PREFILL_STAGES * stage_bytes <= room
     )
-    stages = min((room - warps * warp_bytes) // stage_bytes, _MOST_STAGES)
+    stages = min((room - warps * warp_bytes) // stage_bytes, _MOST_PREFILL_STAGES)
     return PrefillTiling(warps, stages, warps * warp_bytes + stages * stage_bytes)
 
 
@@ -62,5 +63,10 @@ def choose_decode_tiling(heads: Heads, architecture: Architecture) -> DecodeTili
     room = architecture.shared_limit - STATIC_SHARED_BYTES
     stages = 2 if _decode_bytes(heads, 2) <= room else 1
     shared_bytes = _decode_bytes(heads, stages)
+    if shared_bytes > architecture.shared_limit:
+        raise DeviceError(
+            f"{heads.group} query heads of {heads.size} for each KV head need {shared_bytes:,} bytes of "
+            f"shared memory, and this GPU has {architecture.shared_limit:,}; use kv_cache='int8'"
+        )
     resident_blocks = 2 if 2 * (shared_bytes + STATIC_SHARED_BYTES) <= room and heads.bands == 1 else 1
     return DecodeTiling(stages, resident_blocks, shared_bytes)

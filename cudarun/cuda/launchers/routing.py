@@ -8,8 +8,12 @@ from cudarun.cuda.driver.launch import Constants, Kernels, ceil_div
 from cudarun.cuda.launchers.layout import WARP_LANES, WORD_BYTES, Rows, padded
 from cudarun.cuda.launchers.residual import Norm, Residual
 
-# Of the weights that route.cu brings to L2: 12 MB, which is what an H200 can read in that time.
+# Of the weights that route.cu brings to L2. An H200 can read 12 MB in that time. With a stride that is no
+# power of two, the matmul's thread blocks come to their pieces at different moments.
 _PIECE_BYTES, _PIECE_STRIDE, _MOST_PIECES = 4096, 33920, 3000
+# It pays for these average tokens an expert. With fewer, many experts are not used; with more, the matmul
+# does not wait for memory.
+_FEWEST_TOKENS, _MOST_TOKENS = 2, 16
 
 
 @dataclass(frozen=True)
@@ -91,8 +95,9 @@ def score_rows(residual: Residual, router: Buffer, routing: Routing, rows: Rows)
 
 
 def _count_pieces(weights: Buffer | None, routing: Routing, rows: Rows) -> int:
-    """From two tokens an expert on average, seven experts in eight are in use."""
-    if weights is None or not 2 * routing.experts <= rows.capacity * routing.top_k <= 16 * routing.experts:
+    """How many pieces of the weights to bring to L2."""
+    average = rows.capacity * routing.top_k / routing.experts
+    if weights is None or not _FEWEST_TOKENS <= average <= _MOST_TOKENS:
         return 0
     return min(weights.nbytes // _PIECE_STRIDE, _MOST_PIECES)
 

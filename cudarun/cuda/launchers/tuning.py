@@ -47,7 +47,6 @@ _WAVE_COST = 6  # of the latency that the blocks of one wave share
 
 _UNIT_REGISTERS = 40  # a lane holds an 8-bit unit in this many, and a 16-bit one in twice as many
 _RESIDENT_WARPS = {1: 24, 2: 16}  # by how many times that a lane holds; with more, 8
-_UNPACKING_WARPS = _RESIDENT_WARPS[1] // 2  # more warps suit a stored type better than more units in flight
 _TALL_ROWS = 16384  # from here on, a matrix fills the GPU even with several tiles a block
 _PAIRED_ROWS = 10240  # and from here on with two, for one token
 _NARROW_SLICES = 16  # up to here, one round of warps covers a tile
@@ -147,8 +146,9 @@ def choose_one_row_tiling(shape: MatrixShape, top_k: int, mixes: bool, multiproc
         units if mixes and units <= _RESIDENT_WARPS[1] else min(units, _RESIDENT_WARPS[2] // resident_blocks)
     )
     depth = min(ceil_div(units, warps), 2)
-    if shape.format.unpacks and not mixes and units == 2 * _UNPACKING_WARPS:
-        warps, depth = _UNPACKING_WARPS, 1
+    crowded = _RESIDENT_WARPS[1] // resident_blocks
+    if shape.format.unpacks and not mixes and units == 2 * crowded:
+        warps, depth = crowded, 1  # unpacking gains from more warps, if they still all take two rounds
     return SplitK(group_size=1, tiles=tiles, warps=warps, depth=depth, resident_blocks=resident_blocks)
 
 
