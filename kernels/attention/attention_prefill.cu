@@ -3,7 +3,8 @@
 //   queries  [rows, kHeads, kPaddedHead] f16
 // A thread block takes one item and one KV head. Its kWarps x 16 queries are the item's rows times
 // that head's query heads. Every warp walks the spans that any row sees, in order. The two teams
-// take turns at the exponentials, so that one's softmax overlaps the other's matrix products.
+// take turns at starting the exponentials, so that one's softmax overlaps the other's matrix
+// products.
 //
 // There are registers for the outputs of one band only. So a wide head has a thread block for each
 // band, blockIdx.y, and they all work out the same scores.
@@ -138,14 +139,14 @@ __device__ __forceinline__ void attend_span(Total& total, ChunkSoftmax& softmax,
 
   meet_at(kFirstTurn + team, kThreads);
   const Stage& values = loads.wait(value_load);
-  SpanWeights weights;
+  TileWeights weights[kSpanTiles];
 #pragma unroll
   for (int tile = 0; tile < kSpanTiles; ++tile) {
     weights[tile] = weigh_positions(scores + tile * kScoreWords, keys->keys[tile], softmax.maximum,
                                     to_exponent);
+    start_values(output, weights[tile], values, tile, !kStartsChunk);
+    if (tile == 0) pass_by(kFirstTurn + (team ^ 1), kThreads);
   }
-  start_values(output, weights, values, !kStartsChunk);
-  pass_by(kFirstTurn + (team ^ 1), kThreads);
   loads.release(value_load - 1);  // an int8 cache's ranges lie with the keys
   loads.refill(value_load);
   softmax.add(factor, weights[0].lane_sum, weights[1].lane_sum);

@@ -128,12 +128,12 @@ class Loads {
 };
 
 using SpanScores = float4[kSpanTiles * kScoreWords];
-using SpanWeights = TileWeights[kSpanTiles];
 using Output = float4[kOutputWords];
 
 // Each product is started, and may be used only after its finish. With wgmma the warp is free
 // meanwhile. start_scores adds a band's share to a span's scores, which the first band starts.
-// start_values gives the span's output or, with `adds`, adds to `output`.
+// start_values takes the span's tiles in turn, and gives its output or, with `adds`, adds to
+// `output`.
 #if WGMMA_ORDER
 static_assert(kTeamWarps == 4, "as wgmma takes them");
 constexpr int kRunBytes = kRunElements * 2;
@@ -154,17 +154,16 @@ __device__ __forceinline__ void start_scores(SpanScores& scores, const QueryTile
   commit_wgmma();
 }
 
-__device__ __forceinline__ void start_values(Output& output, const SpanWeights& weights,
-                                             const Stage& stage, bool adds) {
+__device__ __forceinline__ void start_values(Output& output, const TileWeights& weights,
+                                             const Stage& stage, int tile, bool adds) {
   const Operand columns = Operand::describe<64>(stage.values, kRunBytes);
-  begin_wgmma(output);
+  tile == 0 ? begin_wgmma(output) : continue_wgmma();
 #pragma unroll
-  for (int step = 0; step < kSpanTiles * 4; ++step) {
-    const int offset = step / 2 * kOutputWords * kRunBytes + step % 2 * 32;
-    wgmma_f16(output, weights[step / 4].fragment(step % 4), columns.advance(offset),
-              adds || step > 0);
+  for (int step = 0; step < 4; ++step) {
+    const int offset = (tile * 2 + step / 2) * kOutputWords * kRunBytes + step % 2 * 32;
+    wgmma_f16(output, weights.fragment(step), columns.advance(offset), adds || tile + step > 0);
   }
-  commit_wgmma();
+  if (tile == kSpanTiles - 1) commit_wgmma();
 }
 
 template <int kWords>
@@ -190,16 +189,15 @@ __device__ __forceinline__ void start_scores(SpanScores& scores, const QueryTile
   }
 }
 
-__device__ __forceinline__ void start_values(Output& output, const SpanWeights& weights,
-                                             const Stage& stage, bool adds) {
+__device__ __forceinline__ void start_values(Output& output, const TileWeights& weights,
+                                             const Stage& stage, int tile, bool adds) {
 #pragma unroll
   for (int word = 0; word < kOutputWords; ++word) {
-    if (!adds) output[word] = {};
+    if (!adds && tile == 0) output[word] = {};
 #pragma unroll
-    for (int half = 0; half < kSpanTiles * 2; ++half) {
-      const int4 elements = to_f16(load_word(stage.values[half / 2].runs[half % 2][word]));
-      mma_f16(output[word], weights[half / 2].fragment(half % 2 * 2), elements.x, elements.y);
-      mma_f16(output[word], weights[half / 2].fragment(half % 2 * 2 + 1), elements.z, elements.w);
+    for (int half = 0; half < 2; ++half) {
+      const Fragments rows = {{weights.fragment(half * 2), weights.fragment(half * 2 + 1)}};
+      multiply_word(output[word], rows, load_word(stage.values[tile].runs[half][word]));
     }
   }
 }

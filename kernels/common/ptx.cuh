@@ -31,7 +31,7 @@ __device__ __forceinline__ T* as_shared(T* pointer) {
 }
 
 // Programmatic dependent launch. A kernel may start while earlier ones still run. Until it has
-// waited it may write nothing, and read only what they do not write (but see kWaitsForRouting).
+// waited it may write nothing, and read only what they do not write (but see matmul.cuh).
 __device__ __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

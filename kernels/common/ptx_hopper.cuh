@@ -159,6 +159,11 @@ __device__ __forceinline__ void begin_wgmma(Sum (&sums)[kColumns]) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
+// Lets the run go on with operands in registers that were worked out since it began.
+__device__ __forceinline__ void continue_wgmma() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
 __device__ __forceinline__ void commit_wgmma() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }

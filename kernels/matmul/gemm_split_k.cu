@@ -23,8 +23,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
     gemm_split_k(void* output, const int4* weights, const int4* inputs, const int* counts,
                  const int* members, int capacity, float scale) {
   const Operands operands = {output, weights, inputs, counts, members, capacity, scale};
-  if (kWaitsForRouting) wait_for_previous_kernel();
-  let_next_kernel_start();
+  begin_matmul();
   const Group group = Groups(counts).find(blockIdx.y);
   if (group.size <= 0) return;
   const int first_tile = blockIdx.x * kTiles;
@@ -47,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
   const auto token_row = [&](int token) -> const int4* {
     return kSharesInputs ? shared_rows + token * kSharedRowWords : global_row(token);
   };
-  wait_for_previous_kernel();
+  wait_for_inputs();
 
   if (kInputPath == kRounded) round_rows(shared_rows, inputs, own_row / kFanOut, group.size);
   if (kInputPath == kCopied) {
@@ -91,4 +90,5 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
     writer.put(staged, first_tile, job % kTiles, column, total);
   }
   writer.finish(staged, first_tile);
+  end_matmul();
 }

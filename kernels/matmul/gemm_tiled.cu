@@ -27,8 +27,8 @@ __device__ __forceinline__ int distance_after(unsigned step) {
 }
 
 // A thread's share in copying the block's weights. It takes the steps in order.
-#ifdef HAS_WGMMA
-// Each warp gets its own tiles with bulk copies, which leave the threads free.
+#if defined(HAS_WGMMA) && COPIES_IN_BULK
+// Each warp gets its own tiles with bulk copies, which leave the threads free to unpack.
 struct WeightCopier {
   int warp = same_in_warp(warp_index());
   const int4* source;
@@ -179,8 +179,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     gemm_tiled(void* output, const int4* weights, const int4* inputs, const int* counts,
                const int* members, int capacity, float scale) {
   const Operands operands = {output, weights, inputs, counts, members, capacity, scale};
-  if (kWaitsForRouting) wait_for_previous_kernel();
-  let_next_kernel_start();
+  begin_matmul();
   const Group group = Groups(counts).find(blockIdx.y);
   if (group.size <= 0) return;
   const int first_tile = blockIdx.x * kPasses * kBlockTiles;
@@ -196,7 +195,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   using BlockWriter = Writer<kBlockTiles, kGroupSize, kThreads>;
   const BlockWriter writer = {operands, group, share_members(operands, group)};
   prefetch_biases(operands, group.expert, first_tile, kPasses * kBlockTiles);
-  wait_for_previous_kernel();
+  wait_for_inputs();
   for (int step = 0; step < kAhead; ++step) {
     if (step < kSteps) fetch_inputs(step);
     commit_copies();
@@ -231,7 +230,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       writer.put(staged, first_tile + pass * kBlockTiles, warp_tile + i % kWarpTiles, column,
                  total[i % kWarpTiles][column]);
     }
-    if (kEpilogue == kSwiGlu && kPasses > 1) publish_to_copies();
+    if (COPIES_IN_BULK && kEpilogue == kSwiGlu && kPasses > 1) publish_to_copies();
     writer.finish(staged, first_tile + pass * kBlockTiles);
   }
+  end_matmul();
 }

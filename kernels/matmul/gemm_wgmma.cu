@@ -26,6 +26,7 @@ constexpr int kStagedTokens = kGroupSize < 32 ? kGroupSize : 32;  // SwiGLU roun
 constexpr int kStripeGroups = kExperts > 0 ? 2 : 8;
 
 static_assert(kSteps % kStepsAtOnce == 0 && kStepsAtOnce <= kStages, "whole batches of steps");
+static_assert(kStackPlace == kAlone, "int8 shares its inputs with no other format");
 
 constexpr int kAllTeams = 1;  // a named barrier
 
@@ -331,8 +332,7 @@ extern "C" __global__ void __launch_bounds__((kTeams + 1) * kTeamWarps * 32, kRe
     init_barrier(&shared.empty[threadIdx.x], kMultiplyingWarps);
   }
   __syncthreads();
-  if (kWaitsForRouting) wait_for_previous_kernel();
-  let_next_kernel_start();
+  begin_matmul();
   const int groups = same_in_warp(Groups(counts).count());
   const int warp = same_in_warp(warp_index());
   if (warp < kMultiplyingWarps) {

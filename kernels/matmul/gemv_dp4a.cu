@@ -8,8 +8,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
     gemv_dp4a(void* output, const int4* weights, const int4* inputs, const int* counts,
               const int* members, int capacity, float scale) {
   const Operands operands = {output, weights, inputs, counts, members, capacity, scale};
-  if (kWaitsForRouting) wait_for_previous_kernel();
-  let_next_kernel_start();
+  begin_matmul();
   const Group group = Groups(counts).find(blockIdx.y);
   if (group.size <= 0) return;
   const int4* first_unit = tile_weights(operands, group, blockIdx.x * kTiles);
@@ -18,7 +17,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
   const int output_row = member(operands, group, 0);
   const int* shared_members = share_members(operands, group);
   prefetch_biases(operands, group.expert, blockIdx.x * kTiles, kTiles);
-  wait_for_previous_kernel();
+  wait_for_inputs();
 
   if (kInputPath == kRounded) {
     round_rows(Shared::rows(), inputs, output_row / kFanOut, 1);
@@ -26,4 +25,5 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, kResidentBlocks)
   }
   const int4* row = kInputPath == kRounded ? Shared::rows() : inputs + input_offset(output_row);
   Shared::multiply_and_write(units, row, {operands, group, shared_members});
+  end_matmul();
 }

@@ -28,6 +28,26 @@ enum Epilogue {
 constexpr bool kWaitsForRouting =
     kExperts > 0 && (kEpilogue == kSwiGlu || kEpilogue == kSwiGluFloats);
 
+// The matrices of a stack read the same inputs, so their kernels run side by side. The first lets
+// the others start only once the inputs are there. They wait for it at their end, so that the
+// kernel after the stack waits for all.
+enum StackPlace { kAlone, kFirstInStack, kLaterInStack };
+
+// A kernel calls these in turn: before it reads the routing, before the inputs, and at its end.
+__device__ __forceinline__ void begin_matmul() {
+  if (kWaitsForRouting) wait_for_previous_kernel();
+  if (kStackPlace != kFirstInStack) let_next_kernel_start();
+}
+
+__device__ __forceinline__ void wait_for_inputs() {
+  if (kStackPlace != kLaterInStack) wait_for_previous_kernel();
+  if (kStackPlace == kFirstInStack) let_next_kernel_start();
+}
+
+__device__ __forceinline__ void end_matmul() {
+  if (kStackPlace == kLaterInStack) wait_for_previous_kernel();
+}
+
 // On Hopper, experts get small groups only where most have just one.
 constexpr bool kWeightsAreUsedOnce = kExperts > 0 && kGroupSize <= 32;
 

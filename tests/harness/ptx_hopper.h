@@ -86,6 +86,8 @@ inline void begin_wgmma(Sum (&)[kColumns], int line = __builtin_LINE()) {
   harness::begin_wgmma(line);
 }
 
+inline void continue_wgmma(int line = __builtin_LINE()) { harness::begin_wgmma(line); }
+
 inline void commit_wgmma(int line = __builtin_LINE()) { harness::commit_wgmma(line); }
 
 template <int kPending = 0, class Sum, int kColumns>

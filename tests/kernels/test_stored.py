@@ -105,7 +105,7 @@ def test_the_kernels_compile_with_nvrtc(kind):
     recorder = RecordingDevice(architecture)
     kernels, unused = Kernels(recorder), recorder.allocate(1 << 20)
     matrix, _ = pack_blocks(kernels, kind, 128, 256)
-    for tiling in (DP4A, SPLIT_K, Tiled(warp_tiles=1, group_size=8)):
+    for tiling in (DP4A, SPLIT_K, Tiled(warp_tiles=1, group_size=8, in_bulk=True)):
         inputs = Inputs(matrix.shape.format.inputs, unused)
         matmul(kernels, unused, matrix, inputs, Rows(unused, 1), tiling=tiling)
     assert len(recorder.compiled) == 4

@@ -37,6 +37,19 @@ class Epilogue(IntEnum):
         return self in (Epilogue.SWIGLU, Epilogue.SWIGLU_FLOATS)
 
 
+class _StackPlace(IntEnum):
+    """See matmul.cuh."""
+
+    ALONE = 0
+    FIRST = 1
+    LATER = 2
+
+
+class _Stacked(NamedTuple):
+    place: _StackPlace
+    rows: int  # of the whole stack
+
+
 def count_tokens(rows: Rows, routing: Routing | None) -> int:
     return rows.capacity * (routing.top_k if routing else 1)
 
@@ -56,6 +69,7 @@ def matmul_constants(
         "kSlices": slices(shape.columns),
         "kExperts": shape.experts,
         "kFanOut": 1,
+        "kStackPlace": _StackPlace.ALONE,
         "kEpilogue": epilogue,
         "kActivation": activation,
         "kBiased": shape.biased,
@@ -79,7 +93,7 @@ def _plan(
     rows: int,
     top_k: int | None,
     tiling: Tiling | None,
-    stacked_rows: int | None,
+    stacked: _Stacked | None,
     architecture: Architecture,
 ) -> _Plan:
     tokens = rows * (top_k or 1)
@@ -97,8 +111,12 @@ def _plan(
         "kFanOut": top_k if top_k and epilogue.is_swiglu else 1,
         "kSharedBytes": shared_bytes,
     }
-    if stacked_rows:
-        constants |= {"kOutputWidth": padded(stacked_rows), "kWrittenRows": shape.rows}
+    if stacked:
+        constants |= {
+            "kOutputWidth": padded(stacked.rows),
+            "kWrittenRows": shape.rows,
+            "kStackPlace": stacked.place,
+        }
     return _Plan(tiling, constants, grid, shared_bytes)
 
 
@@ -114,12 +132,12 @@ def matmul(
     activation: Activation = Activation.SWIGLU,
     routing: Routing | None = None,
     tiling: Tiling | None = None,
-    stacked_rows: int | None = None,
+    stacked: _Stacked | None = None,
 ) -> None:
     """Multiplies each row by the matrix, or with `routing` by each of its experts' matrices.
 
     With experts there is an output row per row and rank. SwiGLU reads an input per row, and the other
-    epilogues one per row and rank. `stacked_rows` is for `matmul_stack`.
+    epilogues one per row and rank. `stacked` is for `matmul_stack`.
     """
     assert inputs.format == matrix.shape.format.inputs
     assert isinstance(output, Inputs) == (epilogue is Epilogue.SWIGLU)
@@ -133,7 +151,7 @@ def matmul(
         rows.capacity,
         top_k,
         tiling,
-        stacked_rows,
+        stacked,
         kernels.device.architecture,
     )
     kernels.launch(
@@ -157,5 +175,6 @@ def matmul_stack(kernels: Kernels, output: Buffer, stack: Stack, inputs: Inputs,
     stacked_rows, first = sum(matrix.shape.rows for matrix in stack), 0
     for matrix in stack:
         assert first % 2 == matrix.shape.rows % 2 == 0, "results are written in pairs"
-        matmul(kernels, output.region(4 * first), matrix, inputs, rows, stacked_rows=stacked_rows)
+        stacked = _Stacked(_StackPlace.LATER if first else _StackPlace.FIRST, stacked_rows)
+        matmul(kernels, output.region(4 * first), matrix, inputs, rows, stacked=stacked)
         first += matrix.shape.rows

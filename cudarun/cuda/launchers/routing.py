@@ -76,8 +76,8 @@ _ROUTER_TILINGS = {
     32: _RouterTiling(warps=4, warp_experts=4, warp_rows=2, row_warps=2, depth=8),
     64: _RouterTiling(warps=16, warp_experts=2, warp_rows=2, row_warps=4, depth=4),
     128: _RouterTiling(warps=4, warp_experts=4, warp_rows=4, row_warps=2, depth=16),
-    512: _RouterTiling(warps=8, warp_experts=4, warp_rows=8, row_warps=2, depth=4),
-    float("inf"): _RouterTiling(warps=4, warp_experts=8, warp_rows=16, row_warps=2, stages=3),
+    512: _RouterTiling(warps=8, warp_experts=4, warp_rows=8, row_warps=2, stages=8),
+    float("inf"): _RouterTiling(warps=4, warp_experts=16, warp_rows=8, row_warps=4, stages=3),
 }
 
 
@@ -150,6 +150,8 @@ def score_experts(
 ) -> None:
     """A float32 matmul. With `epsilon`, it normalises the rows and adds biases. See router.cu."""
     tiling = next(tiling for most, tiling in _ROUTER_TILINGS.items() if rows.capacity <= most)
+    stage_bytes = (tiling.block_experts + tiling.block_rows) * WARP_LANES * WORD_BYTES
+    stages = min(tiling.stages, kernels.device.architecture.shared_limit // stage_bytes)
     kernels.launch(
         "router",
         {
@@ -162,11 +164,11 @@ def score_experts(
             "kWarpRows": tiling.warp_rows,
             "kRowWarps": tiling.row_warps,
             "kDepth": tiling.depth,
-            "kStages": tiling.stages,
+            "kStages": stages,
         },
         (ceil_div(experts, tiling.block_experts), ceil_div(rows.capacity, tiling.block_rows)),
         tiling.warps * WARP_LANES,
         *(scores, counts, router, residual, rows.count, float(epsilon or 0)),
-        shared_bytes=tiling.stages * (tiling.block_experts + tiling.block_rows) * WARP_LANES * WORD_BYTES,
+        shared_bytes=stages * stage_bytes,
         stage="route",
     )

@@ -79,6 +79,7 @@ class Tiled:
     stages: int = 2
     resident_blocks: int = 1
     passes: int = 1
+    in_bulk: bool = False  # how Hopper copies the weights
     kernel = "gemm_tiled"
     warps = 4
 
@@ -97,6 +98,7 @@ class Tiled:
             "kWarpTiles": self.warp_tiles,
             "kStages": self.stages,
             "kPasses": self.passes,
+            "COPIES_IN_BULK": self.in_bulk,
         }
 
     def shared_bytes(self, shape: MatrixShape, rounds: bool) -> int:

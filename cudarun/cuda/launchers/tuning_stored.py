@@ -44,15 +44,19 @@ def for_stored_dense(shape: MatrixShape, tokens: int) -> Tiled | None:
 def for_stored_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> Tiled:
     """By how many tokens an expert has on average."""
     average = tokens / shape.experts
-    if average <= 1 and not swiglu and slices(shape.columns) <= 4:
-        return in_passes(replace(_OF_8, stages=3, resident_blocks=5), shape, 8)
-    if average <= 4:
-        is_brief = _is_heavy(shape) and slices(shape.columns) <= 4
-        return replace(_OF_8, stages=2, resident_blocks=7) if is_brief else _OF_8
     if average <= 10:
-        return _TALL if swiglu else in_passes(replace(_OF_16, resident_blocks=4), shape, 6)
+        return replace(_for_few_expert_tokens(shape, average, swiglu), in_bulk=True)
     if average <= 24:
         return in_passes(Tiled(warp_tiles=2, group_size=32, resident_blocks=2), shape, 12)
     if swiglu or _is_heavy(shape):
         return Tiled(warp_tiles=1, group_size=64, resident_blocks=3)
     return Tiled(warp_tiles=2, group_size=48, resident_blocks=2)
+
+
+def _for_few_expert_tokens(shape: MatrixShape, average: float, swiglu: bool) -> Tiled:
+    is_narrow = slices(shape.columns) <= 4
+    if average <= 1 and is_narrow and not swiglu:
+        return in_passes(replace(_OF_8, stages=3, resident_blocks=5), shape, 8)
+    if average <= 4:
+        return replace(_OF_8, stages=2, resident_blocks=7) if is_narrow and _is_heavy(shape) else _OF_8
+    return _TALL if swiglu else in_passes(replace(_OF_16, resident_blocks=4), shape, 6)
