@@ -7,6 +7,8 @@ from typing import Any
 from cudarun.checks import brief
 from cudarun.errors import RequestError
 
+Json = dict[str, Any]
+
 MAX_NESTING = 128  # of arrays and objects
 
 

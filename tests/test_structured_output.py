@@ -11,6 +11,7 @@ import pytest
 
 import cudarun
 from cudarun import RequestError, Sampling, cli
+from cudarun.llm import session_of
 from cudarun.text import grammar_trial
 from tests.engine.fake_runner import FakeRunner, fake_llm
 from tests.text.vocabularies import CHATML, byte_level, save_tokenizer, sentencepiece
@@ -167,6 +168,37 @@ def test_settings_keep_their_own_copy_of_a_schema_and_can_be_hashed():
     assert {sampling} == {Sampling(json_schema={"enum": [1]})}
 
 
+def linked_list(following):
+    properties = {"next": following}
+    return {"type": "object", "properties": properties, "required": ["next"], "additionalProperties": False}
+
+
+def test_a_recursion_that_can_end_is_allowed(llm):
+    schema = linked_list({"anyOf": [{"$ref": "#"}, {"type": "null"}]})
+    outs = llm.generate(ANSWER, 8, json_schema=schema, **RANDOM)
+    assert {"next": {"next": None}} in [json.loads(out.text) for out in outs]
+
+
+@pytest.mark.parametrize(
+    "barred", ['[^"]', r"[^\\]", r"[^/\\\]]", r"[^[:digit:]\n\\]", r"[\x00-!]", r"\p{Cc}"]
+)
+@pytest.mark.parametrize("as_key", [False, True])
+def test_a_class_that_lacks_the_quote_or_the_backslash_gives_no_escaped_one(llm, barred, as_key):
+    pattern, opening = f"^\\[{barred}$", '{"[' if as_key else '"['
+    schema = (
+        {"patternProperties": {pattern: {}}, "additionalProperties": False}
+        if as_key
+        else {"pattern": pattern}
+    )
+    grammar = session_of(llm).reader.grammars.compile(Sampling(json_schema=schema))
+
+    def allows(text):
+        return grammar.start.deep_copy().consume_tokens(llm.tokenizer.encode(opening + text))
+
+    assert allows(r"\t")
+    assert not allows(r"\"" if '"' in barred else r"\\")
+
+
 def holding_itself():
     schema = {}
     schema["anyOf"] = [schema, schema]
@@ -205,6 +237,18 @@ REFUSED = [
     ({"json_schema": {"type": "string", "format": "colour"}}, "Unknown format: colour"),
     ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "Unsatisfiable"),
     ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf is supported only"),
+    ({"json_schema": {"pattern": "[]" * 100_000}}, "json_schema (cannot be used|has too long|takes over)"),
+    ({"json_schema": {"prefixItems": [{}], "additionalItems": False}}, "no meaning beside 'prefixItems'"),
+    ({"json_schema": linked_list({"$ref": "#"})}, "at #, whose required parts recur without end"),
+    (
+        {"json_schema": {"items": {"type": "array", "minItems": 1, "items": {"$ref": "#/items"}}}},
+        "at #/items, whose",
+    ),
+    ({"json_schema": linked_list({"anyOf": [{"$ref": "#"}, {"allOf": [{}, {"$ref": "#"}]}]})}, "without end"),
+    (
+        {"json_schema": {"type": "integer", "minimum": 2**53 + 1, "maximum": 2**53 + 1}},
+        "Unsatisfiable schema",
+    ),
     ({"min_tokens": -1}, "min_tokens must be an integer"),
     ({"min_tokens": 9, "max_tokens": 8}, "min_tokens=9 exceeds max_tokens=8"),
     ({"min_tokens": 1, "stop_token_ids": range(257)}, "none is left to draw"),

@@ -6,11 +6,12 @@ from typing import Any
 from cudarun.batch.tasks import Task
 from cudarun.checks import brief, check_choice
 from cudarun.errors import RequestError
+from cudarun.json_input import Json
 from cudarun.keywords import check_keywords
 from cudarun.openai_api.errors import Refusal, error_body, status_of
 from cudarun.openai_api.options import ApiOptions
 from cudarun.openai_api.queries import Compiling, Query, read_chat, read_completion, read_response
-from cudarun.openai_api.replies import Json, Reply
+from cudarun.openai_api.replies import Reply
 from cudarun.openai_api.responses import ResponsesReply
 from cudarun.session import Session
 from cudarun.text.chat import DATE_KEY

@@ -94,9 +94,7 @@ def read_config(folder: Path, name: str) -> tuple[ModelConfig, tuple[int, int]]:
         raise quantization.refuse("weight_block_size", "cudarun needs two positive numbers")
     if generation.exists():
         more = Settings(generation, read_json(generation)).integers("eos_token_id")
-        settings = Settings(
-            settings.file, {**settings.values, "eos_token_id": settings.integers("eos_token_id") + more}
-        )
+        settings = settings.updated({"eos_token_id": settings.integers("eos_token_id") + more})
     return model_config(settings), (block[0], block[1])
 
 

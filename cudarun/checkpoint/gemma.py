@@ -49,9 +49,9 @@ def _settings_by_layer(settings: Settings, kinds: list[str]) -> list[Settings]:
         renamed = {"head_dim": "global_head_dim"}
         if settings.flag("attention_k_eq_v") and settings.get("num_global_key_value_heads") is not None:
             renamed["num_key_value_heads"] = "num_global_key_value_heads"
-        values = {**settings.values, **{key: settings.get(own) for key, own in renamed.items()}}
+        values = {key: settings.get(own) for key, own in renamed.items()}
         labels = {key: settings.labels.get(own, own) for key, own in renamed.items()}
-        of_global = Settings(settings.file, values, {**settings.labels, **labels})
+        of_global = settings.updated(values, labels)
         return [of_global if kind == FULL_LAYER else settings for kind in kinds]
     sections = settings.section("per_layer_config")
     numbers = {str(layer): layer for layer in range(len(kinds))}

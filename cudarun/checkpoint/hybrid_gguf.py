@@ -43,7 +43,7 @@ def _all_settings(settings: Settings, stated: Settings, architecture: str) -> Se
         "linear_value_head_dim": f"{width_key} for each head",
         "partial_rotary_factor": f"{turned_key}, as a share of a head,",
     }
-    return Settings(settings.file, {**settings.values, **values}, {**settings.labels, **labels})
+    return settings.updated(values, labels)
 
 
 def _trunk_layers(stated: Settings, architecture: str) -> int:

@@ -61,6 +61,9 @@ class Settings:
             raise self.refuse(key, f"cudarun supports only {', '.join(map(repr, allowed))}")
         return value
 
+    def updated(self, values: Mapping[str, Any], labels: Mapping[str, str] | None = None) -> "Settings":
+        return Settings(self.file, {**self.values, **values}, {**self.labels, **(labels or {})})
+
     def section(self, key: str) -> "Settings":
         value = self.get(key, {})
         if not isinstance(value, dict):

@@ -28,7 +28,7 @@ def gpt_oss_settings(settings: Settings, stated: Settings) -> Settings:
         "intermediate_size": settings.get("moe_intermediate_size"),
     }
     labels = {"intermediate_size": settings.labels["moe_intermediate_size"]}
-    return Settings(settings.file, {**settings.values, **values}, {**settings.labels, **labels})
+    return settings.updated(values, labels)
 
 
 def gemma_settings(settings: Settings, stated: Settings, tensors: Collection[str]) -> Settings:
@@ -61,7 +61,7 @@ def gemma_settings(settings: Settings, stated: Settings, tensors: Collection[str
         "attention_k_eq_v": f"blk.{len(kinds) - 1}.attn_v.weight" not in tensors,
         "enable_moe_block": "blk.0.ffn_gate_inp.weight" in tensors,
     }
-    return Settings(settings.file, {**settings.values, **values}, {**settings.labels, **labels})
+    return settings.updated(values, labels)
 
 
 def _layer_types(settings: Settings, stated: Settings, key: str, usual_interval: int) -> list[str]:

@@ -14,6 +14,7 @@ from cudarun.cuda.driver.device import Allocate, Buffer, Device
 from cudarun.cuda.driver.launch import Kernels
 from cudarun.cuda.launchers.layout import MatrixShape, PackedMatrix, Stack, padded
 from cudarun.cuda.launchers.packing import Packer
+from cudarun.errors import CheckpointError
 from cudarun.model.config import ModelConfig, Weights
 from cudarun.model.formats import WeightFormat
 from cudarun.model.formats.q8_0 import quantize_q8_0
@@ -91,10 +92,16 @@ class DeviceWeights:
         """
         formats = share_inputs([self._options.format_of(name, layer) for name in names])
         runs = itertools.groupby(names, dict(zip(names, formats, strict=True)).__getitem__)
-        return tuple(
+        stack = tuple(
             self._fuse(layer, stage, list(run), format, interleaved=False, takes_bias=False)
             for format, run in runs
         )
+        if len(stack) > 1 and any(matrix.shape.rows % 2 for matrix in stack):
+            raise CheckpointError(
+                f"in layer {layer}, {', '.join(names)} differ in type, which the kernels allow only with "
+                "even numbers of rows; load it with weights='q8_0'"
+            )
+        return stack
 
     def _fuse(
         self,

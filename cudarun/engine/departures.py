@@ -4,9 +4,10 @@ import numpy as np
 
 from cudarun.engine.request import Request
 from cudarun.protocol import PAGE_TOKENS
-from cudarun.text.thinking import find_thinking
+from cudarun.text.thinking import begins_turn, find_thinking
 
 PROMPT_TAIL = 256  # the last tokens of a prompt often change: a short question, or the opening of a reply
+_MOST_MENTIONS = 64  # that are looked at, as this runs on the engine's thread
 
 
 def likely_departures(request: Request, cached_pages: int) -> list[int]:
@@ -21,9 +22,14 @@ def likely_departures(request: Request, cached_pages: int) -> list[int]:
 
 
 def _first_thought(request: Request) -> list[int]:
-    """Where it opens, if the prompt has any. A header's first token may also open an answer."""
-    if not (request.tokenizer and (thinking := find_thinking(request.tokenizer, []))):
+    """Where it opens, if the prompt has any. A header's first token may also open an answer.
+
+    A message can mention the opening token too, so one that begins a turn is preferred.
+    """
+    tokenizer, ids = request.tokenizer, request.prompt_ids
+    if not (tokenizer and (thinking := find_thinking(tokenizer, []))):
         return []
     opening = list(thinking.headers.thought) if thinking.headers else [thinking.open_id]
     places = np.flatnonzero(request.prompt == opening[0]).tolist()
-    return [place for place in places if request.prompt_ids[place : place + len(opening)] == opening][:1]
+    places = [place for place in places if ids[place : place + len(opening)] == opening][:_MOST_MENTIONS]
+    return ([place for place in places if begins_turn(tokenizer, ids, place)] or places)[:1]

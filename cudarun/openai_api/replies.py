@@ -13,6 +13,7 @@ from json.encoder import encode_basestring_ascii as quote
 from typing import Any
 
 from cudarun.engine.request import Request
+from cudarun.json_input import Json
 from cudarun.openai_api.errors import error_body
 from cudarun.openai_api.queries import Query
 from cudarun.results import Delta
@@ -21,7 +22,6 @@ from cudarun.text import TextStream, Tokenizer
 from cudarun.text.reply_parts import Parts, ToolCall
 from cudarun.text.tokenizer import decode_token
 
-Json = dict[str, Any]
 Top = dict[int, float]
 
 _VALUES_PER_FRAGMENT = 128  # about; a token's top logprobs each count

@@ -7,9 +7,10 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from cudarun.json_input import Json
 from cudarun.openai_api.errors import error_body
 from cudarun.openai_api.queries import Query
-from cudarun.openai_api.replies import Json, dumps, function_json
+from cudarun.openai_api.replies import dumps, function_json
 from cudarun.results import Delta
 from cudarun.text.reply_parts import Parts, ToolCall
 

@@ -5,11 +5,9 @@ from typing import Any, ClassVar
 from pydantic import model_validator
 
 from cudarun.checks import brief
-from cudarun.json_input import without_nulls
+from cudarun.json_input import Json, without_nulls
 from cudarun.openai_api.bodies import IGNORED, Flag, Generating, format_schema
 from cudarun.openai_api.errors import Refusal
-
-Json = dict[str, Any]
 
 _STORED_STATE = ("previous_response_id", "conversation", "prompt")
 

@@ -21,10 +21,11 @@ from starlette.types import Receive, Scope, Send
 
 from cudarun.engine.engine import Engine
 from cudarun.errors import CudarunError
+from cudarun.json_input import Json
 from cudarun.openai_api.bodies import check_model
 from cudarun.openai_api.errors import Refusal, error_body, status_of
 from cudarun.openai_api.queries import Compiling, Query, read_chat, read_completion, read_response
-from cudarun.openai_api.replies import Json, Reply
+from cudarun.openai_api.replies import Reply
 from cudarun.openai_api.responses import ResponsesReply
 from cudarun.serve.dispatch import Dispatcher, Mailbox
 from cudarun.serve.intake import Intake

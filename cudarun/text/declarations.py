@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cudarun.text.messages import function_of
-from cudarun.text.schema import resolve
+from cudarun.text.schema_parts import resolve
 from cudarun.text.template import ChatTemplate
 
 Schema = dict[str, Any]

@@ -12,9 +12,9 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cudarun.text.schema import asserting_keywords, has_inner_ids, resolve
+from cudarun.text.schema import asserting_keywords
+from cudarun.text.schema_parts import DEFINITIONS, has_inner_ids, resolve
 
-_DEFINITIONS = {"$defs", "definitions"}
 _PLAIN_KEYWORDS = {
     "string": {"type", "minLength", "maxLength"},
     "array": {"type", "items", "minItems", "maxItems"},
@@ -96,7 +96,7 @@ class Outline:
             part = {} if part is True else part
             if not isinstance(part, dict):
                 return None
-            keywords = asserting_keywords(part) - _DEFINITIONS
+            keywords = asserting_keywords(part) - DEFINITIONS
             if keywords == {"$ref"} and self._follows_references:
                 pending.append(resolve(part["$ref"], self.root))
             elif keywords in ({"anyOf"}, {"oneOf"}):
@@ -107,7 +107,7 @@ class Outline:
 
 
 def _describe(schema: dict[str, Any], kind: str, reach: Reach) -> Plain | None:
-    if asserting_keywords(schema) - _DEFINITIONS - _PLAIN_KEYWORDS[kind]:
+    if asserting_keywords(schema) - DEFINITIONS - _PLAIN_KEYWORDS[kind]:
         return None
     if kind == "string":
         return PlainString(

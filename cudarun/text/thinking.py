@@ -14,7 +14,7 @@ _MARKER_TEXTS = (
     ("[THINK]", "[/THINK]", "", False),
     ("<|channel>", "<channel|>", "thought\n", True),
 )
-_LONGEST_HEADER = 64  # tokens
+_LONGEST_HEADER, _LONGEST_ROLE = 64, 16  # tokens
 
 # "unopened": the reply may begin with a thought. "open": it begins inside one. "closed": it is the answer.
 ThoughtState = Literal["unopened", "open", "closed"]
@@ -76,6 +76,14 @@ def begun_answer(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> Sequence[in
         if token in tokenizer._markers.texts or (thinking and token == thinking.close_id):
             return prompt_ids[end:]
     return prompt_ids
+
+
+def begins_turn(tokenizer: Tokenizer, prompt_ids: Sequence[int], place: int) -> bool:
+    """Whether at most the name of a role lies between a special token and this place."""
+    for start in range(place, max(place - _LONGEST_ROLE, 0), -1):
+        if prompt_ids[start - 1] in tokenizer._markers.texts:
+            return len(tokenizer.decode(prompt_ids[start:place]).split()) <= 1
+    return False
 
 
 def _state(tokenizer: Tokenizer, prompt_ids: Sequence[int], open_id: int, close_id: int) -> ThoughtState:

@@ -8,7 +8,7 @@ struct Barrier {
   unsigned long long state;
 };
 
-// One thread calls this. A __syncthreads must come before the barrier is used.
+// One thread calls this. Any other that uses the barrier must first synchronise with it.
 __device__ __forceinline__ void init_barrier(Barrier* barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)
                : "memory");

@@ -53,9 +53,7 @@ __device__ __forceinline__ void copy_bulk(void* shared, const void* global, int 
 }
 
 // Orders this thread's view of shared memory, copy_async's writes included, before later wgmmas.
-__device__ __forceinline__ void publish_to_wgmma() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+__device__ __forceinline__ void publish_to_wgmma() { publish_to_copies(); }
 
 // A whole team changes how many registers each of its threads has.
 template <int kRegisters>

@@ -28,6 +28,8 @@ __device__ __forceinline__ int distance_after(unsigned step) {
 
 // A thread's share in copying the block's weights. It takes the steps in order.
 #if defined(HAS_WGMMA) && COPIES_IN_BULK
+static_assert(kEpilogue != kSwiGlu || kPasses == 1, "no bulk copy may follow writes to a stage");
+
 // Each warp gets its own tiles with bulk copies, which leave the threads free to unpack.
 struct WeightCopier {
   int warp = same_in_warp(warp_index());
@@ -230,7 +232,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       writer.put(staged, first_tile + pass * kBlockTiles, warp_tile + i % kWarpTiles, column,
                  total[i % kWarpTiles][column]);
     }
-    if (COPIES_IN_BULK && kEpilogue == kSwiGlu && kPasses > 1) publish_to_copies();
     writer.finish(staged, first_tile + pass * kBlockTiles);
   }
   end_matmul();

@@ -53,7 +53,11 @@ def save_mixed(folder, family, types, damaged=None):
     return save_gguf(folder, model, tensors=tensors, types=type_of)
 
 
-SIZES = {"qwen3_moe": {"moe_intermediate_size": 256, "num_experts": 4}, "llama": {}}
+SIZES = {
+    "qwen3_moe": {"moe_intermediate_size": 256, "num_experts": 4},
+    "llama": {},
+    "qwen3_5": {"linear_num_key_heads": 1, "linear_num_value_heads": 3},
+}
 pytestmark = pytest.mark.filterwarnings("ignore:.*has quantised tensors")
 
 
@@ -104,6 +108,12 @@ def test_a_width_that_its_type_cannot_have_is_refused_by_name(tmp_path):
     )
     with pytest.raises(CheckpointError, match=r"Q6_K tensor blk\.0\.attn_v\.weight .*224"):
         cudarun.load(path, device="cpu")
+
+
+def test_unequal_types_of_odd_height_are_refused_with_their_cure(device, tmp_path):
+    path = save_mixed(tmp_path, "qwen3_5", {"blk.0.ssm_alpha": "Q5_0", "blk.0.ssm_beta": "Q4_K"})
+    with pytest.raises(CheckpointError, match=r"in layer 0, .* even numbers of rows; .*'q8_0'"):
+        load_on(device, path, weights="auto")
 
 
 class TestMixedFile(SameBits):

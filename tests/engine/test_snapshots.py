@@ -68,6 +68,13 @@ def test_thoughts_that_are_dropped_after_a_chain_of_tool_calls_cost_nothing_befo
     assert len(history) - reply(llm, history + ids(100))[1] <= MOST_RECOMPUTED
 
 
+def test_a_message_that_mentions_the_opening_of_a_thought_is_not_taken_for_one():
+    _, llm = recurrent()
+    history = [EOS, *b"system\nUse ", THINK, *ids(8000), EOS, *b"assistant\n"]
+    reply(llm, [*history, THINK, *ids(3000, 1)])
+    assert len(history) - reply(llm, history + ids(100))[1] <= MOST_RECOMPUTED
+
+
 def test_a_shared_beginning_gets_a_snapshot_once_two_prompts_have_parted_there():
     _, llm = recurrent()
     assert [reply(llm, ids(2000) + ids(1000, seed))[1] for seed in (1, 2, 3)] == [0, 0, 1984]

@@ -142,7 +142,8 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(tokenizer, c
         grammar_of(tokenizer, [tool("time", parameters, strict=True)])
     assert str(refusal.value).count("leave out 'strict'") == 1
     xml_call = "<tool_call>\n<function=time>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
-    grammar = grammar_of(tokenizer, [tool("time", parameters)], "required")
+    with pytest.warns(UserWarning, match="cannot be enforced"):
+        grammar = grammar_of(tokenizer, [tool("time", parameters)], "required")
     assert allows(grammar, tokenizer, xml_call if tokenizer is XML else CALL)
 
 

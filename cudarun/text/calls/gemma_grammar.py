@@ -8,9 +8,9 @@ from cudarun.errors import RequestError
 from cudarun.text.calls.gemma_values import BARE_KEY
 from cudarun.text.calls.lark import NULL, json_rule, literal
 from cudarun.text.calls.parameters import json_type
-from cudarun.text.schema import asserting_keywords, has_inner_ids, resolve, schema_for_llguidance
+from cudarun.text.schema import asserting_keywords, schema_for_llguidance
+from cudarun.text.schema_parts import DEFINITIONS, has_inner_ids, resolve
 
-_DEFINITIONS = {"$defs", "definitions"}
 _NUMBER_KEYWORDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _KEYWORDS_BY_TYPE: dict[str, set[str]] = {
     "string": {"minLength", "maxLength"},
@@ -147,7 +147,7 @@ def _bounds(schema: dict[str, Any], lower: str, upper: str) -> tuple[int, int | 
 
 
 def _allow_only(schema: dict[str, Any], keywords: set[str]) -> None:
-    if others := asserting_keywords(schema) - keywords - _DEFINITIONS:
+    if others := asserting_keywords(schema) - keywords - DEFINITIONS:
         raise _unenforceable(f"{brief(min(others))} in {brief(schema)}")
 
 

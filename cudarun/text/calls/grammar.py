@@ -1,6 +1,7 @@
 """The grammar that enforces `tool_choice`, `parallel_tool_calls` and `strict`, in llguidance's Lark."""
 
 import json
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,10 @@ from cudarun.text.tokenizer import Tokenizer, added_token_id
 _ANY_ARGUMENTS = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _GAP = r"/[ \n]{1,2}/?"  # bounded, so that a model cannot pad its reply until max_tokens
+_LOOSENED = (
+    "a tool's schema cannot be enforced, so tools that are not strict may get any arguments; "
+    "check them, or mark the tools 'strict' to learn the cause"
+)
 
 
 def compile_with_calls(
@@ -38,6 +43,8 @@ def compile_with_calls(
         except RequestError as error:
             fault = error
         else:
+            if attempt != list(use.tools.values()):
+                warnings.warn(_LOOSENED, stacklevel=1)
             return grammar and replace(grammar, keyword="the grammar of the tool calls")
     compiler.compile(sampling)  # raises if the fault is in the answer's schema
     if strict := [tool.name for tool in tools if tool.strict]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cudarun.text.schema import resolve
+from cudarun.text.schema_parts import resolve
 
 _MAX_SCHEMAS = 64  # that are followed for one parameter; references may form a circle
 _JSON_TYPES = {

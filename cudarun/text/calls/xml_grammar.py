@@ -9,10 +9,10 @@ from cudarun.errors import RequestError
 from cudarun.text.calls.bodies import PARAMETER_CLOSER, PARAMETER_OPENER
 from cudarun.text.calls.lark import ANY_TEXT, NULL, containing, json_rule, literal
 from cudarun.text.calls.parameters import json_type, json_types
-from cudarun.text.schema import asserting_keywords, resolve, schema_for_llguidance
+from cudarun.text.schema import asserting_keywords, schema_for_llguidance
+from cudarun.text.schema_parts import DEFINITIONS, resolve
 
-_DEFINITIONS = {"$defs", "definitions"}
-_OF_THE_OBJECT = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
+_OF_THE_OBJECT = {"type", "properties", "required", "additionalProperties", *DEFINITIONS}
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 _NARROWING = {"enum", "const", "$ref", "allOf", "anyOf", "oneOf"}  # may rule out a value of the right type
 _AS_PYTHON = {"boolean": '"True" | "False"', "null": '"None"'}  # as Qwen's templates print them
@@ -50,7 +50,7 @@ def _value(rule: str, schema: Any, root: dict[str, Any]) -> list[str]:
     """A value with its closing tag."""
     types = json_types(schema, root)
     if types and "string" not in types:
-        definitions = {keyword: root[keyword] for keyword in _DEFINITIONS & root.keys()}
+        definitions = {keyword: root[keyword] for keyword in DEFINITIONS & root.keys()}
         spellings = " | ".join([f"{rule}_json", *_python_constants(schema)])
         return [f"{rule}: ({spellings}) {_END}", f"{rule}_json: {json_rule(schema | definitions)}"]
     if types - {"string", "null"}:
