@@ -59,7 +59,7 @@ def _decode_bytes(heads: Heads, stages: int) -> int:
 
 @cache
 def choose_decode_tiling(heads: Heads, architecture: Architecture) -> DecodeTiling:
-    """A third stage gained nothing, and took from the L1 of the kernels that start beside this one."""
+    """A third stage would gain nothing, and take from the L1 of the kernels that start beside this one."""
     room = architecture.shared_limit - STATIC_SHARED_BYTES
     stages = 2 if _decode_bytes(heads, 2) <= room else 1
     shared_bytes = _decode_bytes(heads, stages)
