@@ -1,6 +1,5 @@
 """The layers of Gemma 4, whose windowed and global attention each have their own heads and RoPE."""
 
-from dataclasses import replace
 from typing import Any
 
 from cudarun.checkpoint.attention import FULL_LAYER, every_nth_is_full, read_heads, read_layer_types
@@ -63,14 +62,14 @@ def _settings_by_layer(settings: Settings, kinds: list[str]) -> list[Settings]:
                 "per_layer_config", f"it may only give a layer its {' and '.join(_LAYER_KEYS)}"
             )
         changes[layer] = dict(section.values)
-    return [replace(settings, values={**settings.values, **own}) for own in changes]
+    return [settings.updated(own) for own in changes]
 
 
 def _attention(settings: Settings, kind: str, hidden: int) -> AttentionSpec:
     heads, kv_heads, head_size = read_heads(settings, hidden, (WIDE_HEAD_SIZE, WIDEST_HEAD_SIZE))
     own_rope: dict[str, Any] = {"rope_theta": None, "rope_scaling": None}
     own_rope["rope_parameters"] = settings.section("rope_parameters").section(kind).values
-    rope, _ = read_rope(replace(settings, values={**settings.values, **own_rope}), head_size, partial=False)
+    rope, _ = read_rope(settings.updated(own_rope), head_size, partial=False)
     return AttentionSpec(
         heads=heads,
         kv_heads=kv_heads,

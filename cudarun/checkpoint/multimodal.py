@@ -1,7 +1,6 @@
 """Finds the text model within a checkpoint that also sees or hears."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from cudarun.checkpoint.settings import Settings
 from cudarun.checkpoint.stored import StoredTensor
@@ -25,7 +24,7 @@ def text_settings(settings: Settings) -> Settings:
     }
     if settings.get(_TIED) is not None:
         outer[_TIED] = settings.flag(_TIED) or text.flag(_TIED)
-    return replace(text, values={**text.values, **outer})
+    return text.updated(outer)
 
 
 def text_name(name: str) -> str:

@@ -32,4 +32,7 @@ def _first_thought(request: Request) -> list[int]:
     opening = list(thinking.headers.thought) if thinking.headers else [thinking.open_id]
     places = np.flatnonzero(request.prompt == opening[0]).tolist()
     places = [place for place in places if ids[place : place + len(opening)] == opening][:_MOST_MENTIONS]
-    return ([place for place in places if begins_turn(tokenizer, ids, place)] or places)[:1]
+    for place in places:
+        if begins_turn(tokenizer, ids, place):
+            return [place]
+    return places[:1]

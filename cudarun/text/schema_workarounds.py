@@ -38,12 +38,15 @@ def _without_one_control_character(pattern: str) -> str:
 
 def _round_bounds_inwards(part: dict[str, Any]) -> None:
     """The nearest double to a huge integer may lie outside the range."""
-    for exclusive, inclusive, tighter in _SIDES:
-        for keyword in exclusive, inclusive:
-            bound = part.get(keyword)
-            is_huge = isinstance(bound, int) and MAX_EXACT_INTEGER < abs(bound) < _MAX_ROUNDED_INTEGER
-            if bound and is_huge and tighter(float(bound), bound) != float(bound):
-                part[keyword] = math.nextafter(float(bound), tighter(math.inf, -math.inf))
+    for keyword in BOUNDS:
+        bound = part.get(keyword)
+        if not (isinstance(bound, int) and MAX_EXACT_INTEGER < abs(bound) < _MAX_ROUNDED_INTEGER):
+            continue
+        nearest, is_lower = float(bound), keyword in ("minimum", "exclusiveMinimum")
+        if is_lower and nearest < bound:
+            part[keyword] = math.nextafter(nearest, math.inf)
+        elif not is_lower and nearest > bound:
+            part[keyword] = math.nextafter(nearest, -math.inf)
 
 
 def _tighten_exclusive_bounds(parts: list[dict[str, Any]]) -> None:

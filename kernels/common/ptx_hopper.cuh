@@ -148,18 +148,18 @@ __device__ __forceinline__ void pin(float4& sum) {
   asm volatile("" : BIND_1("+f", &sum)::"memory");
 }
 
+// Lets a run of wgmmas go on with operands in registers that were worked out since it began.
+__device__ __forceinline__ void continue_wgmma() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
 // A run of wgmmas goes between begin_wgmma and commit_wgmma. Nothing else may touch their sums, or
 // write their operands, until wait_for_wgmma, which waits for all but the newest kPending runs.
 template <class Sum, int kColumns>
 __device__ __forceinline__ void begin_wgmma(Sum (&sums)[kColumns]) {
 #pragma unroll
   for (Sum& sum : sums) pin(sum);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
-
-// Lets the run go on with operands in registers that were worked out since it began.
-__device__ __forceinline__ void continue_wgmma() {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  continue_wgmma();
 }
 
 __device__ __forceinline__ void commit_wgmma() {

@@ -9,7 +9,7 @@ from cudarun.cuda.launchers.layout import STATIC_SHARED_BYTES
 from cudarun.errors import DeviceError
 
 WARP_QUERIES = 16
-SPAN_TILES = CHUNK_PAGES // 2
+_SPAN_TILES = CHUNK_PAGES // 2
 _PREFILL_WARPS = (8, 4, 2)
 _FEWEST_PREFILL_STAGES = 2
 _MOST_PREFILL_STAGES = 6  # the keys and values of three spans, or two of a wide head
@@ -30,7 +30,7 @@ class PrefillTiling(NamedTuple):
 
 def choose_prefill_tiling(heads: Heads, architecture: Architecture) -> PrefillTiling:
     """Where the queries of a wide head would leave too few stages, a thread block takes fewer."""
-    room, stage_bytes = architecture.shared_limit - STATIC_SHARED_BYTES, SPAN_TILES * heads.key_tile_bytes
+    room, stage_bytes = architecture.shared_limit - STATIC_SHARED_BYTES, _SPAN_TILES * heads.key_tile_bytes
     warp_bytes = WARP_QUERIES * heads.padded_size * 2
     warps = next(
         warps for warps in _PREFILL_WARPS if warps * warp_bytes + _FEWEST_PREFILL_STAGES * stage_bytes <= room
