@@ -11,6 +11,7 @@ from cudarun.checks import brief, check_flag, check_integer, check_number, unwra
 from cudarun.errors import RequestError
 from cudarun.keywords import check_keywords, checking_keywords
 
+MAX_NEW_TOKENS = 2**31 - 1
 MAX_TOP_LOGPROBS = 64
 MAX_NAMED_TOKENS = 256  # in logprob_token_ids
 MAX_STOP_STRINGS = 256
@@ -62,7 +63,7 @@ class Sampling:
 
     def __post_init__(self) -> None:
         checked = {
-            "max_tokens": check_integer("max_tokens", self.max_tokens, 0, _INT32_MAX),
+            "max_tokens": check_integer("max_tokens", self.max_tokens, 0, MAX_NEW_TOKENS),
             "temperature": check_number("temperature", self.temperature, 0, 1e6),
             "top_k": max(0, check_integer("top_k", self.top_k, -1, _INT32_MAX)),
             "top_p": max(_LEAST_TOP_P, check_number("top_p", self.top_p, 0, 1, above=True)),
@@ -77,7 +78,7 @@ class Sampling:
             "ignore_eos": check_flag("ignore_eos", self.ignore_eos),
             "top_logprobs": check_integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
             "skip_special_tokens": check_flag("skip_special_tokens", self.skip_special_tokens),
-            "min_tokens": check_integer("min_tokens", self.min_tokens, 0, _INT32_MAX),
+            "min_tokens": check_integer("min_tokens", self.min_tokens, 0, MAX_NEW_TOKENS),
             "json_schema": _check_schema(self.json_schema),
             "regex": None if self.regex is None else _check_source("regex", self.regex),
             "choices": _check_choices(self.choices),

@@ -4,10 +4,11 @@ from typing import Any, ClassVar
 
 from pydantic import model_validator
 
-from cudarun.checks import brief
+from cudarun.checks import brief, check_integer
 from cudarun.json_input import Json, without_nulls
 from cudarun.openai_api.bodies import IGNORED, Flag, Generating, format_schema
 from cudarun.openai_api.errors import Refusal
+from cudarun.sampling import MAX_NEW_TOKENS
 
 _STORED_STATE = ("previous_response_id", "conversation", "prompt")
 
@@ -52,7 +53,8 @@ class ResponsesBody(Generating):
     def sampling_keywords(self, context: int) -> Json:
         _allow_only("text", self.text, {"format", "verbosity"})
         keywords = super().sampling_keywords(context)
-        keywords["max_tokens"] = context if self.max_output_tokens is None else self.max_output_tokens
+        limit = context if self.max_output_tokens is None else self.max_output_tokens
+        keywords["max_tokens"] = check_integer("max_output_tokens", limit, 0, MAX_NEW_TOKENS)
         given = self.text.get("format") or {"type": "text"}
         return self.with_schema(keywords, "text.format", format_schema("text.format", given, given))
 

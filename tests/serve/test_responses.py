@@ -102,6 +102,8 @@ def test_what_needs_state_or_is_unsupported_is_refused_by_name(start):
         ({"background": True}, "background"),
         ({"truncation": "auto"}, "truncation"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
+        ({"max_output_tokens": -1}, "max_output_tokens must be an integer from 0 to"),
+        ({"max_output_tokens": "2"}, "max_output_tokens must be an integer"),
         ({"n": 2}, "'n' is not supported"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"tool_choice": {"type": "mcp"}}, "tool_choice"),
