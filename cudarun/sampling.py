@@ -11,7 +11,9 @@ from cudarun.checks import brief, check_flag, check_integer, check_number, unwra
 from cudarun.errors import RequestError
 from cudarun.keywords import check_keywords, checking_keywords
 
-MAX_NEW_TOKENS = 2**31 - 1
+_INT32_MAX = 2**31 - 1
+
+MAX_NEW_TOKENS = _INT32_MAX
 MAX_TOP_LOGPROBS = 64
 MAX_NAMED_TOKENS = 256  # in logprob_token_ids
 MAX_STOP_STRINGS = 256
@@ -23,7 +25,6 @@ MAX_CHOICES = 10_000
 MAX_PREDICTION_TOKENS, MAX_PREDICTION_CHARACTERS = 2**18, 2**20
 GRAMMAR_KEYWORDS = ("json_schema", "regex", "choices", "grammar")
 
-_INT32_MAX = 2**31 - 1
 _SEED_BITS = 53  # a seed that cudarun picks survives any JSON parser
 _LEAST_TOP_P = 1e-9  # already keeps the best token alone, and does not round to 0 in float32
 
