@@ -41,7 +41,7 @@ def save_mixed(folder, family, types, damaged=None):
     """Each tensor that `types` names gets random blocks, with the spread of the tensor they replace."""
     model = save_tiny(folder, family, hidden_size=256, intermediate_size=256, **SIZES[family])
     architecture, rng, tensors = family.replace("_", ""), np.random.default_rng(0), {}
-    for name, values in gguf_tensors(folder, model.config, architecture).items():
+    for name, values in sorted(gguf_tensors(folder, model.config, architecture).items()):
         if (kind := types.get(name.removesuffix(".weight"), "F16")) != "F16":
             tensors[name] = random_blocks(rng, kind, values.shape, values.std())
     if damaged:
