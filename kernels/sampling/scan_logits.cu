@@ -40,6 +40,12 @@ __device__ __forceinline__ Rank draw_octet(const Octet& scores, int first, const
   return drawn;
 }
 
+// As reduce_lanes with Max, in two instructions.
+__device__ __forceinline__ Rank warp_best(Rank rank) {
+  const unsigned high = warp_max_unsigned(rank >> 32);
+  return static_cast<Rank>(high) << 32 | warp_max_unsigned(rank >> 32 == high ? rank : 0);
+}
+
 extern "C" __global__ void __launch_bounds__(kSegmentThreads)
     scan_logits(Summary* summaries, const float* logits, const Request* requests,
                 const int* output_count) {
@@ -66,7 +72,11 @@ extern "C" __global__ void __launch_bounds__(kSegmentThreads)
   }
   Rank drawn =
       request.temperature > 0.f && request.target < 0 ? draw_octet(scores, first, noise) : 0;
-  maximum = reduce_block<kSegmentWarps>(maximum, Max());
+  __shared__ unsigned maxima[kSegmentWarps];
+  const unsigned warp_maximum = warp_max_unsigned(to_ordered(maximum));
+  if (lane_index() == 0) maxima[warp_index()] = warp_maximum;
+  __syncthreads();
+  maximum = from_ordered(warp_max_unsigned(maxima[lane_index() % kSegmentWarps]));
   float sum = 0.f;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -74,8 +84,16 @@ extern "C" __global__ void __launch_bounds__(kSegmentThreads)
     const float logit = own.value[i];
     sum += logit > minus_infinity() ? fast_exp2((logit - maximum) * kLog2E) : not_a_number();
   }
-  sum = reduce_block<kSegmentWarps>(sum, Add());
-  best = reduce_block<kSegmentWarps>(best, Max());
-  drawn = reduce_block<kSegmentWarps>(drawn, Max());
-  if (threadIdx.x == 0) summaries[output * kSegments + blockIdx.x] = {maximum, sum, best, drawn};
+  __shared__ Summary of_warps[kSegmentWarps];
+  Summary summary = {maximum, reduce_lanes(sum, Add()), warp_best(best), warp_best(drawn)};
+  if (lane_index() == 0) of_warps[warp_index()] = summary;
+  __syncthreads();
+  if (threadIdx.x > 0) return;
+#pragma unroll
+  for (int warp = 1; warp < kSegmentWarps; ++warp) {
+    const Summary& other = of_warps[warp];
+    summary = {maximum, summary.sum + other.sum, Max()(summary.best, other.best),
+               Max()(summary.drawn, other.drawn)};
+  }
+  summaries[output * kSegments + blockIdx.x] = summary;
 }
