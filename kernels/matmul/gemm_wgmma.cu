@@ -228,21 +228,33 @@ __device__ __forceinline__ void add_dots(float4 (&totals)[kColumns], const int4 
   }
 }
 
+__device__ __forceinline__ void wait_for_steps(Shared& shared, Ring ring) {
+#pragma unroll
+  for (int step = 0; step < kStepsAtOnce; ++step, ring.advance()) {
+    wait_for_phase(&shared.full[ring.stage], ring.lap);
+  }
+  publish_to_wgmma();
+}
+
+// Even for stages that are full, that takes a tenth of a step. So where the copies keep ahead of
+// the products, a team waits for the next steps while the last product of these runs.
+template <int kColumns>
+constexpr bool kWaitsEarly = kColumns == 16;
+
 // Adds kStepsAtOnce steps to the totals. The more products share one wait, the less its latency
 // counts, so as many do as the registers allow.
 template <int kColumns>
 __device__ __forceinline__ void multiply_steps(float4 (&totals)[kWarpTiles][kColumns],
-                                               Shared& shared, Multiplier& own) {
+                                               Shared& shared, Multiplier& own, bool are_last) {
   constexpr int kTilesAtOnce = kColumns * kWarpTiles * kStepsAtOnce <= 16 ? kWarpTiles : 1;
   constexpr int kProducts = kStepsAtOnce * kTilesAtOnce;
+  if (!kWaitsEarly<kColumns>) wait_for_steps(shared, own.ring);
   int stages[kStepsAtOnce];
 #pragma unroll
   for (int& stage : stages) {
     stage = own.ring.stage;
-    wait_for_phase(&shared.full[stage], own.ring.lap);
     own.ring.advance();
   }
-  publish_to_wgmma();
 #pragma unroll
   for (int first_tile = 0; first_tile < kWarpTiles; first_tile += kTilesAtOnce) {
     int4 dots[kProducts][kColumns];
@@ -254,6 +266,9 @@ __device__ __forceinline__ void multiply_steps(float4 (&totals)[kWarpTiles][kCol
                  first_tile + i % kTilesAtOnce);
     }
     commit_wgmma();
+    if (kWaitsEarly<kColumns> && first_tile + kTilesAtOnce == kWarpTiles && !are_last) {
+      wait_for_steps(shared, own.ring);
+    }
 #pragma unroll
     for (auto& product : dots) wait_for_wgmma(product);
 #pragma unroll
@@ -303,8 +318,13 @@ __device__ __forceinline__ void multiply_job(Shared& shared, const Operands& ope
       return multiply_job<kColumns / 2>(shared, operands, told, tokens, own);
   }
   float4 totals[kWarpTiles][kColumns] = {};
+  static_assert(!kWaitsEarly<kColumns> || 2 * kStepsAtOnce <= kStages,
+                "the next steps have stages");
+  if (kWaitsEarly<kColumns>) wait_for_steps(shared, own.ring);
 #pragma unroll 1
-  for (int step = 0; step < kSteps; step += kStepsAtOnce) multiply_steps(totals, shared, own);
+  for (int step = 0; step < kSteps; step += kStepsAtOnce) {
+    multiply_steps(totals, shared, own, step + kStepsAtOnce == kSteps);
+  }
   write_job(shared, operands, told, totals);
 }
 
