@@ -8,12 +8,13 @@ from cudarun.cuda.driver.launch import Constants, Kernels, ceil_div
 from cudarun.cuda.launchers.layout import WARP_LANES, WORD_BYTES, Rows, padded
 from cudarun.cuda.launchers.residual import Norm, Residual
 
-# Of the weights that route.cu brings to L2. An H200 can read 12 MB in that time. With a stride that is no
-# power of two, the matmul's thread blocks come to their pieces at different moments.
-_PIECE_BYTES, _PIECE_STRIDE, _MOST_PIECES = 4096, 33920, 3000
-# It pays for these average tokens an expert. With fewer, many experts are not used; with more, the matmul
-# does not wait for memory.
-_FEWEST_TOKENS, _MOST_TOKENS = 2, 16
+# Of the weights that route.cu brings to L2. With a stride that is no power of two, the matmul's thread blocks
+# come to their pieces at different moments.
+_PIECE_BYTES, _PIECE_STRIDE = 4096, 33920
+# How many pieces pay on an H200, by the most tokens that an expert has on average. With more tokens, the
+# matmul does not wait for memory.
+_PIECES = {2: 6000, 16: 3000}
+_FEWEST_TOKENS = 2  # below this average, many experts are not used
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ class _RouterTiling(NamedTuple):
 
 # By the most rows that each is for. The last one takes any number.
 _ROUTER_TILINGS = {
-    8: _RouterTiling(warps=2, warp_experts=1, warp_rows=1, row_warps=1, depth=16),
+    4: _RouterTiling(warps=2, warp_experts=1, warp_rows=1, row_warps=1, depth=16),
+    8: _RouterTiling(warps=4, warp_experts=2, warp_rows=1, row_warps=4, depth=16),
     32: _RouterTiling(warps=4, warp_experts=4, warp_rows=2, row_warps=2, depth=8),
     64: _RouterTiling(warps=16, warp_experts=2, warp_rows=2, row_warps=4, depth=4),
     128: _RouterTiling(warps=4, warp_experts=4, warp_rows=4, row_warps=2, depth=16),
@@ -97,9 +99,10 @@ def score_rows(residual: Residual, router: Buffer, routing: Routing, rows: Rows)
 def _count_pieces(weights: Buffer | None, routing: Routing, rows: Rows) -> int:
     """How many pieces of the weights to bring to L2."""
     average = rows.capacity * routing.top_k / routing.experts
-    if weights is None or not _FEWEST_TOKENS <= average <= _MOST_TOKENS:
+    if weights is None or average < _FEWEST_TOKENS:
         return 0
-    return min(weights.nbytes // _PIECE_STRIDE, _MOST_PIECES)
+    pieces = next((pieces for most, pieces in _PIECES.items() if average <= most), 0)
+    return min(weights.nbytes // _PIECE_STRIDE, pieces)
 
 
 def norm_and_route(

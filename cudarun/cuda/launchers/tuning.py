@@ -30,7 +30,8 @@ from cudarun.model.formats.base import TILE_ROWS
 
 SWIGLU_TILES = 4  # with this many, a thread block can round Q8_0's blocks of 32 outputs itself
 # Every thread block of a down matmul may round its tokens again, which pays only up to this many.
-MOST_ROUNDED_TOKENS = 32
+MOST_ROUNDED_TOKENS = 64
+_UNCROWDED_TOKENS = 32  # up to here, so few experts are in use that their thread blocks can be large
 # For experts whose first choices do not fit. The last one fits every GPU.
 _SMALLER = (Tiled(warp_tiles=2, group_size=32), Tiled(warp_tiles=1, group_size=32))
 _DENSE_TILINGS = (
@@ -203,6 +204,8 @@ def _for_unrounded_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> lis
     crowded = replace(
         small, warps=warps, depth=1, resident_blocks=32 // max(warps, 4), input_path=InputPath.COPIED
     )
-    if tokens > shape.experts // 2 or (tokens > MOST_ROUNDED_TOKENS and not swiglu):
+    if swiglu and _UNCROWDED_TOKENS < tokens <= MOST_ROUNDED_TOKENS and slices(shape.columns) == 8:
+        return [replace(crowded, tiles=4, warps=16, resident_blocks=2), small]
+    if tokens > shape.experts // 2 or (tokens > _UNCROWDED_TOKENS and not swiglu):
         return [crowded, small]
     return [small if swiglu else _split_k(shape, group_size=MMA_TOKENS, tiles=8, most_warps=8)]

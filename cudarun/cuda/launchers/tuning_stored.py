@@ -55,8 +55,11 @@ def for_stored_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> Tiled:
 
 def _for_few_expert_tokens(shape: MatrixShape, average: float, swiglu: bool) -> Tiled:
     is_narrow = slices(shape.columns) <= 4
-    if average <= 1 and is_narrow and not swiglu:
-        return in_passes(replace(_OF_8, stages=3, resident_blocks=5), shape, 8)
+    crowded = replace(_OF_8, stages=3, resident_blocks=5)
+    if average <= 2 and is_narrow and not swiglu:
+        return in_passes(crowded, shape, 8)
+    if average <= 2 and swiglu and slices(shape.columns) <= 8:
+        return crowded
     if average <= 4:
         return replace(_OF_8, stages=2, resident_blocks=7) if is_narrow and _is_heavy(shape) else _OF_8
     return _TALL if swiglu else in_passes(replace(_OF_16, resident_blocks=4), shape, 6)
