@@ -55,15 +55,19 @@ __device__ __forceinline__ float output_factor(Softmax softmax, float sink) {
   return fold.earlier_weight * fast_reciprocal(softmax.sum);
 }
 
+__device__ __forceinline__ float2 greater(float2 a, float2 b) {
+  return {fmaxf(a.x, b.x), fmaxf(a.y, b.y)};
+}
+
 // The softmax of a chunk so far. x is the lane's first query, and y its second.
 struct ChunkSoftmax {
   float2 maximum = {kNoMaximum, kNoMaximum};
   float2 lane_sum = {0.f, 0.f};
 
-  // Takes in the maxima of a span's tiles. Returns the factor for the output so far.
-  __device__ __forceinline__ float2 raise(float2 first, float2 second) {
+  // Takes in a span's maximum. Returns the factor for the output so far.
+  __device__ __forceinline__ float2 raise(float2 of_span) {
     const float2 old = maximum;
-    maximum = {fmaxf(old.x, fmaxf(first.x, second.x)), fmaxf(old.y, fmaxf(first.y, second.y))};
+    maximum = greater(old, of_span);
     return {fast_exp2(old.x - maximum.x), fast_exp2(old.y - maximum.y)};
   }
 
@@ -166,16 +170,21 @@ __device__ __forceinline__ void finish_scores(float4* scores, const KeyTile& til
   }
 }
 
-// The greatest exponent of each query in a tile.
-__device__ __forceinline__ float2 tile_maximum(const float4* scores, float to_exponent) {
-  float2 best = {fmaxf(scores[0].x, scores[0].y), fmaxf(scores[0].z, scores[0].w)};
+// The greatest exponent of each query in some tiles. Words are taken apart, so that each comparison
+// need not wait for the last.
+template <int kTiles>
+__device__ __forceinline__ float2 greatest_exponents(const float4* scores, float to_exponent) {
+  float4 best[2] = {scores[0], scores[1]};
 #pragma unroll
-  for (int i = 1; i < kScoreWords; ++i) {
-    best.x = fmaxf(best.x, fmaxf(scores[i].x, scores[i].y));
-    best.y = fmaxf(best.y, fmaxf(scores[i].z, scores[i].w));
+  for (int i = 2; i < kTiles * kScoreWords; ++i) {
+    float4& own = best[i % 2];
+    own = {fmaxf(own.x, scores[i].x), fmaxf(own.y, scores[i].y), fmaxf(own.z, scores[i].z),
+           fmaxf(own.w, scores[i].w)};
   }
-  return {reduce_lanes<4>(best.x, Max()) * to_exponent,
-          reduce_lanes<4>(best.y, Max()) * to_exponent};
+  const float2 lanes = greater(greater({best[0].x, best[0].z}, {best[0].y, best[0].w}),
+                               greater({best[1].x, best[1].z}, {best[1].y, best[1].w}));
+  return {reduce_lanes<4>(lanes.x, Max()) * to_exponent,
+          reduce_lanes<4>(lanes.y, Max()) * to_exponent};
 }
 
 // A tile's softmax weights, before they are divided by their sum.

@@ -29,6 +29,7 @@ struct __align__(16) Prepared {
     Results<kGroup> results;
   };
   NewEntry new_entry;
+  CacheTile* newest;  // the tile of the row's own position
 };
 
 struct Shared {
@@ -102,6 +103,22 @@ __device__ __forceinline__ void put_value(StagedTile& tile, const NewEntry& entr
   publish_to_copies();
 }
 
+// Copies that value on to the cache, by all attending warps. Each element takes the whole sector of
+// 32 bytes around it, as the memory is slow to write part of one.
+__device__ __forceinline__ void store_value(ValueTile& cached, const StagedTile& tile,
+                                            unsigned last) {
+  constexpr int kSectorElements = 32 / sizeof(CacheElement);
+#pragma unroll
+  for (int first = 0; first < 2 * kBandSize; first += kAttendingThreads) {
+    const int dimension = (first + threadIdx.x) / 2;
+    if (dimension >= kBandSize) break;
+    const int sector = in_run(dimension % 8, value_slot(last)) / kSectorElements;
+    const int word = sector * 2 + threadIdx.x % 2;
+    reinterpret_cast<int4*>(cached.runs[last / 32][dimension / 8])[word] =
+        reinterpret_cast<const int4*>(tile.values[last / 32][dimension / 8])[word];
+  }
+}
+
 // Adds one band's share to the scores of a tile. Those of runs that were not loaded are masked
 // later.
 __device__ __forceinline__ void score_band(float4* scores, const Prepared& prepared,
@@ -137,16 +154,16 @@ __device__ __forceinline__ Maxima weigh_chunk(Shared& shared, float4* scores, co
   float2 maximum = {kNoMaximum, kNoMaximum};
   if (tile.is_seen()) {
     finish_scores(scores, tile.cache->keys[kBands - 1], {tile.last, tile.last});
-    maximum = tile_maximum(scores, to_exponent);
+    maximum = greatest_exponents<1>(scores, to_exponent);
   }
   if (quad_lane() == 0) shared.maxima[warp][quad_index()] = of_real_queries(maximum);
   meet_at(kAttendingWarps, kAttendingThreads);
 
   ChunkSoftmax softmax;
-  softmax.raise(shared.maxima[0][quad_index()], shared.maxima[1][quad_index()]);
+  softmax.raise(greater(shared.maxima[0][quad_index()], shared.maxima[1][quad_index()]));
   const float2 first_maximum = softmax.maximum;
   const float2 second_factor =
-      softmax.raise(shared.maxima[2][quad_index()], shared.maxima[3][quad_index()]);
+      softmax.raise(greater(shared.maxima[2][quad_index()], shared.maxima[3][quad_index()]));
   float2 lane_sum = {0.f, 0.f};
   if (tile.is_seen()) {
     maximum = warp < kSpanTiles ? first_maximum : softmax.maximum;
@@ -253,7 +270,12 @@ __device__ __forceinline__ void attend_items(Shared& shared, Loads& loads, const
       Stage& values = loads.wait();
       if (tile.holds_row()) put_value(values[warp], prepared.new_entry, band, tile.last);
       meet_at(kAttendingWarps, kAttendingThreads);
-      weigh_values(prepared.results, shared, values, maxima, tile.last + warp * kPageTokens, warp);
+      const unsigned last = tile.last + warp * kPageTokens;
+      if (last < kChunkTokens) {
+        store_value(as_global(prepared.newest)->values[band], values[last / kPageTokens],
+                    last % kPageTokens);
+      }
+      weigh_values(prepared.results, shared, values, maxima, last, warp);
       meet_at(kAttendingWarps, kAttendingThreads);
       loads.release(kBands + band, tile, next);
       write_results(destination, prepared.results, tile.row, work.partial(turn), band, warp);
@@ -277,6 +299,7 @@ __device__ __forceinline__ void prepare_items(Shared& shared, const Work& work, 
     CacheTile* newest = cache.tile(item.slot, item.position / kPageTokens, blockIdx.y);
     const Rotation rotation(parameters, angles, item.position);
     Prepared& prepared = shared.prepared[turn % 2];
+    if (warp + lane_index() == 0) prepared.newest = newest;
     wait_for_previous_kernel();
     prepare_heads<kPreparingWarps, kPaddedHead + kRowPadding>(
         prepared.queries[0], &prepared.new_entry, item.last() < kChunkTokens ? newest : nullptr,

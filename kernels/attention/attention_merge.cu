@@ -3,10 +3,10 @@
 //   spans            [rows]: the row's first partial and how many it has; none if it is finished
 //   already
 // blockIdx.y is the row. A thread owns kThreadColumns columns: 8 for throughput, or 1 to spread a
-// few long rows over the GPU.
+// few long rows over the GPU, if a head is a multiple of 32 columns.
 #include "attention.cuh"
 
-constexpr int kLongBatch = kThreadColumns == 1 ? 64 : 8;
+constexpr int kWarpBatch = 64;  // the partials that fold_in_warp loads at a time
 
 struct __align__(kThreadColumns == 1 ? 4 : 16) Columns {
   float value[kThreadColumns];
@@ -32,6 +32,54 @@ __device__ __forceinline__ void fold_partials(Softmax& softmax, Columns& own, in
   }
 }
 
+// The greatest of `start` and the values of the lanes below.
+__device__ __forceinline__ float maximum_before_lane(float value, float start) {
+  const float below = __shfl_up_sync(kAllLanes, value, 1);
+  value = lane_index() > 0 ? below : start;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    value = fmaxf(value, __shfl_up_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+// The same where a warp's columns are all of one head. Each lane works out the weights of one of 32
+// partials, from the greatest maximum before it. Partials past the end are empty, and change
+// nothing.
+__device__ __forceinline__ void fold_in_warp(Softmax& softmax, float& own, int partials,
+                                             const Softmax* softmaxes, const float* outputs) {
+#pragma unroll 1
+  for (int first = 0; first < partials; first += kWarpBatch) {
+    Softmax later[kWarpBatch / 32];
+    float values[kWarpBatch];
+    const float* batch = as_global(outputs + first * kColumns);
+#pragma unroll
+    for (int i = 0; i < kWarpBatch; i += 32) {
+      const int partial = first + i + lane_index();
+      later[i / 32] = partial < partials ? softmaxes[partial * kHeads] : Softmax{kNoMaximum, 0.f};
+    }
+#pragma unroll
+    for (int i = 0; i < kWarpBatch; ++i)
+      values[i] = i < partials - first ? batch[i * kColumns] : 0.f;
+#pragma unroll
+    for (int i = 0; i < kWarpBatch; i += 32) {
+      if (first + i >= partials) break;
+      Softmax earlier = {maximum_before_lane(later[i / 32].maximum, softmax.maximum), 0.f};
+      const Fold lanes_fold(earlier, later[i / 32]);
+      softmax.maximum = __shfl_sync(kAllLanes, earlier.maximum, 31);
+#pragma unroll
+      for (int lane = 0; lane < 32; ++lane) {
+        if (lane % 8 == 0 && first + i + lane >= partials) break;
+        Fold fold = lanes_fold;
+        fold.earlier_weight = __shfl_sync(kAllLanes, fold.earlier_weight, lane);
+        fold.later_weight = __shfl_sync(kAllLanes, fold.later_weight, lane);
+        softmax.sum = fold(softmax.sum, __shfl_sync(kAllLanes, later[i / 32].sum, lane));
+        own = fold(own, values[i + lane]);
+      }
+    }
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
     attention_merge(int4* inputs, const float* partial_outputs, const Softmax* partial_softmaxes,
                     const int2* spans, const int* row_count, const float* qkv,
@@ -53,11 +101,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
     partial_softmax = partial_softmaxes[partial * kHeads];
     output = *reinterpret_cast<const Columns*>(partial_outputs + partial * kColumns);
   };
-  int partial = 0;
-  fold_partials<kLongBatch>(softmax, own, partial, partials, load_partial);
-  if (kLongBatch > 16) fold_partials<16>(softmax, own, partial, partials, load_partial);
-  fold_partials<4>(softmax, own, partial, partials, load_partial);
-  fold_partials<1>(softmax, own, partial, partials, load_partial);
+  if (kThreadColumns == 1) {
+    fold_in_warp(softmax, own.value[0], partials, partial_softmaxes, partial_outputs);
+  } else {
+    int partial = 0;
+    fold_partials<8>(softmax, own, partial, partials, load_partial);
+    fold_partials<4>(softmax, own, partial, partials, load_partial);
+    fold_partials<1>(softmax, own, partial, partials, load_partial);
+  }
   const float factor = partials > 0 ? output_factor(softmax, sink) : 0.f;
 #pragma unroll
   for (int c = 0; c < kThreadColumns; ++c) own.value[c] *= factor;

@@ -1,10 +1,10 @@
 // Tiled causal attention for runs of rows at consecutive positions. Each row is finished, or if
 // `inputs` is null gives one partial, with all its chunks already folded; see Destination.
 //   queries  [rows, kHeads, kPaddedHead] f16
-// A thread block takes one item and one KV head. Its kWarps x 16 queries are the item's rows times
-// that head's query heads. Every warp walks the spans that any row sees, in order. The two teams
-// take turns at starting the exponentials, so that one's softmax overlaps the other's matrix
-// products.
+// An item and a KV head go to one thread block or, if PAIRED, to two that read the cache once for
+// both. The queries are the item's rows times that head's query heads, 16 to a warp. Every warp
+// walks the spans that any row sees, in order. A block's two teams take turns at starting the
+// exponentials, so that one's softmax overlaps the other's matrix products.
 //
 // There are registers for the outputs of one band only. So a wide head has a thread block for each
 // band, blockIdx.y, and they all work out the same scores.
@@ -15,7 +15,7 @@ constexpr int kFirstTurn = 1;  // a named barrier for each team
 
 struct Item {
   int first_row;
-  int rows;  // at most kWarps * 16 / kGroup
+  int rows;  // at most kItemBlocks * kWarps * 16 / kGroup
   int slot;
   int first_position;
   int first_partial;
@@ -26,27 +26,26 @@ struct Shared {
   Stage stages[kStages];
 };
 
-// The folded chunks of a lane's two queries.
+// The chunk so far, of a lane's two queries.
+struct Chunk {
+  ChunkSoftmax softmax;
+  Output output;
+};
+
+// The chunks before it.
 struct Total {
   Softmax softmax[2] = {{kNoMaximum, 0.f}, {kNoMaximum, 0.f}};
   Output output = {};
 
-  struct Folds {
-    Fold first;
-    Fold second;
-  };
-
-  // Folding a chunk in takes these two steps.
-  __device__ __forceinline__ Folds fold_softmax(const ChunkSoftmax& chunk) {
-    return {Fold(softmax[0], chunk.finish(0)), Fold(softmax[1], chunk.finish(1))};
-  }
-
-  __device__ __forceinline__ void fold_output(const Folds& folds, const Output& later) {
+  __device__ __forceinline__ void fold_in(const Chunk& chunk) {
+    const Fold first(softmax[0], chunk.softmax.finish(0));
+    const Fold second(softmax[1], chunk.softmax.finish(1));
 #pragma unroll
     for (int word = 0; word < kOutputWords; ++word) {
       float4& own = output[word];
-      own = {folds.first(own.x, later[word].x), folds.first(own.y, later[word].y),
-             folds.second(own.z, later[word].z), folds.second(own.w, later[word].w)};
+      const float4& later = chunk.output[word];
+      own = {first(own.x, later.x), first(own.y, later.y), second(own.z, later.z),
+             second(own.w, later.w)};
 #if WGMMA_ORDER
       pin(own);  // or the compiler puts this off until the tensor cores are idle
 #endif
@@ -54,10 +53,25 @@ struct Total {
   }
 };
 
+struct WarpQueries {
+  const QueryTile* tile;
+  int team;
+  int2 positions;  // of the lane's two
+  float to_exponent;
+};
+
+__device__ __forceinline__ int item_index() { return blockIdx.x / kItemBlocks / kKvHeads; }
+__device__ __forceinline__ int own_kv_head() { return blockIdx.x / kItemBlocks % kKvHeads; }
+
+// The warp's first, among the item's.
+__device__ __forceinline__ int first_query() {
+  return (blockIdx.x % kItemBlocks * kWarps + warp_index()) * 16;
+}
+
 // Which row of the item, and which of the KV head's query heads, one of the warp's 16 queries is.
-__device__ __forceinline__ int row_of(int query) { return (warp_index() * 16 + query) / kGroup; }
+__device__ __forceinline__ int row_of(int query) { return (first_query() + query) / kGroup; }
 __device__ __forceinline__ int head_of(int query) {
-  return blockIdx.x % kKvHeads * kGroup + (warp_index() * 16 + query) % kGroup;
+  return own_kv_head() * kGroup + (first_query() + query) % kGroup;
 }
 
 __device__ __forceinline__ void copy_queries(QueryTile& tile, const Bits16* queries,
@@ -78,80 +92,118 @@ __device__ __forceinline__ void copy_queries(QueryTile& tile, const Bits16* quer
   commit_copies();
 }
 
-// Adds the bands from kBand on, and returns the stage of the last. It works on a copy of the
-// scores: with one array for all bands, NVRTC keeps it in local memory.
-template <int kBand>
-__device__ __forceinline__ const Stage* add_bands(SpanScores& scores, Loads& loads,
-                                                  const QueryTile& queries, int first_load,
-                                                  int team) {
-  loads.release(first_load + kBand - 1);
-  const Stage* keys = &loads.wait(first_load + kBand);
-  SpanScores sums;
+// What the span before another one leaves to do.
+enum Previous { kNoSpan, kSpanOfThisChunk, kEndOfChunk };
+
+// Whether a span's scores start right behind the product of the previous span's values, so that the
+// tensor cores go straight on. It takes stages and registers that a wide head does not leave.
+constexpr bool kChainsProducts = PAIRED && Loads::kLag > 1;
+
+template <Previous kPrevious>
+__device__ __forceinline__ void end_span(Chunk& chunk, Total& total, Loads& loads, int value_load) {
+  if (kPrevious == kNoSpan) return;
+  finish_product<kChainsProducts>(chunk.output);
+  loads.release(value_load);
+  if (kPrevious != kEndOfChunk) return;
+  total.fold_in(chunk);
+  chunk.softmax = {};
+}
+
+// Ends the previous span, and works out this one's scores. Returns the stage of its last band of
+// keys.
+template <Previous kPrevious>
+__device__ __forceinline__ const Stage* score_span(SpanScores& scores, Chunk& chunk, Total& total,
+                                                   Loads& loads, const WarpQueries& queries,
+                                                   int span) {
+  const int first_load = kSpanLoads * span;
+  if (!kChainsProducts) {
+    loads.refill(first_load - 1);
+    end_span<kPrevious>(chunk, total, loads, first_load - 1);
+  }
+  const Stage* keys = &loads.wait(first_load);
+  start_scores(scores, *queries.tile, *keys, 0, queries.team);
+  if (kChainsProducts) loads.refill(first_load - 1);
+  loads.refill(first_load);
+  if (kChainsProducts) end_span<kPrevious>(chunk, total, loads, first_load - 1);
+  finish_product(scores);
 #pragma unroll
-  for (int word = 0; word < kSpanTiles * kScoreWords; ++word) sums[word] = scores[word];
-  start_scores(sums, queries, *keys, kBand, team);
-  loads.refill(first_load + kBand);
-  finish_product(sums);
-#pragma unroll
-  for (int word = 0; word < kSpanTiles * kScoreWords; ++word) scores[word] = sums[word];
-  if constexpr (kBand + 1 < kBands)
-    keys = add_bands<kBand + 1>(scores, loads, queries, first_load, team);
+  for (int band = 1; band < kBands; ++band) {
+    loads.release(first_load + band - 1);
+    keys = &loads.wait(first_load + band);
+    start_scores(scores, *queries.tile, *keys, band, queries.team);
+    loads.refill(first_load + band);
+    finish_product(scores);
+  }
   return keys;
 }
 
-// Adds a span to the chunk that `softmax` and `output` hold or, with kStartsChunk, first folds that
-// chunk into the total. Whatever else there is to do is done while a product runs. A span that lies
+// Most spans lie wholly in every query's sight, and one test passes them by.
+__device__ __forceinline__ void finish_span_scores(SpanScores& scores, const Stage& keys,
+                                                   int2 positions, int span) {
+  constexpr int kSpanTokens = kSpanTiles * kPageTokens;
+  const int2 last = {positions.x - span * kSpanTokens, positions.y - span * kSpanTokens};
+  const bool sees_all = last.x >= kSpanTokens - 1 && !behind_window(1, last.y);
+  if (!INT8_CACHE && !__any_sync(kAllLanes, !sees_all)) return;
+#pragma unroll
+  for (int tile = 0; tile < kSpanTiles; ++tile) {
+    const int first = tile * kPageTokens;
+    finish_scores(scores + tile * kScoreWords, keys.keys[tile], {last.x - first, last.y - first});
+  }
+}
+
+// Turns a span's scores into weights, and starts adding its values to the chunk. A span that lies
 // wholly in a query's future, or behind its window, adds nothing, exactly.
 template <bool kStartsChunk>
-__device__ __forceinline__ void attend_span(Total& total, ChunkSoftmax& softmax, Output& output,
-                                            Loads& loads, const QueryTile& queries, int span,
-                                            int2 positions, float to_exponent, int team) {
-  const int first_load = kSpanLoads * span;
-  const int value_load = first_load + kBands;
-  const Stage* keys = &loads.wait(first_load);
-  SpanScores scores;
-  if constexpr (kStartsChunk) {
-    const Total::Folds folds = total.fold_softmax(softmax);
-    softmax = {};
-    start_scores(scores, queries, *keys, 0, team);
-    total.fold_output(folds, output);
-  } else {
-    start_scores(scores, queries, *keys, 0, team);
-  }
-  loads.refill(first_load);
-  finish_product(scores);
-  if constexpr (kBands > 1) keys = add_bands<1>(scores, loads, queries, first_load, team);
+__device__ __forceinline__ void weigh_span(Chunk& chunk, SpanScores& scores, const Stage& keys,
+                                           Loads& loads, const WarpQueries& queries, int span) {
+  finish_span_scores(scores, keys, queries.positions, span);
+  const float2 factor =
+      chunk.softmax.raise(greatest_exponents<kSpanTiles>(scores, queries.to_exponent));
+#pragma unroll
+  for (int word = 0; !kStartsChunk && word < kOutputWords; ++word)
+    rescale(chunk.output[word], factor);
 
-  float2 maxima[kSpanTiles];
-#pragma unroll
-  for (int tile = 0; tile < kSpanTiles; ++tile) {
-    const int first = (span * kSpanTiles + tile) * kPageTokens;
-    finish_scores(scores + tile * kScoreWords, keys->keys[tile],
-                  {positions.x - first, positions.y - first});
-  }
-#pragma unroll
-  for (int tile = 0; tile < kSpanTiles; ++tile) {
-    maxima[tile] = tile_maximum(scores + tile * kScoreWords, to_exponent);
-  }
-  const float2 factor = softmax.raise(maxima[0], maxima[1]);
-#pragma unroll
-  for (int word = 0; !kStartsChunk && word < kOutputWords; ++word) rescale(output[word], factor);
-
-  meet_at(kFirstTurn + team, kThreads);
+  meet_at(kFirstTurn + queries.team, kThreads);
+  const int value_load = kSpanLoads * span + kBands;
   const Stage& values = loads.wait(value_load);
   TileWeights weights[kSpanTiles];
 #pragma unroll
   for (int tile = 0; tile < kSpanTiles; ++tile) {
-    weights[tile] = weigh_positions(scores + tile * kScoreWords, keys->keys[tile], softmax.maximum,
-                                    to_exponent);
-    start_values(output, weights[tile], values, tile, !kStartsChunk);
-    if (tile == 0) pass_by(kFirstTurn + (team ^ 1), kThreads);
+    weights[tile] = weigh_positions(scores + tile * kScoreWords, keys.keys[tile],
+                                    chunk.softmax.maximum, queries.to_exponent);
+    start_values(chunk.output, weights[tile], values, tile, !kStartsChunk);
+    if (tile == 0) pass_by(kFirstTurn + (queries.team ^ 1), kThreads);
   }
   loads.release(value_load - 1);  // an int8 cache's ranges lie with the keys
-  loads.refill(value_load);
-  softmax.add(factor, weights[0].lane_sum, weights[1].lane_sum);
-  finish_product(output);
-  loads.release(value_load);
+  chunk.softmax.add(factor, weights[0].lane_sum, weights[1].lane_sum);
+}
+
+// Each way out of the loop below waits for itself. With one wait after it, the compiler would run
+// every product on its own.
+__device__ __forceinline__ bool finishes(Chunk& chunk, const Loads& loads, int next_span) {
+  if (next_span < loads.spans()) return false;
+  finish_product(chunk.output);
+  return true;
+}
+
+__device__ __forceinline__ void attend_spans(Total& total, Loads& loads,
+                                             const WarpQueries& queries) {
+  Chunk chunk;
+  SpanScores scores;
+  const Stage* keys = score_span<kNoSpan>(scores, chunk, total, loads, queries, 0);
+#pragma unroll 1
+  for (int span = 0;;) {
+    weigh_span<true>(chunk, scores, *keys, loads, queries, span);
+    if (finishes(chunk, loads, ++span)) break;
+    // If the first span is the second of its chunk, it is a chunk by itself.
+    if (kWindow == 0 || (loads.skipped_spans() + span) % 2) {
+      keys = score_span<kSpanOfThisChunk>(scores, chunk, total, loads, queries, span);
+      weigh_span<false>(chunk, scores, *keys, loads, queries, span);
+      if (finishes(chunk, loads, ++span)) break;
+    }
+    keys = score_span<kEndOfChunk>(scores, chunk, total, loads, queries, span);
+  }
+  total.fold_in(chunk);
 }
 
 // Reuses the block's shared memory, for eight of each warp's queries at a time.
@@ -159,7 +211,7 @@ __device__ __forceinline__ void write_results(const Destination& destination, co
                                               const Item& item) {
   static_assert(kWarps * sizeof(Results<8>) <= sizeof(Shared), "they fit");
   Results<8>& results = reinterpret_cast<Results<8>*>(aligned_shared())[warp_index()];
-  __syncthreads();
+  meet_item_blocks();  // a block may not end while its partner can still release a stage to it
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
 #pragma unroll
@@ -181,25 +233,25 @@ __device__ __forceinline__ void write_results(const Destination& destination, co
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void PLACEMENT __launch_bounds__(kThreads, 1)
     attention_prefill(float* partial_outputs, Softmax* partial_softmaxes, int4* inputs,
                       char* const* page_table, int pages_per_slot, int page_offset,
                       const Bits16* queries, const Item* items, const int* item_count, float scale,
                       const float* qkv, const float* parameters) {
   let_next_kernel_start();
-  if (blockIdx.x / kKvHeads >= *item_count) return;
+  if (item_index() >= *item_count) return;
   Shared& shared = *reinterpret_cast<Shared*>(aligned_shared());
-  const Item item = items[blockIdx.x / kKvHeads];
+  const Item item = items[item_index()];
   const int pages = same_in_warp((item.first_position + item.rows - 1) / kPageTokens + 1);
   const int first_page =
       kWindow > 0 ? same_in_warp(max(window_start(item.first_position), 0) / kPageTokens) : 0;
-  Loads loads(shared.stages, {page_table, pages_per_slot, page_offset}, item.slot,
-              blockIdx.x % kKvHeads, first_page, pages);
+  Loads loads(shared.stages, {page_table, pages_per_slot, page_offset}, item.slot, own_kv_head(),
+              first_page, pages);
   const int team = same_in_warp(warp_index() / kTeamWarps);
   const int first_position = item.first_position - loads.skipped_spans() * kSpanTiles * kPageTokens;
   const int2 positions = {first_position + row_of(quad_index()),
                           first_position + row_of(quad_index() + 8)};
-  __syncthreads();
+  meet_item_blocks();
   wait_for_previous_kernel();
 
   copy_queries(shared.queries, queries, item);
@@ -208,21 +260,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   publish_queries();
   __syncthreads();
   if (team == 1) pass_by(kFirstTurn, kThreads);
-  const float to_exponent = exponent_scale(scale);
   Total total;
-  ChunkSoftmax softmax;
-  Output output = {};
-  // If the first span is the second of its chunk, it is a chunk by itself.
-#pragma unroll 1
-  for (int span = -(loads.skipped_spans() % 2); span < loads.spans(); span += 2) {
-    const bool is_alone = kWindow > 0 && span < 0;
-    attend_span<true>(total, softmax, output, loads, shared.queries, span + is_alone, positions,
-                      to_exponent, team);
-    if (!is_alone && span + 1 < loads.spans()) {
-      attend_span<false>(total, softmax, output, loads, shared.queries, span + 1, positions,
-                         to_exponent, team);
-    }
-  }
-  total.fold_output(total.fold_softmax(softmax), output);
+  attend_spans(total, loads, {&shared.queries, team, positions, exponent_scale(scale)});
   write_results({partial_outputs, partial_softmaxes, inputs, qkv, parameters}, total, item);
 }

@@ -8,6 +8,17 @@ constexpr int kThreads = kWarps * 32;
 constexpr int kTeamWarps = kWarps / 2;
 constexpr int kSpanLoads = kBands + 1;
 
+constexpr int kItemBlocks = PAIRED ? 2 : 1;  // the thread blocks that share an item, and its loads
+
+#if PAIRED
+static_assert(WGMMA_ORDER && kBands == 1, "it takes bulk copies, and stages to spare");
+#define PLACEMENT IN_PAIRS
+__device__ __forceinline__ void meet_item_blocks() { meet_in_pair(); }
+#else
+#define PLACEMENT
+__device__ __forceinline__ void meet_item_blocks() { __syncthreads(); }
+#endif
+
 // The thread block's queries, laid out as f16 keys are.
 struct __align__(16) QueryTile {
   Bits16 runs[kWarps * 2][kBands * kKeyGroups][kRunElements];
@@ -23,11 +34,13 @@ __device__ __forceinline__ int own_band() { return kBands > 1 ? blockIdx.y : 0; 
 
 // Brings in each band of the keys of span 0, the thread block's band of its values, then the same
 // for span 1, and so on. These are the loads, and they take the kStages stages in turn. Every warp
-// waits for each load, and releases it, in that order. Spans, and their pages, are counted from the
-// span that has `first_page`.
+// waits for each load, and releases it, in that order; the last needs no release. Spans, and their
+// pages, are counted from the span that has `first_page`.
 class Loads {
  public:
-  // The whole thread block makes it, and a __syncthreads must follow.
+  static constexpr int kLag = kStages > 4 ? 3 : 1;  // see refill
+
+  // The whole thread block makes it, and meet_item_blocks must follow.
   __device__ __forceinline__ Loads(Stage* stages, const Cache& cache, int slot, int kv_head,
                                    int first_page, int pages)
       : stages_(stages),
@@ -38,7 +51,7 @@ class Loads {
         pages_(pages) {
     if (threadIdx.x < kStages) {
       init_barrier(full(threadIdx.x), WGMMA_ORDER ? 1 : kThreads);
-      init_barrier(empty(threadIdx.x), kWarps);
+      init_barrier(empty(threadIdx.x), kItemBlocks * kWarps);
     }
     look_up(0);
   }
@@ -50,7 +63,9 @@ class Loads {
   }
 
   __device__ __forceinline__ void start() {
-    for (int load = 0; copies_ && load < min(kStages, kSpanLoads * spans()); ++load) fetch(load);
+    for (int load = 0; load < min(kStages, kSpanLoads * spans()); ++load) {
+      if (copies(load)) fetch(load);
+    }
   }
 
   __device__ __forceinline__ const Stage& wait(unsigned load) const {
@@ -60,15 +75,18 @@ class Loads {
 
   __device__ __forceinline__ void release(int load) {
     __syncwarp();
+#if PAIRED
+    arrive_in_pair(empty(load));
+#else
     if (lane_index() == 0) arrive(empty(load));
+#endif
   }
 
-  // Called during each load's product. Reuses the stage of a load that all warps have probably
-  // released.
+  // Called for each load but the last. Reuses the stage of the load kLag before it, which all warps
+  // have probably released.
   __device__ __forceinline__ void refill(int load) {
-    constexpr int kLag = kStages > 4 ? 3 : 1;
     const int old = load - kLag;
-    if (copies_ && old >= 0 && old + kStages < kSpanLoads * spans()) {
+    if (copies(old + kStages) && old >= 0 && old + kStages < kSpanLoads * spans()) {
       wait_for_phase(empty(old), static_cast<unsigned>(old) / kStages);
       fetch(old + kStages);
     }
@@ -82,6 +100,15 @@ class Loads {
 
   static __device__ __forceinline__ Barrier* empty(unsigned load) { return full(load) + kStages; }
 
+  static __device__ __forceinline__ bool is_of_values(unsigned load) {
+    return load % kSpanLoads == kBands;  // a span's bands of keys come first
+  }
+
+  // A bulk copy takes one warp, and holds up its team. So one team has the keys and one the values.
+  __device__ __forceinline__ bool copies(int load) const {
+    return !WGMMA_ORDER || warp_ == (is_of_values(load) ? kTeamWarps : 0);
+  }
+
   // Each lane keeps the tile of one of 32 pages. Pages that no row sees repeat the nearest that one
   // does, and are masked.
   __device__ __forceinline__ void look_up(int first_page) {
@@ -90,22 +117,32 @@ class Loads {
   }
 
   __device__ __forceinline__ void fetch(unsigned load) {
-    const bool of_values = load % kSpanLoads / kBands;  // a span's bands of keys come first
+    const bool of_values = is_of_values(load);
     const int first_page = load / kSpanLoads * kSpanTiles;
     const int band = of_values ? own_band() : load % kSpanLoads % kBands;
     const int bytes = of_values ? sizeof(ValueTile) : sizeof(KeyTile);
     char* stage = reinterpret_cast<char*>(stages_ + load % kStages);
-    const char* bands =
-        reinterpret_cast<const char*>(tile_) + (of_values ? kBands * sizeof(KeyTile) : 0);
-    const char* own = bands + band * bytes;
+    const int offset = (of_values ? kBands * sizeof(KeyTile) : 0) + band * bytes;
+    const auto source = [&](int tile) {
+      const Bits64 address = reinterpret_cast<Bits64>(tile_);
+      return reinterpret_cast<const char*>(
+                 __shfl_sync(kAllLanes, address, first_page % 32 + tile)) +
+             offset;
+    };
 #if WGMMA_ORDER
-    const unsigned tile = lane_index() - first_page % 32;
-    if (tile == 0) arrive_expecting(full(load), kSpanTiles * bytes);
-    if (tile < kSpanTiles) copy_bulk(stage + tile * bytes, own, bytes, full(load));
+    const char* const sources[kSpanTiles] = {source(0), source(1)};
+    if (is_chosen_lane()) {
+      arrive_expecting(full(load), kSpanTiles * bytes);
+#if PAIRED
+      copy_two_to_pair(stage, sources[0], sources[1], bytes, full(load));
+#else
+      copy_bulk(stage, sources[0], bytes, full(load));
+      copy_bulk(stage + bytes, sources[1], bytes, full(load));
+#endif
+    }
 #else
     for (int tile = 0; tile < kSpanTiles; ++tile) {
-      const Bits64 address =
-          __shfl_sync(kAllLanes, reinterpret_cast<Bits64>(own), first_page % 32 + tile);
+      const char* address = source(tile);
       for (int word = threadIdx.x; word < bytes / 16; word += kThreads) {
         copy_async(reinterpret_cast<int4*>(stage + tile * bytes) + word,
                    reinterpret_cast<const int4*>(address) + word);
@@ -113,7 +150,8 @@ class Loads {
     }
     arrive_after_copies(full(load));
 #endif
-    if (of_values && (first_page + kSpanTiles) % 32 == 0) look_up(first_page + kSpanTiles);
+    const bool ends_span = of_values || (WGMMA_ORDER && band == kBands - 1);  // for this warp
+    if (ends_span && (first_page + kSpanTiles) % 32 == 0) look_up(first_page + kSpanTiles);
   }
 
   Stage* stages_;
@@ -122,8 +160,7 @@ class Loads {
   int kv_head_;
   int first_page_;
   int pages_;
-  // Bulk copies take one warp, and the others all the threads.
-  bool copies_ = !WGMMA_ORDER || same_in_warp(warp_index()) == 0;
+  int warp_ = same_in_warp(warp_index());
   const CacheTile* tile_;
 };
 
@@ -133,7 +170,7 @@ using Output = float4[kOutputWords];
 // Each product is started, and may be used only after its finish. With wgmma the warp is free
 // meanwhile. start_scores adds a band's share to a span's scores, which the first band starts.
 // start_values takes the span's tiles in turn, and gives its output or, with `adds`, adds to
-// `output`.
+// `output`. finish_product leaves the newest kPending products running.
 #if WGMMA_ORDER
 static_assert(kTeamWarps == 4, "as wgmma takes them");
 constexpr int kRunBytes = kRunElements * 2;
@@ -142,6 +179,7 @@ __device__ __forceinline__ void publish_queries() { publish_to_wgmma(); }
 
 __device__ __forceinline__ void start_scores(SpanScores& scores, const QueryTile& queries,
                                              const Stage& stage, int band, int team) {
+  if (kBands > 1) pin(team);  // or every band's descriptors stay in registers from span to span
   const Operand rows = Operand::describe<64>(queries.runs[team * kTeamWarps * 2][band * kKeyGroups],
                                              kBands * kKeyGroups * kRunBytes);
   const Operand columns = Operand::describe<64>(stage.keys, kKeyGroups * kRunBytes);
@@ -166,9 +204,9 @@ __device__ __forceinline__ void start_values(Output& output, const TileWeights& 
   if (tile == kSpanTiles - 1) commit_wgmma();
 }
 
-template <int kWords>
+template <int kPending = 0, int kWords>
 __device__ __forceinline__ void finish_product(float4 (&sums)[kWords]) {
-  wait_for_wgmma(sums);
+  wait_for_wgmma<kPending>(sums);
 }
 
 #else
@@ -202,6 +240,6 @@ __device__ __forceinline__ void start_values(Output& output, const TileWeights& 
   }
 }
 
-template <int kWords>
+template <int kPending = 0, int kWords>
 __device__ __forceinline__ void finish_product(float4 (&)[kWords]) {}
 #endif

@@ -98,10 +98,20 @@ struct __align__(16) NewEntry {
   CacheElement value[kHeadSize];
 };
 
-// The head also goes to `copy`, unless that is null.
+// Where one dimension of a key or a value lies.
+__device__ __forceinline__ CacheElement& element_of(CacheTile* tile, int position, int dimension,
+                                                    bool is_key) {
+  const int band = kBands > 1 ? dimension / kBandSize : 0;
+  const int d = dimension - band * kBandSize;
+  const int slot = position % kPageTokens;
+  return is_key ? tile->keys[band].runs[slot / 8][d / 32][in_run(position % 8, d % 32)]
+                : tile->values[band].runs[slot / 32][d / 8][in_run(d % 8, value_slot(position))];
+}
+
+// The head goes to `copy`, and a key to the cache too. A value's elements lie far apart there, so
+// the caller stores them together with their neighbours.
 __device__ __forceinline__ void store_in_cache(CacheTile* tile, NewEntry* copy, int position,
                                                Head head, bool is_key) {
-  const int half = position % kPageTokens / 32;
   unsigned largest = 0;
 #pragma unroll
   for (int i = 0; i < kLaneValues; ++i) {
@@ -112,7 +122,7 @@ __device__ __forceinline__ void store_in_cache(CacheTile* tile, NewEntry* copy, 
   const Bits16 range = pack_f16(__uint_as_float(warp_max_unsigned(largest)), 0.f);
   KeyTile& last_band = tile->keys[kBands - 1];
   Bits16* ranges = is_key ? last_band.key_ranges : last_band.value_ranges;
-  if (lane_index() == 0) ranges[half * 32 + value_slot(position)] = range;
+  if (lane_index() == 0) ranges[position % kPageTokens / 32 * 32 + value_slot(position)] = range;
   const float inverse = range ? 127.f * fast_reciprocal(unpack_f16(range).x) : 0.f;
   const auto encode = [=](float v) {
     return max(-127, min(127, __float2int_rn(v * inverse))) + 128;
@@ -123,22 +133,16 @@ __device__ __forceinline__ void store_in_cache(CacheTile* tile, NewEntry* copy, 
 #pragma unroll
   for (int i = 0; i < kLaneValues; ++i) {
     if (!holds(i)) continue;
-    const int band = kBands > 1 ? dimension(i) / kBandSize : 0;
-    const int d = dimension(i) - band * kBandSize;
-    CacheElement& element =
-        is_key ? tile->keys[band]
-                     .runs[position % kPageTokens / 8][d / 32][in_run(position % 8, d % 32)]
-               : tile->values[band].runs[half][d / 8][in_run(d % 8, value_slot(position))];
     const CacheElement encoded = encode(head.value[i]);
-    element = encoded;
-    if (copy) (is_key ? copy->key : copy->value)[dimension(i)] = encoded;
+    if (is_key) element_of(tile, position, dimension(i), is_key) = encoded;
+    (is_key ? copy->key : copy->value)[dimension(i)] = encoded;
   }
-  if (is_key && copy && kHeadSize + lane_index() < kPaddedHead)
-    copy->key[kHeadSize + lane_index()] = 0;
+  if (is_key && kHeadSize + lane_index() < kPaddedHead) copy->key[kHeadSize + lane_index()] = 0;
 }
 
 // Prepares one KV head of one row: its kGroup queries, into f16 [kGroup, kQueryStride], and unless
-// `tile` is null its key and value. kSharers warps share the heads, and this one is `sharer`.
+// `tile` is null its key and value; see store_in_cache. kSharers warps share the heads, and this
+// one is `sharer`.
 template <int kSharers, int kQueryStride>
 __device__ __forceinline__ void prepare_heads(Bits16* queries, NewEntry* copy, CacheTile* tile,
                                               const float* qkv_row, const float* parameters,

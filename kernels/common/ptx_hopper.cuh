@@ -52,6 +52,42 @@ __device__ __forceinline__ void copy_bulk(void* shared, const void* global, int 
 #undef OPERANDS
 }
 
+// A kernel that is declared IN_PAIRS has its thread blocks 2i and 2i + 1 on neighbouring
+// multiprocessors, where they can share copies. Both blocks make the same calls of the next three
+// functions.
+#define IN_PAIRS __cluster_dims__(2, 1, 1)
+
+// As __syncthreads. It also waits for the other block, and shows it this one's new barriers.
+__device__ __forceinline__ void meet_in_pair() {
+  asm volatile(
+      "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; "
+      "barrier.cluster.wait;" ::
+          : "memory");
+  __syncthreads();
+}
+
+// The whole warp calls this. It arrives once at each block's barrier.
+__device__ __forceinline__ void arrive_in_pair(Barrier* barrier) {
+  if (threadIdx.x % 32 >= 2) return;
+  asm volatile(
+      "{.reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; "
+      "mbarrier.arrive.shared::cluster.b64 _, [there];}" ::"r"(shared_address(barrier)),
+      "r"(threadIdx.x % 32)
+      : "memory");
+}
+
+// As two of copy_bulk, end to end. Each block reads one, and both get both.
+__device__ __forceinline__ void copy_two_to_pair(void* shared, const void* first,
+                                                 const void* second, int bytes, Barrier* barrier) {
+  const int own = blockIdx.x % 2;
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared) + own * bytes),
+      "l"(own ? second : first), "r"(bytes), "r"(shared_address(barrier)),
+      "h"(static_cast<unsigned short>(0b11))
+      : "memory");
+}
+
 // Orders this thread's view of shared memory, copy_async's writes included, before later wgmmas.
 __device__ __forceinline__ void publish_to_wgmma() { publish_to_copies(); }
 
@@ -143,9 +179,17 @@ DEFINE_WGMMA_F16(8, 64, "%32", "{%33,%34,%35,%36}, %37")
 DEFINE_WGMMA_F16(16, 128, "%64", "{%65,%66,%67,%68}, %69")
 
 // Keeps the compiler from moving uses of these registers past this point.
+__device__ __forceinline__ void pin(int& value) { asm volatile("" : "+r"(value)); }
 __device__ __forceinline__ void pin(int4& sum) { asm volatile("" : BIND_1("+r", &sum)::"memory"); }
 __device__ __forceinline__ void pin(float4& sum) {
   asm volatile("" : BIND_1("+f", &sum)::"memory");
+}
+
+// With a range-based loop here, NVRTC leaves the sums of a large kernel in local memory.
+template <class Sum, int kColumns>
+__device__ __forceinline__ void pin(Sum (&sums)[kColumns]) {
+#pragma unroll
+  for (int i = 0; i < kColumns; ++i) pin(sums[i]);
 }
 
 // Lets a run of wgmmas go on with operands in registers that were worked out since it began.
@@ -157,8 +201,7 @@ __device__ __forceinline__ void continue_wgmma() {
 // write their operands, until wait_for_wgmma, which waits for all but the newest kPending runs.
 template <class Sum, int kColumns>
 __device__ __forceinline__ void begin_wgmma(Sum (&sums)[kColumns]) {
-#pragma unroll
-  for (Sum& sum : sums) pin(sum);
+  pin(sums);
   continue_wgmma();
 }
 
@@ -169,7 +212,6 @@ __device__ __forceinline__ void commit_wgmma() {
 template <int kPending = 0, class Sum, int kColumns>
 __device__ __forceinline__ void wait_for_wgmma(Sum (&sums)[kColumns]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-#pragma unroll
-  for (Sum& sum : sums) pin(sum);
+  pin(sums);
 }
 #endif

@@ -30,6 +30,22 @@ void wait_for_wgmma(int pending, int line);
 }  // namespace harness
 #pragma GCC visibility pop
 
+// Blocks run one at a time here, so each plays its partner's part too. That the two make the same
+// calls is checked only on a GPU.
+#define IN_PAIRS
+
+#define meet_in_pair __syncthreads
+
+inline void arrive_in_pair(Barrier* barrier, int line = __builtin_LINE()) {
+  if (harness::own_lane() < 2) arrive(barrier, line);
+}
+
+inline void copy_two_to_pair(void* shared, const void* first, const void* second, int bytes,
+                             Barrier* barrier, int line = __builtin_LINE()) {
+  copy_bulk(shared, first, bytes, barrier, false, line);
+  copy_bulk(static_cast<char*>(shared) + bytes, second, bytes, barrier, false, line);
+}
+
 inline void publish_to_wgmma() {}
 
 template <int kRegisters>
@@ -78,6 +94,7 @@ inline void wgmma_f16(float4 (&sums)[kColumns], int4 a, Operand b, bool adds,
   harness::start_wgmma(true, sums, kColumns, &a, 0, b.bits, adds, line);
 }
 
+inline void pin(int&) {}
 inline void pin(int4&) {}
 inline void pin(float4&) {}
 

@@ -309,10 +309,14 @@ def test_prefill_keeps_its_bits_with_fewer_stages(kernels, heads, monkeypatch):
     assert [dict(key[1:])["kStages"] for key in kernels._compiled if key[0] == "attention_prefill"] == [2]
 
 
-@pytest.mark.parametrize("heads", SMALL, ids=describe)
-def test_a_row_of_very_many_chunks_decodes_as_it_prefills(kernels, heads):
+@pytest.mark.parametrize(
+    ("heads", "chunks"),
+    [(SMALL[0], 65), (SMALL[1], 33), (Heads(2, 1, 64), 17), (Heads(2, 1, 256), 9)],
+    ids=lambda value: describe(value) if isinstance(value, Heads) else value,
+)
+def test_a_row_of_very_many_chunks_decodes_as_it_prefills(kernels, heads, chunks):
     """The cache is filled by copying a few pages, as a prefill of this length would be slow."""
-    pages, count = 3, 33 * CHUNK_TOKENS + 2
+    pages, count = 3, chunks * CHUNK_TOKENS + 2
     layer = Layer(kernels, heads, count, frequency=0.0)
     qkv = np.resize(layer.random_qkv(pages * PAGE_TOKENS), (count, heads.qkv_columns))
     layer.pages.assign([(0, index, index) for index in range(layer.pages.pages_per_slot)])

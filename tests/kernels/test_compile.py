@@ -58,6 +58,7 @@ def compile_log(version, target, source):
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
     log = text.value.decode()
     assert status == 0, log
+    assert not re.search("serialized|is injected", log), f"the compiler holds up a wgmma:\n{log}"
     return log
 
 
@@ -142,7 +143,6 @@ def test_the_mixers_of_qwen3_5_compile_and_fit_in_registers(version, architectur
         log = compile_log(version, architecture.target, source)
         assert shared_bytes_in(log) + dynamic <= architecture.shared_limit, entry
         assert " 0 bytes stack frame" in log, log
-        assert "serialized" not in log, log
 
 
 @pytest.mark.parametrize("shape", ["gpt-oss-20b", pytest.param("gemma-4-26b-a4b", marks=pytest.mark.slow)])
@@ -158,7 +158,6 @@ def test_the_attention_of_the_windowed_families_compiles_and_fits(shape):
     for source, entry, dynamic in launched:
         log = compile_log(13, H200.target, source)
         assert shared_bytes_in(log) + dynamic <= H200.shared_limit, entry
-        assert "serialized" not in log, log
 
 
 @pytest.mark.parametrize("version", VERSIONS)

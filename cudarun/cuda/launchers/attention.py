@@ -11,7 +11,7 @@ from cudarun.cuda.launchers.heads import Heads
 from cudarun.cuda.launchers.layout import WARP_LANES, Inputs, padded, struct_of
 from cudarun.cuda.launchers.work_lists import WorkList
 
-_ROPE_WARPS = 4
+_ROPE_WARPS = 8
 _FEW_ROWS = 8  # up to here, the merge spreads each row over the GPU
 
 
@@ -99,8 +99,9 @@ class AttentionLauncher:
                 "Inputs": struct_of(output.format),
                 "kWarps": tiling.warps,
                 "kStages": tiling.stages,
+                "PAIRED": tiling.item_blocks == 2,
             },
-            (items.length.capacity * heads.kv_heads, heads.bands),
+            (items.length.capacity * heads.kv_heads * tiling.item_blocks, heads.bands),
             tiling.warps * WARP_LANES,
             *(partials.outputs, partials.softmaxes, finished, *self.cache.arguments, self.queries),
             *(items.entries, items.length.count, float(self.scale), qkv, self.parameters),
@@ -130,7 +131,8 @@ class AttentionLauncher:
         )
 
     def _merge(self, output: Inputs, qkv: Buffer, work: AttentionWork, partials: Partials) -> None:
-        threads, thread_columns = (128, 1) if work.rows.capacity <= _FEW_ROWS else (256, 8)
+        spreads = work.rows.capacity <= _FEW_ROWS and self.heads.size % WARP_LANES == 0
+        threads, thread_columns = (128, 1) if spreads else (256, 8)
         self.kernels.launch(
             "attention_merge",
             {

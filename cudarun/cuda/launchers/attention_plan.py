@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudarun.cuda.driver.device import Architecture, Buffer
-from cudarun.cuda.launchers.attention_tilings import WARP_QUERIES, choose_prefill_tiling
+from cudarun.cuda.launchers.attention_tilings import choose_prefill_tiling
 from cudarun.cuda.launchers.heads import CHUNK_TOKENS, Heads
 from cudarun.cuda.launchers.layout import Rows
 from cudarun.cuda.launchers.tables import TableWriter, table_bytes
@@ -120,7 +120,7 @@ def plan_attention(
     rope_rows = np.stack([row, slots[row], positions[row]], 1)
     prefilled = len(slots) - len(decoded)
     spans[in_prefill, 0] = len(decode_items) + np.arange(prefilled)
-    item_rows = choose_prefill_tiling(heads, architecture).warps * WARP_QUERIES // heads.group
+    item_rows = choose_prefill_tiling(heads, architecture).item_queries // heads.group
     run, index = enumerate_runs((lengths + item_rows - 1) // item_rows * is_prefill)
     first = starts[run] + index * item_rows
     count = np.minimum(lengths[run] - index * item_rows, item_rows)

@@ -26,6 +26,11 @@ class PrefillTiling(NamedTuple):
     warps: int
     stages: int
     shared_bytes: int
+    item_blocks: int  # a pair of blocks reads the cache once for both
+
+    @property
+    def item_queries(self) -> int:
+        return self.item_blocks * self.warps * WARP_QUERIES
 
 
 def choose_prefill_tiling(heads: Heads, architecture: Architecture) -> PrefillTiling:
@@ -36,7 +41,8 @@ def choose_prefill_tiling(heads: Heads, architecture: Architecture) -> PrefillTi
         warps for warps in _PREFILL_WARPS if warps * warp_bytes + _FEWEST_PREFILL_STAGES * stage_bytes <= room
     )
     stages = min((room - warps * warp_bytes) // stage_bytes, _MOST_PREFILL_STAGES)
-    return PrefillTiling(warps, stages, warps * warp_bytes + stages * stage_bytes)
+    item_blocks = 2 if architecture.has_wgmma and heads.suit_wgmma and heads.bands == 1 else 1
+    return PrefillTiling(warps, stages, warps * warp_bytes + stages * stage_bytes, item_blocks)
 
 
 class DecodeTiling(NamedTuple):

@@ -52,6 +52,11 @@ class Heads:
         return heads_round_alone(self.heads, self.size, format)
 
     @property
+    def suit_wgmma(self) -> bool:
+        """As WGMMA_ORDER in kv_cache.cuh, on a GPU that has it."""
+        return not self.int8_cache and self.size % 64 == 0
+
+    @property
     def partial_bytes(self) -> int:
         """One row's result over some positions: each head's outputs, maximum and sum, in float32."""
         return 4 * (self.columns + 2 * self.heads)
