@@ -170,8 +170,8 @@ __device__ __forceinline__ void finish_scores(float4* scores, const KeyTile& til
   }
 }
 
-// The greatest exponent of each query in some tiles. Words are taken apart, so that each comparison
-// need not wait for the last.
+// The greatest exponent of each query in some tiles. It keeps eight running maxima, so that no
+// comparison has to wait for the one before.
 template <int kTiles>
 __device__ __forceinline__ float2 greatest_exponents(const float4* scores, float to_exponent) {
   float4 best[2] = {scores[0], scores[1]};

@@ -104,7 +104,8 @@ __device__ __forceinline__ void put_value(StagedTile& tile, const NewEntry& entr
 }
 
 // Copies that value on to the cache, by all attending warps. Each element takes the whole sector of
-// 32 bytes around it, as the memory is slow to write part of one.
+// 32 bytes around it, as the memory is slow to write part of one. Its neighbours are up to date:
+// any of this step were written by rope.cu, which ended before this kernel began.
 __device__ __forceinline__ void store_value(ValueTile& cached, const StagedTile& tile,
                                             unsigned last) {
   constexpr int kSectorElements = 32 / sizeof(CacheElement);

@@ -43,9 +43,8 @@ __device__ __forceinline__ float maximum_before_lane(float value, float start) {
   return value;
 }
 
-// The same where a warp's columns are all of one head. Each lane works out the weights of one of 32
-// partials, from the greatest maximum before it. Partials past the end are empty, and change
-// nothing.
+// As fold_partials, where a warp's columns are all of one head. Each lane works out the weights of
+// one of 32 partials, from the greatest maximum before it. Partials past the end have no weight.
 __device__ __forceinline__ void fold_in_warp(Softmax& softmax, float& own, int partials,
                                              const Softmax* softmaxes, const float* outputs) {
 #pragma unroll 1

@@ -63,7 +63,7 @@ struct WarpQueries {
 __device__ __forceinline__ int item_index() { return blockIdx.x / kItemBlocks / kKvHeads; }
 __device__ __forceinline__ int own_kv_head() { return blockIdx.x / kItemBlocks % kKvHeads; }
 
-// The warp's first, among the item's.
+// The number of the warp's first query, among those of its item and KV head.
 __device__ __forceinline__ int first_query() {
   return (blockIdx.x % kItemBlocks * kWarps + warp_index()) * 16;
 }
@@ -92,7 +92,7 @@ __device__ __forceinline__ void copy_queries(QueryTile& tile, const Bits16* quer
   commit_copies();
 }
 
-// What the span before another one leaves to do.
+// What comes before a span. Ending that is part of scoring the span.
 enum Previous { kNoSpan, kSpanOfThisChunk, kEndOfChunk };
 
 // Whether a span's scores start right behind the product of the previous span's values, so that the
@@ -102,7 +102,7 @@ constexpr bool kChainsProducts = PAIRED && Loads::kLag > 1;
 template <Previous kPrevious>
 __device__ __forceinline__ void end_span(Chunk& chunk, Total& total, Loads& loads, int value_load) {
   if (kPrevious == kNoSpan) return;
-  finish_product<kChainsProducts>(chunk.output);
+  finish_product<(kChainsProducts ? 1 : 0)>(chunk.output);
   loads.release(value_load);
   if (kPrevious != kEndOfChunk) return;
   total.fold_in(chunk);
@@ -137,7 +137,7 @@ __device__ __forceinline__ const Stage* score_span(SpanScores& scores, Chunk& ch
   return keys;
 }
 
-// Most spans lie wholly in every query's sight, and one test passes them by.
+// Masks the scores. In most spans every query sees every position, so there is nothing to do.
 __device__ __forceinline__ void finish_span_scores(SpanScores& scores, const Stage& keys,
                                                    int2 positions, int span) {
   constexpr int kSpanTokens = kSpanTiles * kPageTokens;

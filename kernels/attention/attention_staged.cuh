@@ -11,7 +11,7 @@ constexpr int kSpanLoads = kBands + 1;
 constexpr int kItemBlocks = PAIRED ? 2 : 1;  // the thread blocks that share an item, and its loads
 
 #if PAIRED
-static_assert(WGMMA_ORDER && kBands == 1, "it takes bulk copies, and stages to spare");
+static_assert(WGMMA_ORDER && kBands == 1, "pairs need bulk copies, and slow a wide head down");
 #define PLACEMENT IN_PAIRS
 __device__ __forceinline__ void meet_item_blocks() { meet_in_pair(); }
 #else

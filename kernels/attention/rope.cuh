@@ -110,8 +110,8 @@ __device__ __forceinline__ CacheElement& element_of(CacheTile* tile, int positio
 
 // The head goes to `copy`, and a key to the cache too. A value's elements lie far apart there, so
 // the caller stores them together with their neighbours.
-__device__ __forceinline__ void store_in_cache(CacheTile* tile, NewEntry* copy, int position,
-                                               Head head, bool is_key) {
+__device__ __forceinline__ void encode_for_cache(CacheTile* tile, NewEntry* copy, int position,
+                                                 Head head, bool is_key) {
   unsigned largest = 0;
 #pragma unroll
   for (int i = 0; i < kLaneValues; ++i) {
@@ -141,7 +141,7 @@ __device__ __forceinline__ void store_in_cache(CacheTile* tile, NewEntry* copy, 
 }
 
 // Prepares one KV head of one row: its kGroup queries, into f16 [kGroup, kQueryStride], and unless
-// `tile` is null its key and value; see store_in_cache. kSharers warps share the heads, and this
+// `tile` is null its key and value; see encode_for_cache. kSharers warps share the heads, and this
 // one is `sharer`.
 template <int kSharers, int kQueryStride>
 __device__ __forceinline__ void prepare_heads(Bits16* queries, NewEntry* copy, CacheTile* tile,
@@ -181,7 +181,7 @@ __device__ __forceinline__ void prepare_heads(Bits16* queries, NewEntry* copy, C
       for (int i = 0; i < kLaneValues; ++i) heads[round].value[i] *= inverse_rms;
     }
     if (job >= kKey) {
-      store_in_cache(tile, copy, position, heads[round], job == kKey);
+      encode_for_cache(tile, copy, position, heads[round], job == kKey);
       continue;
     }
     Bits16* query = queries + job * kQueryStride;

@@ -57,13 +57,9 @@ __device__ __forceinline__ void copy_bulk(void* shared, const void* global, int 
 // functions.
 #define IN_PAIRS __cluster_dims__(2, 1, 1)
 
-// As __syncthreads. It also waits for the other block, and shows it this one's new barriers.
+// As __syncthreads, for both blocks.
 __device__ __forceinline__ void meet_in_pair() {
-  asm volatile(
-      "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; "
-      "barrier.cluster.wait;" ::
-          : "memory");
-  __syncthreads();
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
 // The whole warp calls this. It arrives once at each block's barrier.

@@ -228,6 +228,7 @@ __device__ __forceinline__ void add_dots(float4 (&totals)[kColumns], const int4 
   }
 }
 
+// Makes the next kStepsAtOnce stages ready for wgmma.
 __device__ __forceinline__ void wait_for_steps(Shared& shared, Ring ring) {
 #pragma unroll
   for (int step = 0; step < kStepsAtOnce; ++step, ring.advance()) {
@@ -236,10 +237,10 @@ __device__ __forceinline__ void wait_for_steps(Shared& shared, Ring ring) {
   publish_to_wgmma();
 }
 
-// Even for stages that are full, that takes a tenth of a step. So where the copies keep ahead of
-// the products, a team waits for the next steps while the last product of these runs.
+// wait_for_steps takes a tenth of a step even if the stages are full. With 128 tokens they nearly
+// always are, so a team calls it for the next steps while the last product of these runs.
 template <int kColumns>
-constexpr bool kWaitsEarly = kColumns == 16;
+constexpr bool kWaitsEarly = kColumns * 8 == 128;
 
 // Adds kStepsAtOnce steps to the totals. The more products share one wait, the less its latency
 // counts, so as many do as the registers allow.

@@ -294,19 +294,25 @@ def test_sequences_that_share_a_step_keep_their_bits(kernels, heads):
     np.testing.assert_array_equal(layer.step(runs[1:3]), np.concatenate(alone[1:3]))  # one chunk each
 
 
-@pytest.mark.parametrize("heads", [SMALL[0], WGMMA, *WIDE], ids=describe)
-def test_prefill_keeps_its_bits_with_fewer_stages(kernels, heads, monkeypatch):
+@pytest.mark.parametrize(
+    ("heads", "stages"),
+    [*((heads, 2) for heads in (SMALL[0], WGMMA, *WIDE)), (WGMMA, 3), (WGMMA, 5)],
+    ids=lambda value: describe(value) if isinstance(value, Heads) else value,
+)
+def test_prefill_keeps_its_bits_with_fewer_stages(kernels, heads, stages, monkeypatch):
     count = 7 * PAGE_TOKENS  # both teams have rows while every stage is reused
     layer = Layer(kernels, heads, count)
     qkv = layer.random_qkv(count)
     roomy = layer.step([(0, 0, qkv)])
     monkeypatch.setattr(kernels, "_compiled", {})
-    limit = 5 * heads.key_tile_bytes + 256 * heads.padded_size + 2048
+    limit = (2 * stages + 1) * heads.key_tile_bytes + 256 * heads.padded_size + 2048
     monkeypatch.setattr(
         kernels.device, "architecture", replace(kernels.device.architecture, shared_limit=limit)
     )
     np.testing.assert_array_equal(layer.step([(0, 0, qkv)]), roomy)
-    assert [dict(key[1:])["kStages"] for key in kernels._compiled if key[0] == "attention_prefill"] == [2]
+    assert [dict(key[1:])["kStages"] for key in kernels._compiled if key[0] == "attention_prefill"] == [
+        stages
+    ]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from cudarun.cuda.launchers.residual import Norm, Residual
 _PIECE_BYTES, _PIECE_STRIDE = 4096, 33920
 # How many pieces pay on an H200, by the most tokens that an expert has on average. With more tokens, the
 # matmul does not wait for memory.
-_PIECES = {2: 6000, 16: 3000}
+_PIECES = {3: 6000, 16: 3000}
 _FEWEST_TOKENS = 2  # below this average, many experts are not used
 
 

@@ -205,6 +205,7 @@ def _for_unrounded_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> lis
         small, warps=warps, depth=1, resident_blocks=32 // max(warps, 4), input_path=InputPath.COPIED
     )
     if swiglu and _UNCROWDED_TOKENS < tokens <= MOST_ROUNDED_TOKENS and slices(shape.columns) == 8:
+        # Unless few experts are in use: then two rounds of units in larger blocks end sooner.
         return [replace(crowded, tiles=4, warps=16, resident_blocks=2), small]
     if tokens > shape.experts // 2 or (tokens > _UNCROWDED_TOKENS and not swiglu):
         return [crowded, small]
