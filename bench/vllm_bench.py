@@ -1,0 +1,162 @@
+"""Times cudarun and vLLM on the same calls, one after the other, for a shape with random weights.
+
+    python bench/vllm_bench.py -m weights/qwen3-30b-a3b --vllm path/to/vllm/bin/python --invariant
+
+Calls are greedy and take token ids, with no prefix cache and no speculation. Prefill is a call that
+stops at the first token, and decode is a longer call less that one. vLLM runs block-scaled FP8, and
+takes several minutes to start.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from batched_bench import rows
+
+import cudarun
+
+STEPS = 128
+MAX_BATCH = 256
+REPEATS = 3  # the best counts, since the first may compile kernels or capture graphs
+MIXED_PROMPTS, MIXED_OUTPUTS = (32, 1024), (16, 512)  # the least and the most tokens
+ROWS = "1x128,8x128,32x128,128x128,256x128,1x4096,32x4096,1x32768"
+VLLM_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it would be compiled at the start, and greedy calls do not use it
+}
+
+
+class Vllm:
+    """A process of vllm_peer.py. Making one only starts it, so that several can load side by side."""
+
+    def __init__(self, python, model, options, invariant):
+        self._invariant = invariant
+        reading, writing = os.pipe()
+        self._replies = os.fdopen(reading)
+        self._process = subprocess.Popen(
+            [python, Path(__file__).with_name("vllm_peer.py"), str(writing), model, json.dumps(options)],
+            env=os.environ | VLLM_ENVIRONMENT | {"VLLM_BATCH_INVARIANT": str(int(invariant))},
+            stdin=subprocess.PIPE,
+            stdout=2,  # its log joins the standard error
+            pass_fds=[writing],
+            text=True,
+        )
+        os.close(writing)
+
+    def wait_until_loaded(self):
+        """Returns its name for the table."""
+        return f"vLLM {self._reply()['version']}" + ", batch-invariant" * self._invariant
+
+    def __call__(self, prompts, lengths):
+        print(json.dumps({"prompts": prompts, "lengths": lengths}), file=self._process.stdin, flush=True)
+        reply = self._reply()
+        return reply["seconds"], reply["tokens"]
+
+    def close(self):
+        self._process.communicate()  # it ends with its input
+        self._replies.close()
+
+    def _reply(self):
+        if line := self._replies.readline():
+            return json.loads(line)
+        raise SystemExit(f"vLLM ended with status {self._process.wait()}; its log is above")
+
+
+def call_cudarun(llm, prompts, lengths):
+    settings = [cudarun.Sampling(max_tokens=length, ignore_eos=True) for length in lengths]
+    start = time.perf_counter()
+    outputs = llm.generate(prompts, sampling=settings)
+    return time.perf_counter() - start, [output.token_ids for output in outputs]
+
+
+def best_call(engine, prompts, lengths, repeats=REPEATS):
+    """An engine takes prompts and their outputs' lengths, and returns its seconds and the outputs."""
+    seconds, outputs = min(engine(prompts, lengths) for _ in range(repeats))
+    if list(map(len, outputs)) != lengths:
+        raise SystemExit("an engine returned fewer tokens than it was asked for")
+    return seconds, outputs
+
+
+def measure(engine, shapes, requests, vocabulary):
+    """Yields the table's cells for each row. Every engine gets the same prompts."""
+    random = np.random.default_rng(0)
+
+    def prompts_of(lengths):
+        return [random.integers(vocabulary, size=length).tolist() for length in lengths]
+
+    for length, batch, identical in shapes:
+        prompts = prompts_of([length]) * batch if identical else prompts_of([length] * batch)
+        prefill, _ = best_call(engine, prompts, [1] * batch)
+        whole, outputs = best_call(engine, prompts, [1 + STEPS] * batch)
+        # Sequences that have fallen onto the same tokens share their experts, which is less work.
+        distinct = len({output[STEPS // 2] for output in outputs})
+        speeds = batch * length / prefill, batch * STEPS / (whole - prefill)
+        yield f"{batch} x {length:,}", *(f"{speed:,.0f}" for speed in speeds), distinct
+    if requests:
+        prompts = prompts_of(random.integers(*MIXED_PROMPTS, requests, endpoint=True))
+        lengths = random.integers(*MIXED_OUTPUTS, requests, endpoint=True).tolist()
+        seconds, _ = best_call(engine, prompts, lengths, repeats=2)
+        yield f"{requests:,} mixed requests", "", f"{sum(lengths) / seconds:,.0f}", ""
+
+
+def parse():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("-m", "--model", required=True, help="a folder with a text model's config.json")
+    parser.add_argument("--vllm", metavar="PYTHON", required=True, help="the Python that has vLLM")
+    parser.add_argument("--invariant", action="store_true", help="also times vLLM's batch-invariant mode")
+    parser.add_argument("--rows", type=rows, default=ROWS, help="B x prompt for each row")
+    parser.add_argument("--requests", type=int, default=600, help="of the mixed load; 0 leaves it out")
+    parser.add_argument(
+        "--vllm-options", type=json.loads, default={}, metavar="JSON", help="further keywords of vllm.LLM"
+    )
+    options = parser.parse_args()
+    if not shutil.which(options.vllm):
+        parser.error(f"--vllm {options.vllm} is not a program")
+    if not Path(options.model, "config.json").is_file():
+        parser.error(f"{options.model} has no config.json")
+    if options.requests < 0:
+        parser.error("--requests must be at least 0")
+    if not isinstance(options.vllm_options, dict):
+        parser.error("--vllm-options must be a JSON object")
+    return options
+
+
+def main():
+    options = parse()
+    vocabulary = json.loads(Path(options.model, "config.json").read_bytes())["vocab_size"]
+    mixed = MIXED_PROMPTS[1] + MIXED_OUTPUTS[1]
+    longest = max(mixed, *(length + 1 + STEPS for length, _, _ in options.rows))
+    limits = {"max_num_seqs": MAX_BATCH, "max_model_len": longest, "kv_cache_memory_bytes": 20 * 10**9}
+
+    def report(name, engine):
+        for cells in measure(engine, options.rows, options.requests, vocabulary):
+            print("|", " | ".join(map(str, (name, *cells))), "|", flush=True)
+
+    print("| Engine | B x prompt | Prefill | Decode | Distinct tokens |\n| --- | --- | ---: | ---: | ---: |")
+    plain = {"prefix_cache": False, "speculate": False, "max_batch": MAX_BATCH}
+    with cudarun.load(options.model, device="cuda", random_weights=True, **plain) as llm:
+        report("cudarun", partial(call_cudarun, llm))
+    with contextlib.ExitStack() as stack:
+        start = partial(Vllm, options.vllm, options.model, limits | options.vllm_options)
+        modes = [False, True] if options.invariant else [False]
+        peers = [stack.enter_context(contextlib.closing(start(invariant))) for invariant in modes]
+        names = [peer.wait_until_loaded() for peer in peers]  # so that none is timed while another loads
+        for name, peer in zip(names, peers, strict=True):
+            report(name, peer)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except cudarun.CudarunError as error:
+        raise SystemExit(f"error: {error}") from None

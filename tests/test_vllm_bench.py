@@ -1,0 +1,122 @@
+"""The benchmark against vLLM, on a tiny model and with a stand-in for vLLM's package."""
+
+import importlib
+import json
+import sys
+
+import pytest
+
+import cudarun
+from tests.docs import ROOT
+from tests.tiny import save_tiny
+
+STAND_IN = """
+import json, os, types, torch
+from vllm.model_executor.model_loader import LOADERS
+
+__version__ = "0.0"
+SamplingParams = types.SimpleNamespace
+
+def note(**entry):
+    with open(os.environ["STAND_IN_LOG"] + os.environ["VLLM_BATCH_INVARIANT"], "a") as log:
+        print(json.dumps(entry), file=log)
+
+class LLM:
+    def __init__(self, folder, load_format, **options):
+        print("a line of its log")
+        config = json.load(open(folder + "/config.json"))
+        weights = {
+            "experts.w2_weight": torch.zeros(256, 256, dtype=torch.float8_e4m3fn),
+            "experts.w2_weight_scale_inv": torch.zeros(2, 2),
+            "mlp.gate.weight": torch.zeros(256, 256),
+            "input_layernorm.weight": torch.zeros(4),
+        }
+        model = types.SimpleNamespace(named_parameters=weights.items)
+        described = types.SimpleNamespace(hf_config=types.SimpleNamespace(**config))
+        LOADERS[load_format]().load_weights(model, described)
+        codes, scales, router, norm = (tensor.float() for tensor in weights.values())
+        spreads = [float(codes.std() * scales.mean()), float(router.std()), float(norm.mean())]
+        note(config=config, options=options, spreads=spreads)
+
+    def generate(self, prompts, settings, use_tqdm):
+        lengths = [setting.max_tokens for setting in settings]
+        note(prompts=[prompt["prompt_token_ids"] for prompt in prompts], lengths=lengths)
+        outputs = [types.SimpleNamespace(token_ids=[7] * length) for length in lengths]
+        return [types.SimpleNamespace(outputs=[output]) for output in outputs]
+"""
+LOADERS = """
+LOADERS = {}
+
+def register_model_loader(name):
+    return lambda loader: LOADERS.setdefault(name, loader)
+"""
+DUMMY_LOADER = """
+class DummyModelLoader:
+    def load_weights(self, model, model_config):
+        pass
+"""
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    """The module, with short calls on the CPU, and flags for the stand-in."""
+    save_tiny(tmp_path / "model", "qwen3_moe")
+    loaders = tmp_path / "site/vllm/model_executor/model_loader"
+    loaders.mkdir(parents=True)
+    (tmp_path / "site/vllm/__init__.py").write_text(STAND_IN)
+    (loaders / "__init__.py").write_text(LOADERS)
+    (loaders / "dummy_loader.py").write_text(DUMMY_LOADER)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    monkeypatch.setenv("STAND_IN_LOG", str(tmp_path / "log"))
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    module, load = importlib.import_module("vllm_bench"), cudarun.load
+    for name, value in {"STEPS": 4, "MIXED_PROMPTS": (2, 9), "MIXED_OUTPUTS": (1, 5)}.items():
+        monkeypatch.setattr(module, name, value)
+    monkeypatch.setattr(cudarun, "load", lambda model, **options: load(model, **options | {"device": "cpu"}))
+    flags = ["-m", str(tmp_path / "model"), "--vllm", sys.executable, "--rows", "3x5", "--requests", "4"]
+    monkeypatch.setattr(sys, "argv", ["bench", *flags])
+    return module
+
+
+def test_every_engine_gets_the_same_calls(bench, tmp_path, monkeypatch, capfd):
+    calls, call = [], bench.call_cudarun
+
+    def note(llm, prompts, lengths):
+        calls.append({"prompts": prompts, "lengths": lengths})
+        return call(llm, prompts, lengths)
+
+    monkeypatch.setattr(bench, "call_cudarun", note)
+    sys.argv += ["--invariant", "--vllm-options", '{"max_num_seqs": 64}']
+    bench.main()
+
+    table = [line.split(" | ") for line in capfd.readouterr().out.splitlines()[2:]]
+    engines = ["| cudarun", "| vLLM 0.0", "| vLLM 0.0, batch-invariant"]
+    assert [row[:2] for row in table] == [
+        [name, row] for name in engines for row in ("3 x 5", "4 mixed requests")
+    ]
+    assert table[2][-1] == "1 |", "the stand-in's sequences all have one token"
+    for mode in "01":
+        start, *theirs = map(json.loads, (tmp_path / f"log{mode}").read_text().splitlines())
+        assert theirs == calls
+        assert start["spreads"] == pytest.approx([0.002, 0.02, 1], rel=0.05)
+        assert start["config"]["quantization_config"]["weight_block_size"] == [128, 128]
+        assert (start["options"]["max_num_seqs"], start["options"]["enable_prefix_caching"]) == (64, False)
+
+
+def test_decode_is_timed_without_its_prefill(bench):
+    def engine(prompts, lengths):
+        return 0.5 + 0.25 * (lengths[0] - 1), [[index] * length for index, length in enumerate(lengths)]
+
+    assert list(bench.measure(engine, [(1000, 3, False)], 0, 50)) == [("3 x 1,000", "6,000", "12", 3)]
+
+
+def test_an_engine_that_stops_early_is_not_timed(bench):
+    with pytest.raises(SystemExit, match="fewer tokens"):
+        list(bench.measure(lambda prompts, lengths: (1.0, [[7]]), [(5, 1, False)], 0, 50))
+
+
+def test_a_python_without_vllm_ends_the_benchmark_with_its_error(bench, monkeypatch, capfd):
+    monkeypatch.delenv("PYTHONPATH")
+    with pytest.raises(SystemExit, match="vLLM ended with status 1"):
+        bench.main()
+    assert "No module named 'vllm'" in capfd.readouterr().err
