@@ -24,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:running on the CPU")
         pytest.param("docs/interface.md", marks=pytest.mark.slow),
         pytest.param("docs/exploring.md", marks=pytest.mark.slow),
         "docs/structured-output.md",
+        "docs/evaluation.md",
     ],
 )
 def test_python_examples_run(page, device, monkeypatch, capsys):
@@ -49,7 +50,7 @@ def test_the_example_of_a_prediction_runs(capsys):
 @pytest.mark.hub
 @pytest.mark.slow
 def test_command_line_examples_run():
-    (block,) = examples("docs/interface.md", "sh")
+    (block,) = examples("docs/command-line.md", "sh")
     script = f'cudarun() {{ "{sys.executable}" -m cudarun "$@"; }}\n{block}'
     done = subprocess.run(["sh", "-ec", script], cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
