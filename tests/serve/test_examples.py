@@ -1,4 +1,4 @@
-"""The Python examples of docs/serving.md, pointed at a test's server and model."""
+"""The Python examples of docs/serving.md and docs/ray.md, pointed at a test's server and model."""
 
 import pytest
 
@@ -6,8 +6,8 @@ from cudarun.batch.ray_cluster import connected
 from tests.docs import examples
 
 
-def run_example(index, replacements):
-    source, names = examples("docs/serving.md")[index], {}
+def run_example(page, replacements):
+    source, names = examples(page)[0], {}
     for old, new in replacements.items():
         assert old in source
         source = source.replace(old, new)
@@ -16,7 +16,7 @@ def run_example(index, replacements):
 
 
 def test_the_client_example_gets_a_reply(start):
-    names = run_example(0, {":8000": f":{start(api_key='secret').port}"})
+    names = run_example("docs/serving.md", {":8000": f":{start(api_key='secret').port}"})
     names["client"].close()
     assert names["reply"].usage.completion_tokens > 0
 
@@ -32,6 +32,6 @@ def test_the_ray_example_answers_each_prompt(model, tmp_path):
             "num_gpus=1": "num_gpus=0",
             "size=4": "size=1",
         }
-        rows = run_example(1, replacements)["answers"].take_all()
+        rows = run_example("docs/ray.md", replacements)["answers"].take_all()
     assert sorted((row["prompt"], row["error"]) for row in rows) == [("a", ""), ("b", "")]
     assert all(len(row["token_ids"]) for row in rows)
