@@ -5,18 +5,16 @@ import json
 import re
 import threading
 from dataclasses import dataclass
-from types import SimpleNamespace
 
-import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
+from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
 from cudarun.errors import RequestError
 from cudarun.sampling import Sampling
 from cudarun.text.grammar_trial import exceeded_limit
-from cudarun.text.mask_cache import MaskCache
-from cudarun.text.outline import Outline, Reach
+from cudarun.text.grammar_vocabulary import Vocabulary
+from cudarun.text.outline import Outline
 from cudarun.text.schema import schema_for_llguidance
-from cudarun.text.tokenizer import Tokenizer, decode_token
+from cudarun.text.tokenizer import Tokenizer
 
 _CACHED_GRAMMARS = 32
 _ERROR_CHARACTERS = 400
@@ -27,15 +25,6 @@ _OPTIONS = '%llguidance {"no_forcing": true}'
 _JSON_RULE = "start: %json "
 _QUOTED_SOURCE = re.compile(r"\s*(\d+ \||\^+$|<non-verbose)")
 _RULE_TEMPERATURE = re.compile(r"^[ \t]*[\w?!-]+ *\[[^\[\]\n]*\btemperature *=", re.MULTILINE)
-_NAMED_IN_LARK = re.compile(r"<[^<>\s]+>")
-
-# llguidance allows a whole slice of the vocabulary at once if its pattern fits, and otherwise tries each
-# token. With these lengths, some slice still fits near the end of a string that has a maxLength.
-_IN_STRING = r'[^"\\\x00-\x1F\x7F]'
-_SLICES = [
-    r"[ \n\r\t]+",
-    *(f"{_IN_STRING}{{1,{most}}}" for most in (1, 2, 3, 4, 5, 6, 8, 10, 14, 20, 30, "")),
-]
 
 
 class GrammarError(RequestError):
@@ -48,53 +37,8 @@ class Grammar:
 
     keyword: str  # the field of Sampling that it came from
     start: LLMatcher
-    vocabulary: "Vocabulary"
+    vocabulary: Vocabulary
     outline: Outline | None = None  # of a JSON schema, whose sequences can share their masks
-
-
-class Vocabulary:
-    """A tokenizer as llguidance sees it, the threads that compute its masks, and the known masks.
-
-    After the `size` tokens that can be drawn comes one more, which is llguidance's end of sequence. It
-    stands in for the real ones, because the tokens that end a sequence differ from request to request.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: frozenset[int]) -> None:
-        self.size = size
-        self.special_names: dict[int, str] = {}  # no text of a grammar matches these tokens
-        tokens = []
-        for token in range(size):
-            piece, name = decode_token(tokenizer, token)
-            tokens.append(name.encode() if name else piece)
-            # Markers such as <think> and <tool_call> are often not flagged as special.
-            is_marker = token in tokenizer._added and _NAMED_IN_LARK.fullmatch(piece.decode(errors="replace"))
-            if tokens[-1] and (name or is_marker or token in eos_ids):
-                self.special_names[token] = tokens[-1].decode(errors="replace")
-        self.newline_ids = frozenset(i for i, piece in enumerate(tokens) if piece in (b"\n", b"\n\n"))
-        source = SimpleNamespace(
-            tokens=[*tokens, b"<end of the grammar>"],
-            special_token_ids=[*self.special_names, size],
-            eos_token_id=size,
-            bos_token_id=None,
-        )
-        self.tokenizer = LLTokenizer(_Untokenizing(source), slices=_SLICES)
-        self.text_tokenizer, self.pieces = tokenizer, tokens
-        # Any answer can be spelt with these: a token for each byte, the special tokens, and the end.
-        of_byte = {
-            piece: i for i, piece in enumerate(tokens) if len(piece) == 1 and i not in self.special_names
-        }
-        self.atoms = np.array([*of_byte.values(), *self.special_names, size])
-        # An array's first item needs no comma.
-        self.reach = Reach(max(map(len, tokens)), items=1 + max(piece.count(b",") for piece in tokens))
-        self.executor = LLExecutor()
-        self.known_masks = MaskCache()
-
-
-class _Untokenizing(TokenizerWrapper):
-    """llguidance requires a function that tokenises, which `no_forcing` leaves unused."""
-
-    def __call__(self, s: str) -> list[int]:
-        return []
 
 
 class GrammarCompiler:
