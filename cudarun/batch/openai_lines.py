@@ -14,7 +14,7 @@ from cudarun.openai_api.queries import Compiling, Query, read_chat, read_complet
 from cudarun.openai_api.replies import Reply
 from cudarun.openai_api.responses import ResponsesReply
 from cudarun.session import Session
-from cudarun.text.chat import DATE_KEY
+from cudarun.text.chat import with_date
 
 _KEYS = ("custom_id", "method", "url", "body")
 _READERS = {
@@ -71,9 +71,8 @@ class OpenAiLines:
             raise RequestError(f"body must be a JSON object, not {brief(body)}")
         self._check_against_job(body)
         body = body | ({"seed": seed} if body.get("seed") is None else {})
-        variables = body.get("chat_template_kwargs")
-        if self._date and read is not read_completion and isinstance(variables, dict | None):
-            body["chat_template_kwargs"] = {DATE_KEY: self._date} | (variables or {})
+        if self._date and read is not read_completion:
+            body["chat_template_kwargs"] = with_date(body.get("chat_template_kwargs"), self._date)
         parsed = read(self._session, self._options, json.dumps(body).encode())
         query = parsed.finish() if isinstance(parsed, Compiling) else parsed
         if query.stream:

@@ -18,7 +18,7 @@ from cudarun.json_input import without_nulls
 from cudarun.openai_api.options import ApiOptions
 from cudarun.sampling import Sampling, sequence_seed
 from cudarun.session import Session
-from cudarun.text.chat import DATE_KEY
+from cudarun.text.chat import with_date
 from cudarun.text.tokenizer import reads_date
 
 if TYPE_CHECKING:
@@ -71,12 +71,8 @@ class _Reader:
     def _own_task(self, record: Record, seed: int) -> Task[Row]:
         if self._sampling.seed is None:
             record.setdefault("seed", seed)
-        if (
-            self._date
-            and "messages" in record
-            and isinstance(extras := record.get("template_kwargs", {}), dict)
-        ):
-            record["template_kwargs"] = {DATE_KEY: self._date} | extras
+        if self._date and "messages" in record:
+            record["template_kwargs"] = with_date(record.get("template_kwargs"), self._date)
         label = record.pop("id", None)
         task = record_task(self._session, self._sampling, record, self._settings.pins.enforces_tools)
         return Task(task.requests, lambda: _own_members(label, task.result()))

@@ -5,13 +5,21 @@ import secrets
 import warnings
 from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from cudarun.checks import brief, check_flag
 from cudarun.errors import RequestError
 from cudarun.text import gemma_prompt, harmony_prompt
 from cudarun.text.earlier_calls import render_with_calls, renders_the_same
-from cudarun.text.messages import Message, as_json, plain_messages, plain_tools, with_joined_instructions
+from cudarun.text.messages import (
+    Message,
+    Tools,
+    as_json,
+    plain_messages,
+    plain_tools,
+    with_joined_instructions,
+)
 from cudarun.text.sandbox.seals import SEAL
 from cudarun.text.template import ChatTemplate, RejectedMessages
 
@@ -35,22 +43,10 @@ def render_chat(
     if template.mentions(harmony_prompt.TEMPLATE_SIGN):
         conversation = harmony_prompt.adapt_messages(template, conversation)
         schemas = schemas and harmony_prompt.adapt_tools(template, schemas)
-    if schemas and template.mentions(gemma_prompt.TEMPLATE_SIGN):
-        schemas = gemma_prompt.adapt_tools(template, schemas)
     now = check_date(DATE_KEY, extras.pop(DATE_KEY)) if DATE_KEY in extras else datetime.now()
     continues = _continues(continue_final_message, extras)
-
-    def render(schemas: object) -> str:
-        variables = {"tools": schemas, "documents": None, "add_generation_prompt": not continues} | extras
-
-        def with_calls(messages: list[Message]) -> str:
-            return render_with_calls(
-                template, lambda given: template.render(variables | {"messages": given}, now), messages
-            )
-
-        if template.mentions(gemma_prompt.TEMPLATE_SIGN):
-            return gemma_prompt.render_turns(with_calls, conversation)
-        return with_calls(conversation)
+    variables = {"documents": None, "add_generation_prompt": not continues} | extras
+    render = partial(_render, template, variables, now)
 
     final, end_tag = conversation[-1], f"X{secrets.token_hex(8)}"
     if continues:
@@ -58,20 +54,43 @@ def render_chat(
             raise RequestError("continue_final_message cannot continue a message that has tool_calls")
         conversation[-1] = final | {"content": f"{final['content']}{end_tag} "}
     try:
-        text = render(schemas)
+        text = render(conversation, schemas)
     except RejectedMessages:  # Qwen3.5's takes one system message, and clients send a developer's beside it
         if (joined := with_joined_instructions(conversation)) is conversation:
             raise
         conversation = joined
-        text = render(schemas)
+        text = render(conversation, schemas)
     prompt = _left_open(text, final["content"], end_tag) if continues else text
     if check_length:
         check_length(prompt.replace(SEAL, ""))
-    if schemas and renders_the_same(text, lambda: render(None)):
+    if schemas and renders_the_same(text, lambda: render(conversation, None)):
         if refuse_ignored_tools:
             raise RequestError(_IGNORES_TOOLS)
         warnings.warn(_IGNORES_TOOLS, stacklevel=1)
     return prompt
+
+
+def _render(
+    template: ChatTemplate, variables: dict[str, Any], now: datetime, messages: list[Message], tools: Tools
+) -> str:
+    """One rendering of the conversation, which may run the template several times."""
+
+    def with_calls(messages: list[Message], tools: Tools) -> str:
+        def as_given(messages: list[Message]) -> str:
+            return template.render(variables | {"messages": messages, "tools": tools}, now)
+
+        return render_with_calls(template, as_given, messages)
+
+    if template.mentions(gemma_prompt.TEMPLATE_SIGN):
+        return gemma_prompt.render_turns(template, with_calls, messages, tools)
+    return with_calls(messages, tools)
+
+
+def with_date(template_kwargs: object, date: str) -> object:
+    """Sets the template's clock, unless the keywords do. Bad ones stay as they are, to be refused later."""
+    if not isinstance(template_kwargs, dict | None):
+        return template_kwargs
+    return {DATE_KEY: date} | (template_kwargs or {})
 
 
 def check_date(name: str, value: object) -> datetime:

@@ -20,13 +20,13 @@ _MAX_COPIED_CHARACTERS = 1 << 17  # for all tools together, as references can mu
 _NULL = {"type": "null"}
 
 
-def flat_tools(
+def flat_functions(
     template: ChatTemplate, tools: list[Schema], rename: Callable[[str], str] = str
 ) -> list[Schema]:
-    """The tools in OpenAI's form. `rename` gives the name by which the template is to know a property."""
+    """Each tool's function. `rename` gives the name by which the template is to know a property."""
     knows_only_types = template.mentions("nullable") and not any(map(template.mentions, ("$ref", "anyOf")))
     flattener = _Flattener(rename, knows_only_types)
-    return [{"type": "function", "function": flattener.function(function_of(tool))} for tool in tools]
+    return [flattener.function(function_of(tool)) for tool in tools]
 
 
 class _Flattener:

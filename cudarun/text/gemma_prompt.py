@@ -8,12 +8,11 @@ the calls. Likewise it ends the turn after each of several messages in a row, so
 import secrets
 from collections.abc import Callable
 from itertools import zip_longest
-from typing import Any
 
 from cudarun.errors import RequestError
-from cudarun.text.declarations import flat_tools
-from cudarun.text.messages import Message, function_of, join_paragraphs
-from cudarun.text.results import Exchange, exchanges
+from cudarun.text.declarations import flat_functions
+from cudarun.text.exchanges import Exchange, exchanges
+from cudarun.text.messages import Message, Tools, as_tool, function_of, join_paragraphs
 from cudarun.text.sandbox.seals import SEAL
 from cudarun.text.template import ChatTemplate
 
@@ -26,12 +25,13 @@ _SKIPPED_NAMES = ("description", "type", "properties", "required", "nullable")
 _NAME_SUFFIX = f"!{secrets.token_hex(8)}"
 
 
-def adapt_tools(template: ChatTemplate, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For `render_turns`, which restores the names."""
-    return flat_tools(template, tools, lambda name: name + _NAME_SUFFIX if name in _SKIPPED_NAMES else name)
-
-
-def render_turns(render: Callable[[list[Message]], str], messages: list[Message]) -> str:
+def render_turns(
+    template: ChatTemplate,
+    render: Callable[[list[Message], Tools], str],
+    messages: list[Message],
+    tools: Tools,
+) -> str:
+    tools = tools and [as_tool(function) for function in flat_functions(template, tools, _unskipped_name)]
     given: list[Message] = []
     preambles: list[str] = []  # the text before each call
     found = _with_joined_replies(exchanges(messages))
@@ -42,7 +42,7 @@ def render_turns(render: Callable[[list[Message]], str], messages: list[Message]
             preambles += ["" if ends_turn else message["content"].strip(), *[""] * (len(exchange.calls) - 1)]
             message = message if ends_turn else message | {"content": ""}
         given += [message, *results]
-    text = render(given).replace(_NAME_SUFFIX, "")
+    text = render(given, tools).replace(_NAME_SUFFIX, "")
     if not any(preambles):
         return text
     first, *calls = text.split(_CALL_OPENER)
@@ -52,6 +52,10 @@ def render_turns(render: Callable[[list[Message]], str], messages: list[Message]
             "leave that content out"
         )
     return first + "".join(said + _CALL_OPENER + call for said, call in zip(preambles, calls, strict=True))
+
+
+def _unskipped_name(name: str) -> str:
+    return name + _NAME_SUFFIX if name in _SKIPPED_NAMES else name
 
 
 def _with_joined_replies(found: list[Exchange]) -> list[Exchange]:

@@ -8,15 +8,15 @@ from datetime import datetime
 from typing import Any
 
 from cudarun.errors import RequestError
-from cudarun.text.declarations import flat_tools
+from cudarun.text.declarations import flat_functions
+from cudarun.text.exchanges import Exchange, exchanges
 from cudarun.text.messages import (
     Message,
-    function_of,
+    as_tool,
     join_paragraphs,
     leading_instructions,
     with_joined_instructions,
 )
-from cudarun.text.results import Exchange, exchanges
 from cudarun.text.template import ChatTemplate, RejectedMessages
 
 TEMPLATE_SIGN = "<|channel|>analysis"  # what such a template mentions
@@ -42,10 +42,12 @@ def adapt_messages(template: ChatTemplate, messages: list[Message]) -> list[Mess
 
 def adapt_tools(template: ChatTemplate, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The template needs a description, and may take the default of a choice only as text."""
-    flat = map(function_of, flat_tools(template, tools))
-    functions = [each | {"description": each.get("description") or ""} for each in flat]
-    described = [{"type": "function", "function": function} for function in functions]
-    as_text = [{"type": "function", "function": _with_defaults_as_text(function)} for function in functions]
+    functions = [
+        function | {"description": function.get("description") or ""}
+        for function in flat_functions(template, tools)
+    ]
+    described = [as_tool(function) for function in functions]
+    as_text = [as_tool(_with_defaults_as_text(function)) for function in functions]
     if as_text != described:
         try:
             template.render(

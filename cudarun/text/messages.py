@@ -11,7 +11,8 @@ from cudarun.errors import RequestError
 from cudarun.json_input import read_object, without_nulls
 
 Message = dict[str, Any]
-Function = dict[str, Any]  # the name and the arguments of a tool call
+Function = dict[str, Any]  # a name, with a call's arguments or a tool's parameters
+Tools = list[dict[str, Any]] | None
 
 _ROLE = re.compile(r"\w[\w -]{0,63}")  # templates put roles inside markers
 
@@ -24,7 +25,7 @@ def plain_messages(messages: object) -> list[Message]:
     return [_plain_message(f"message {index}", message) for index, message in enumerate(copy)]
 
 
-def plain_tools(tools: object) -> list[dict[str, Any]] | None:
+def plain_tools(tools: object) -> Tools:
     copy = as_json("tools", tools)
     if copy is not None and not (isinstance(copy, list) and all(isinstance(tool, dict) for tool in copy)):
         raise RequestError(f"tools must be a list of JSON schemas, not {brief(copy)}")
@@ -63,6 +64,11 @@ def function_of(call: dict[str, Any]) -> Function:
     """OpenAI's clients put a call's name and arguments under "function". Templates also take them bare."""
     function = call.get("function")
     return function if isinstance(function, dict) else call
+
+
+def as_tool(function: Function) -> dict[str, Any]:
+    """OpenAI's form, from which `function_of` takes the function again."""
+    return {"type": "function", "function": function}
 
 
 def with_functions(message: Message, change: Callable[[Function], Function]) -> Message:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from cudarun.text import Tokenizer, encode_chat
-from cudarun.text.declarations import flat_tools
+from cudarun.text.declarations import flat_functions
 from tests.text.calling import real_template, said, spelt, tokenizer_with, tool
 from tests.text.test_harmony import harmony_backend
 
@@ -25,8 +25,8 @@ NESTED = {
 
 
 def flat(parameters, source="nullable"):
-    (only,) = flat_tools(tokenizer_with(source)._template, [tool("f", parameters)])
-    return only["function"]["parameters"]
+    (only,) = flat_functions(tokenizer_with(source)._template, [tool("f", parameters)])
+    return only["parameters"]
 
 
 def test_references_and_optional_values_are_written_out():
