@@ -96,7 +96,9 @@ def test_a_schema_with_tools_allows_a_call_or_the_answer():
 def test_an_xml_tool_that_takes_a_mapping_is_not_left_without_arguments():
     mapping = {"type": "object", "additionalProperties": {"type": "integer"}}
     call = "<tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"
-    assert allows(grammar_of(XML, [tool("f", mapping)], "required"), XML, call)
+    with pytest.warns(UserWarning, match="cannot be enforced"):
+        grammar = grammar_of(XML, [tool("f", mapping)], "required")
+    assert allows(grammar, XML, call)
     with pytest.raises(RequestError, match=r"'additionalProperties'.*cannot be enforced"):
         grammar_of(XML, [tool("f", mapping, strict=True)])
 

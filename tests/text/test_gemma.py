@@ -215,5 +215,6 @@ def test_a_nested_and_recursive_schema_is_enforced():
 def test_what_cannot_be_enforced_is_refused_only_if_strict(properties, message):
     with pytest.raises(RequestError, match=f"strict tool 'f'.*{message}"):
         grammar_of(GEMMA, [tool("f", {"properties": properties}, strict=True)])
-    loose = grammar_of(GEMMA, [tool("f", {"properties": properties})], "required")
+    with pytest.warns(UserWarning, match="cannot be enforced"):
+        loose = grammar_of(GEMMA, [tool("f", {"properties": properties})], "required")
     assert allows(loose, GEMMA, call("{x:['a',{y:1.5}],z:null}"))

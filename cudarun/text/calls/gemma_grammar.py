@@ -4,14 +4,16 @@ import json
 from typing import Any
 
 from cudarun.checks import brief
-from cudarun.errors import RequestError
 from cudarun.text.calls.gemma_values import BARE_KEY
 from cudarun.text.calls.lark import NULL, json_rule, literal
 from cudarun.text.calls.parameters import json_type
-from cudarun.text.schema import asserting_keywords, schema_for_llguidance
+from cudarun.text.calls.schema_checks import SchemaChecks
+from cudarun.text.schema import schema_for_llguidance
 from cudarun.text.schema_parts import DEFINITIONS, has_inner_ids, resolve
+from cudarun.text.schema_workarounds import BOUNDS
 
-_NUMBER_KEYWORDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+_CHECKS = SchemaChecks("Gemma's calls")
+_NUMBER_KEYWORDS = {*BOUNDS, "multipleOf"}
 _KEYWORDS_BY_TYPE: dict[str, set[str]] = {
     "string": {"minLength", "maxLength"},
     "number": _NUMBER_KEYWORDS,
@@ -30,7 +32,7 @@ def gemma_arguments(rule: str, schema: dict[str, Any], quote: str) -> list[str]:
     """The lines that define `rule`. `quote` is the marker around strings, in Lark."""
     schema_for_llguidance(schema)  # checks the keywords
     if has_inner_ids(schema):
-        raise _unenforceable("an $id within the parameters")
+        raise _CHECKS.unenforceable("an $id within the parameters")
     return _Rules(rule, schema, quote).write()
 
 
@@ -48,14 +50,14 @@ class _Rules:
             schema = self._unwritten.pop()
             options = self._options(schema)
             if not options:
-                raise _unenforceable(f"the schema {brief(schema)}, which no value fits,")
+                raise _CHECKS.unenforceable(f"the schema {brief(schema)}, which no value fits,")
             self._lines.append(f"{self._names[id(schema)]}: {' | '.join(options)}")
         return self._lines
 
     def _rule_of(self, schema: Any) -> str:
         schema = _ANYTHING if schema is True else schema
         if not isinstance(schema, dict):
-            raise _unenforceable(f"the schema {brief(schema)}")
+            raise _CHECKS.unenforceable(f"the schema {brief(schema)}")
         if id(schema) not in self._names:
             self._names[id(schema)] = f"{self._prefix}_{len(self._names)}"
             self._unwritten.append(schema)
@@ -76,7 +78,7 @@ class _Rules:
         types = schema.get("type", list(_KEYWORDS_BY_TYPE))
         types = types if isinstance(types, list) else [types]
         if any(not isinstance(name, str) or name not in _KEYWORDS_BY_TYPE for name in types):
-            raise _unenforceable(f"the type {brief(schema['type'])}")
+            raise _CHECKS.unenforceable(f"the type {brief(schema['type'])}")
         if "const" in schema or isinstance(schema.get("enum"), list):
             _allow_only(schema, {"type", "const" if "const" in schema else "enum"})
             values = [schema["const"]] if "const" in schema else schema["enum"]
@@ -87,7 +89,7 @@ class _Rules:
 
     def _constant(self, value: Any) -> str:
         if isinstance(value, dict | list):
-            raise _unenforceable(f"the constant {brief(value)}")
+            raise _CHECKS.unenforceable(f"the constant {brief(value)}")
         if isinstance(value, str):
             return f"{self._quote} {literal(value)} {self._quote}"
         return NULL if value is None else literal(json.dumps(value))
@@ -115,11 +117,7 @@ class _Rules:
 
     def _members(self, schema: dict[str, Any]) -> str:
         """Listed keys come in alphabetical order, as Gemma's template writes them, and no others follow."""
-        properties, required = schema.get("properties", {}), schema.get("required", [])
-        if not isinstance(properties, dict) or not isinstance(required, list):
-            raise _unenforceable("'properties' that is no object, or 'required' that is no list,")
-        if any(not isinstance(key, str) or key not in properties for key in required):
-            raise _unenforceable("a required parameter that is not among the properties")
+        properties, required = _CHECKS.members(schema)
         if not properties and (others := schema.get("additionalProperties", True)) is not False:
             member = f'{_ANY_KEY} ":" {self._rule_of(others)}'
             return f'({member} ("," {member})*)?'
@@ -127,7 +125,7 @@ class _Rules:
         as_first = as_later = ""
         for key in sorted(properties, key=str.lower, reverse=True):
             if not BARE_KEY.fullmatch(key) or key != key.rstrip():
-                raise _unenforceable(f"the parameter name {brief(key)}")
+                raise _CHECKS.unenforceable(f"the parameter name {brief(key)}")
             member = f"{literal(f'{key}:')} {self._rule_of(properties[key])}"
             if key in required:
                 as_first = self._define(f"{member} {as_later}")
@@ -142,14 +140,10 @@ class _Rules:
 def _bounds(schema: dict[str, Any], lower: str, upper: str) -> tuple[int, int | None]:
     least, most = schema.get(lower, 0), schema.get(upper)
     if type(least) is not int or least < 0 or not (most is None or (type(most) is int and most >= least)):
-        raise _unenforceable(f"{lower}={brief(least)} with {upper}={brief(most)}")
+        raise _CHECKS.unenforceable(f"{lower}={brief(least)} with {upper}={brief(most)}")
     return least, most
 
 
 def _allow_only(schema: dict[str, Any], keywords: set[str]) -> None:
-    if others := asserting_keywords(schema) - keywords - DEFINITIONS:
-        raise _unenforceable(f"{brief(min(others))} in {brief(schema)}")
-
-
-def _unenforceable(what: str) -> RequestError:
-    return RequestError(f"{what} cannot be enforced in Gemma's calls; remove it")
+    """Definitions may stand in any part of a schema."""
+    _CHECKS.allow_only(schema, keywords | DEFINITIONS)

@@ -5,13 +5,14 @@ import re
 from typing import Any
 
 from cudarun.checks import brief
-from cudarun.errors import RequestError
 from cudarun.text.calls.bodies import PARAMETER_CLOSER, PARAMETER_OPENER
 from cudarun.text.calls.lark import ANY_TEXT, NULL, containing, json_rule, literal
 from cudarun.text.calls.parameters import json_type, json_types
+from cudarun.text.calls.schema_checks import SchemaChecks
 from cudarun.text.schema import asserting_keywords, schema_for_llguidance
 from cudarun.text.schema_parts import DEFINITIONS, resolve
 
+_CHECKS = SchemaChecks("this model's XML calls")
 _OF_THE_OBJECT = {"type", "properties", "required", "additionalProperties", *DEFINITIONS}
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 _NARROWING = {"enum", "const", "$ref", "allOf", "anyOf", "oneOf"}  # may rule out a value of the right type
@@ -24,22 +25,18 @@ _NO_TAGS = f"~{containing(PARAMETER_OPENER)} & ~{containing(PARAMETER_CLOSER)}"
 def xml_arguments(rule: str, schema: dict[str, Any]) -> list[str]:
     """The lines that define `rule`. The parameters come in the schema's order."""
     if _OTHER_REFERENCE.search(schema_for_llguidance(schema)):  # which also checks the keywords
-        raise _unenforceable("a $ref to anything but $defs")
-    _allow_only(schema, _OF_THE_OBJECT)
-    properties, required = schema.get("properties", {}), schema.get("required", [])
-    if not isinstance(properties, dict) or not isinstance(required, list):
-        raise _unenforceable("'properties' that is no object, or 'required' that is no list,")
-    if any(not isinstance(key, str) or key not in properties for key in required):
-        raise _unenforceable("a required parameter that is not among the properties")
+        raise _CHECKS.unenforceable("a $ref to anything but $defs")
+    _CHECKS.allow_only(schema, _OF_THE_OBJECT)
+    properties, required = _CHECKS.members(schema)
     if not properties and schema.get("additionalProperties", True) in (True, {}):
         key = rf"{literal(PARAMETER_OPENER)} /[^>\n]+>\n/"
         return [f"{rule}: ({key} {rule.upper()})*", f"{rule.upper()}: {_text(ANY_TEXT)}"]
     if not properties and schema["additionalProperties"] is not False:
-        raise _unenforceable("a schema in 'additionalProperties', without 'properties',")
+        raise _CHECKS.unenforceable("a schema in 'additionalProperties', without 'properties',")
     items, rules = [], []
     for index, (key, value) in enumerate(properties.items()):
         if not re.fullmatch(r"[^>\n]+", key):
-            raise _unenforceable(f"the parameter name {brief(key)}")
+            raise _CHECKS.unenforceable(f"the parameter name {brief(key)}")
         name, opening = f"{rule}_{index}", literal(f"{PARAMETER_OPENER}{key}>\n")
         items.append(f"({opening} {name}){'' if key in required else '?'}")
         rules += _value(name, {} if value is True else value, schema)
@@ -54,7 +51,7 @@ def _value(rule: str, schema: Any, root: dict[str, Any]) -> list[str]:
         spellings = " | ".join([f"{rule}_json", *_python_constants(schema)])
         return [f"{rule}: ({spellings}) {_END}", f"{rule}_json: {json_rule(schema | definitions)}"]
     if types - {"string", "null"}:
-        raise _unenforceable("a parameter that may be a string or another type")
+        raise _CHECKS.unenforceable("a parameter that may be a string or another type")
     options = " | ".join(map(_text, _strings(schema, root, _MAX_DEPTH)))
     return [f"{rule}: {rule.upper()}", f"{rule.upper()}: {options}"]
 
@@ -71,22 +68,22 @@ def _python_constants(schema: dict[str, Any]) -> list[str]:
 def _strings(schema: Any, root: dict[str, Any], depth: int) -> list[str]:
     """Patterns for the texts of a value that is a string or null."""
     if not isinstance(schema, dict) or not depth:
-        raise _unenforceable(f"the schema {brief(schema)}")
+        raise _CHECKS.unenforceable(f"the schema {brief(schema)}")
     if "$ref" in schema:
-        _allow_only(schema, {"$ref"})
+        _CHECKS.allow_only(schema, {"$ref"})
         return _strings(resolve(schema["$ref"], root), root, depth - 1)
     if isinstance(schema.get("anyOf"), list) and depth == _MAX_DEPTH:
-        _allow_only(schema, {"anyOf"})
+        _CHECKS.allow_only(schema, {"anyOf"})
         return [pattern for option in schema["anyOf"] for pattern in _strings(option, root, depth - 1)]
     types = json_types(schema, root) or {"string"}
     if "const" in schema or isinstance(schema.get("enum"), list):
-        _allow_only(schema, {"type", "const" if "const" in schema else "enum"})
+        _CHECKS.allow_only(schema, {"type", "const" if "const" in schema else "enum"})
         values = [schema["const"]] if "const" in schema else schema["enum"]
         return [_constant(value) for value in values if json_type(value) in types]
-    _allow_only(schema, {"type", "minLength", "maxLength"})
+    _CHECKS.allow_only(schema, {"type", "minLength", "maxLength"})
     shortest, longest = schema.get("minLength", 0), schema.get("maxLength", "")
     if type(shortest) is not int or not (type(longest) is int or longest == ""):
-        raise _unenforceable("a length that is not an integer")
+        raise _CHECKS.unenforceable("a length that is not an integer")
     patterns = {"string": f"/(?s:.{{{shortest},{longest}}})/", "null": NULL}
     return [pattern for name, pattern in patterns.items() if name in types]
 
@@ -99,12 +96,3 @@ def _constant(value: Any) -> str:
 
 def _text(pattern: str) -> str:
     return f"({pattern} & {_NO_TAGS}) {_END}"
-
-
-def _allow_only(schema: dict[str, Any], keywords: set[str]) -> None:
-    if others := asserting_keywords(schema) - keywords:
-        raise _unenforceable(f"{brief(min(others))} in {brief(schema)}")
-
-
-def _unenforceable(what: str) -> RequestError:
-    return RequestError(f"{what} cannot be enforced in this model's XML calls; remove it")
