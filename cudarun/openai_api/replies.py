@@ -203,7 +203,7 @@ class _Choice:
             self._offset += len(self._decoder.push(token))
 
     def _echo_offsets(self, echo: str) -> Iterator[int]:
-        decoder, offset = TextStream(self._request.tokenizer, (), ()), 0
+        decoder, offset = TextStream(self._request.tokenizer), 0
         for token in self._request.prompt_ids:
             yield min(offset, len(echo))
             offset += len(decoder.push(token))

@@ -10,7 +10,8 @@ from cudarun.errors import RequestError
 from cudarun.openai_api.bodies import ConversationFields, Fields
 from cudarun.serve.options import Options
 from cudarun.session import Session
-from cudarun.text import TextStream, Tokenizer
+from cudarun.text import Tokenizer
+from cudarun.text.stream import decode_with_markers
 
 
 class _TokenizeBody(ConversationFields):
@@ -31,7 +32,8 @@ class _DetokenizeBody(Fields):
 
 
 def tokenize(session: Session, options: Options, data: bytes) -> str:
-    body, _ = _TokenizeBody.read(data, options.model_name(session)), _tokenizer(session)
+    body = _TokenizeBody.read(data, options.model_name(session))
+    _require_tokenizer(session)
     if body.prompt is None:
         ids = body.prompt_ids(session, body.tools, body.chat_template_kwargs)
     else:
@@ -44,12 +46,12 @@ def detokenize(session: Session, options: Options, data: bytes) -> str:
     tokens = _DetokenizeBody.read(data, options.model_name(session)).tokens
     if not isinstance(tokens, list) or len(tokens) > session.context:
         raise RequestError(f"tokens must be a list of up to {session.context:,} ids, not {brief(tokens)}")
-    decoder, last_id = TextStream(_tokenizer(session), (), (), False), session.config.vocab_size - 1
-    text = "".join(decoder.push(check_integer("each of tokens", token, 0, last_id)) for token in tokens)
-    return json.dumps({"prompt": text + decoder.flush()})
+    tokenizer, last_id = _require_tokenizer(session), session.config.vocab_size - 1
+    ids = [check_integer("each of tokens", token, 0, last_id) for token in tokens]
+    return json.dumps({"prompt": decode_with_markers(tokenizer, ids)})
 
 
-def _tokenizer(session: Session) -> Tokenizer:
+def _require_tokenizer(session: Session) -> Tokenizer:
     if session.tokenizer is None:
         raise RequestError("this checkpoint has no tokenizer; serve one that has")
     return session.tokenizer

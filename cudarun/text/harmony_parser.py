@@ -14,7 +14,7 @@ from cudarun.text.calls.tools import ToolUse
 from cudarun.text.harmony import Header
 from cudarun.text.marked_text import MarkedText, Signs
 from cudarun.text.reply_parts import CallIds, Parts, ReplyFormat
-from cudarun.text.stream import TextStream
+from cudarun.text.stream import decode_with_markers
 from cudarun.text.thinking import harmony_state
 from cudarun.text.tokenizer import Tokenizer
 
@@ -57,8 +57,9 @@ class HarmonyFormat(ReplyFormat):
         for index, token in enumerate(token_ids):
             marker = self.signs.spell_out(self.signs.of_token.get(token, ""))
             if marker == harmony.MESSAGE:
-                decoder = TextStream(self._tokenizer, (), (), skip_special_tokens=False)
-                is_thought = Header.read("".join(map(decoder.push, token_ids[start:index]))).is_thought
+                is_thought = Header.read(
+                    decode_with_markers(self._tokenizer, token_ids[start:index])
+                ).is_thought
             if is_thought or marker in (harmony.MESSAGE, harmony.END):
                 count += index + 1 - start if is_thought else 0
                 start, is_thought = index + 1, is_thought and marker != harmony.END
@@ -96,12 +97,12 @@ class HarmonyParser:
         if marker == harmony.START or self._place not in (_Place.LEAD, _Place.HEADER):
             self._end_message()
         self._header.append(marker)
-        self._place = _Place.HEADER
-        if marker == harmony.MESSAGE:
-            header = Header.read("".join(self._header))
+        if marker != harmony.MESSAGE:
+            self._place = _Place.HEADER
+        elif (header := Header.read("".join(self._header))).recipient is not None:
+            self._place = _Place.CALL
+        else:
             self._place = _Place.THOUGHT if header.is_thought else _Place.CONTENT
-            if header.recipient is not None:
-                self._place = _Place.CALL
 
     def _read_text(self, text: str) -> None:
         if self._place is _Place.LEAD:

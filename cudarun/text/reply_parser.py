@@ -71,7 +71,7 @@ class MarkedFormat(ReplyFormat):
         )
         self.open_call = ""  # the marked text of a call that the prompt has begun
         if use:
-            decoder = TextStream(tokenizer, (), ())
+            decoder = TextStream(tokenizer)
             begun = (signs.of_token.get(i) or decoder.push(i) for i in begun_answer(tokenizer, prompt_ids))
             self.open_call = ReplyParser(self).call_left_open("".join(begun))
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from codecs import utf_8_decode
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from cudarun.text import harmony
 from cudarun.text.tokenizer import Tokenizer
@@ -25,8 +25,8 @@ class TextStream:
     def __init__(
         self,
         tokenizer: Tokenizer | None,
-        prompt_ids: Sequence[int],
-        stop: Sequence[str],
+        prompt_ids: Sequence[int] = (),
+        stop: Sequence[str] = (),
         skip_special_tokens: bool = True,
     ) -> None:
         self.stopped = False
@@ -143,3 +143,9 @@ class TextStream:
         """In sorted order. It is empty if there is none."""
         index = bisect_left(self._stops, text)
         return self._stops[index] if index < len(self._stops) else ""
+
+
+def decode_with_markers(tokenizer: Tokenizer, token_ids: Iterable[int]) -> str:
+    """The text of the ids, in which special tokens have their names."""
+    decoder = TextStream(tokenizer, skip_special_tokens=False)
+    return "".join(map(decoder.push, token_ids)) + decoder.flush()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from cudarun.text import harmony
-from cudarun.text.stream import TextStream
+from cudarun.text.stream import decode_with_markers
 from cudarun.text.tokenizer import Tokenizer
 
 # What opens a thought, what closes it, its label, and whether it may open anywhere.
@@ -60,8 +60,7 @@ def harmony_state(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> ThoughtSta
     if prompt_ids[last] == ids[harmony.START]:
         role = tokenizer.decode(prompt_ids[last + 1 : last + _LONGEST_HEADER])
         return "unopened" if role == harmony.ROLE else "closed"
-    decoder = TextStream(tokenizer, (), (), skip_special_tokens=False)
-    before = "".join(map(decoder.push, prompt_ids[max(last - _LONGEST_HEADER, 0) : last]))
+    before = decode_with_markers(tokenizer, prompt_ids[max(last - _LONGEST_HEADER, 0) : last])
     is_thought = harmony.Header.read(before.rpartition(harmony.START)[2]).is_thought
     return "open" if is_thought and prompt_ids[last] == ids[harmony.MESSAGE] else "closed"
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from cudarun.errors import RequestError
 from cudarun.text import harmony
-from cudarun.text.stream import TextStream
+from cudarun.text.stream import decode_with_markers
 from cudarun.text.tokenizer import Tokenizer, encode_chat, once_per_tokenizer
 
 
@@ -151,4 +151,4 @@ def _render_probe(tokenizer: Tokenizer) -> str:
         ids = encode_chat(tokenizer, _PROBE_MESSAGES, _PROBE_TOOLS, refuse_ignored_tools=True)
     except RequestError:
         return ""
-    return "".join(map(TextStream(tokenizer, (), (), skip_special_tokens=False).push, ids))
+    return decode_with_markers(tokenizer, ids)
