@@ -160,9 +160,8 @@ def model_name(model: Path | None) -> Path:
 
 def automatic_formats(checkpoint: Checkpoint) -> dict[str, Any]:
     """What "auto" makes of RunnerOptions. A quantised GGUF keeps what it can, and Q8_0 takes the rest."""
-    if checkpoint.is_quantized_gguf:
-        return {"weights": "q8_0", "stored": checkpoint.stored_formats}
-    return {"weights": "int8", "stored": checkpoint.stored_formats}  # gpt-oss's MXFP4
+    weights = "q8_0" if checkpoint.is_quantized_gguf else "int8"
+    return {"weights": weights, "stored": checkpoint.stored_formats}  # such as gpt-oss's MXFP4
 
 
 def check_kernel_dir(folder: Path | None) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,6 +55,14 @@ def _as_list(value: object) -> Sequence[Any] | None:
     return value if isinstance(value, list | tuple | range) else None
 
 
+class _Prepared(NamedTuple):
+    """What one `Sampling` comes to for this model."""
+
+    stop_ids: frozenset[int]
+    rules: Rules | None
+    prediction: Ints | None
+
+
 @dataclass(frozen=True)
 class PromptReader:
     """Checks prompts and settings against one loaded model's vocabulary and context."""
@@ -85,26 +93,29 @@ class PromptReader:
                 "sequences in a call; split it"
             )
         samplings = _per_prompt(sampling, keywords, len(prompts))
-        # By id(settings), so that shared settings are checked once.
-        checked: dict[int, tuple[frozenset[int], Rules | None, Ints | None]] = {}
+        prepared: dict[int, _Prepared] = {}  # by id(settings), so that shared settings are checked once
         requests = []
         for index, (prompt, settings) in enumerate(zip(prompts, samplings, strict=True)):
             try:
-                if id(settings) not in checked:
-                    stops = self._check_settings(settings)
-                    checked[id(settings)] = (
-                        stops,
-                        self._rules(settings, stops, tool_use),
-                        self._prediction(settings),
-                    )
+                if id(settings) not in prepared:
+                    prepared[id(settings)] = self._prepare(settings, tool_use)
                 ids = self.token_ids(encode(prompt) if encode else prompt, settings.max_tokens > 0)
-                if tool_use and (tool_use.needs_grammar or settings.json_schema is not None):
+                if tool_use and tool_use.is_enforced_with(settings):
                     self._check_no_open_call(ids, tool_use)
             except RequestError as error:
                 raise RequestError(f"prompt {index}: {error}") from None
-            max_tokens = min(settings.max_tokens, self.context - len(ids))
-            stops, rules, prediction = checked[id(settings)]
-            request = Request(ids, settings, count, max_tokens, stops, self.tokenizer, index, stream, scored)
+            stop_ids, rules, prediction = prepared[id(settings)]
+            request = Request(
+                prompt_ids=ids,
+                sampling=settings,
+                count=count,
+                max_tokens=min(settings.max_tokens, self.context - len(ids)),
+                stop_ids=stop_ids,
+                tokenizer=self.tokenizer,
+                index=index,
+                stream=stream,
+                scored=scored,
+            )
             request.prediction = prediction
             if settings.return_experts:
                 request.experts = ExpertLog(len(ids), self.routing_shape, count)
@@ -191,8 +202,13 @@ class PromptReader:
                     f"this model was loaded with max_context={self.context}"
                 )
 
-    def _check_settings(self, sampling: Sampling) -> frozenset[int]:
-        """Checks what depends on the model, and returns the ids that end a sequence."""
+    def _prepare(self, sampling: Sampling, tool_use: ToolUse | None) -> _Prepared:
+        self._check_settings(sampling)
+        stop_ids = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self.eos_ids)
+        return _Prepared(stop_ids, self._rules(sampling, stop_ids, tool_use), self._prediction(sampling))
+
+    def _check_settings(self, sampling: Sampling) -> None:
+        """Checks what depends on the model."""
         for name in "logit_bias", "stop_token_ids", "logprob_token_ids":
             if ids := getattr(sampling, name):
                 check_integer(f"a token id in {name}", max(ids), 0, self.vocab_size - 1)
@@ -202,7 +218,6 @@ class PromptReader:
             raise RequestError("return_experts needs max_tokens of 1 or more, which gives the whole prompt's")
         if sampling.stop and self.tokenizer is None:
             raise RequestError("this checkpoint has no tokenizer to find stop strings; use stop_token_ids")
-        return frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self.eos_ids)
 
     def _prediction(self, sampling: Sampling) -> Ints | None:
         ids = sampling.prediction

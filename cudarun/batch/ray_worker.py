@@ -4,13 +4,13 @@ import functools
 import inspect
 import os
 import warnings
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cudarun.batch.records import FIELDS, record_task
+from cudarun.batch.records import FIELDS, Outcome, record_task
 from cudarun.batch.tasks import run_tasks
 from cudarun.checks import brief
 from cudarun.errors import RequestError
@@ -31,6 +31,22 @@ _ALWAYS_READ = (
     *KEYWORDS[: KEYWORDS.index("top_logprobs") + 1],
 )
 _UNREPORTED = {"logprob_token_ids", "return_experts"}
+
+
+class _Result(NamedTuple):
+    """One row of the new columns."""
+
+    text: str = ""
+    token_ids: Sequence[int] = ()
+    finish_reason: str = ""
+    seed: int = 0
+    error: str = ""
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> "_Result":
+        if isinstance(outcome, RequestError):
+            return cls(error=str(outcome))
+        return cls(outcome.text, outcome.token_ids, outcome.finish_reason, outcome.seed)
 
 
 class RayWorker:
@@ -67,20 +83,15 @@ class RayWorker:
         records = (_plain(dict(zip(names, row, strict=True))) for row in rows)
         self._session.reader.grammars.compile(self._sampling)  # a bad one is no fault of each row
         tasks = (record_task(self._session, self._sampling, record) for record in records)
-        results = [
-            ("", [], "", 0, str(o))
-            if isinstance(o, RequestError)
-            else (o.text, o.token_ids, o.finish_reason, o.seed, "")
-            for o in run_tasks(self._session, tasks)
-        ]
+        results = list(map(_Result.of, run_tasks(self._session, tasks)))
         # Each column has one type whatever the rows hold, so that batches can be joined.
         return {
             **batch,
-            "text": _objects([result[0] for result in results]),
-            "token_ids": _objects([np.array(result[1], np.int64) for result in results]),
-            "finish_reason": _objects([result[2] for result in results]),
-            "seed": np.array([result[3] for result in results], np.uint64),
-            "error": _objects([result[4] for result in results]),
+            "text": _objects([result.text for result in results]),
+            "token_ids": _objects([np.array(result.token_ids, np.int64) for result in results]),
+            "finish_reason": _objects([result.finish_reason for result in results]),
+            "seed": np.array([result.seed for result in results], np.uint64),
+            "error": _objects([result.error for result in results]),
         }
 
     def __getstate__(self) -> dict[str, Any]:

@@ -27,7 +27,7 @@ MAX_N = 128
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for max_tokens
 # Labels and hints, without which a reply is still what was asked for.
-IGNORED = {
+_IGNORED = {
     "metadata",
     "prompt_cache_key",
     "prompt_cache_options",
@@ -60,7 +60,7 @@ def format_schema(name: str, given: object, holder: object) -> object:
             return schema
         case {"type": "json_schema"}, _:
             raise Refusal(f"{name} of the type 'json_schema' has no 'schema' object; add one", param=name)
-    raise _unsupported(name, given)
+    raise unsupported(name, given)
 
 
 def _predicted_text(prediction: dict[str, Any]) -> str:
@@ -71,11 +71,11 @@ def _predicted_text(prediction: dict[str, Any]) -> str:
             case "content", str(text) | {"type": "text", "text": str(text)}:
                 texts.append(text)
             case _:
-                raise _unsupported("prediction", prediction)
+                raise unsupported("prediction", prediction)
     return "".join(texts)
 
 
-def _unsupported(name: str, value: object) -> Refusal:
+def unsupported(name: str, value: object) -> Refusal:
     return Refusal(f"{name}={brief(value)} is not supported; leave it out", param=name)
 
 
@@ -122,7 +122,7 @@ class Fields(BaseModel):
         kept = {}
         for name, value in fields.items():
             if name in cls.only_values and value not in cls.only_values[name]:
-                raise _unsupported(name, value)
+                raise unsupported(name, value)
             if name in cls.model_fields or name in cls.sampling_names:
                 kept[name] = value
             elif name not in cls.only_values and name not in cls.ignored_names:
@@ -165,7 +165,7 @@ class Generating(Fields):
     """What the routes that generate share."""
 
     sampling_names = frozenset(KEYWORDS)
-    ignored_names = IGNORED
+    ignored_names = _IGNORED
 
     stream: Flag = False
 
@@ -252,13 +252,13 @@ class ChatBody(Body, ConversationFields):
         match value:
             case "auto" | "none" | "required" | {"type": "function"}:
                 return value
-        raise _unsupported("tool_choice", value)
+        raise unsupported("tool_choice", value)
 
     @field_validator("parallel_tool_calls", mode="before")
     @classmethod
     def _is_true_or_false(cls, value: object) -> object:
         if value not in (True, False):
-            raise _unsupported("parallel_tool_calls", value)
+            raise unsupported("parallel_tool_calls", value)
         return value
 
     @model_validator(mode="after")

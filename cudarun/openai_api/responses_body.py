@@ -6,9 +6,10 @@ from pydantic import model_validator
 
 from cudarun.checks import brief, check_integer
 from cudarun.json_input import Json, without_nulls
-from cudarun.openai_api.bodies import IGNORED, Flag, Generating, format_schema
+from cudarun.openai_api.bodies import Flag, Generating, format_schema, unsupported
 from cudarun.openai_api.errors import Refusal
 from cudarun.sampling import MAX_NEW_TOKENS
+from cudarun.text.messages import as_tool
 
 _STORED_STATE = ("previous_response_id", "conversation", "prompt")
 
@@ -20,7 +21,7 @@ class ResponsesBody(Generating):
         "logprob_token_ids",
         "return_experts",
     }
-    ignored_names = IGNORED | {"stream_options"}
+    ignored_names = Generating.ignored_names | {"stream_options"}
     only_values: ClassVar[dict[str, list[object]]] = {
         "background": [False],
         "truncation": ["disabled"],
@@ -72,7 +73,7 @@ class ResponsesBody(Generating):
                 )
         keys = "name", "description", "parameters", "strict"
         functions = (without_nulls({key: tool.get(key) for key in keys}) for tool in self.tools)
-        return [{"type": "function", "function": function} for function in functions]
+        return [as_tool(function) for function in functions]
 
     def chat_tool_choice(self) -> object:
         match self.tool_choice:
@@ -80,9 +81,7 @@ class ResponsesBody(Generating):
                 return self.tool_choice
             case {"type": "function", "name": str(name)}:
                 return {"type": "function", "function": {"name": name}}
-        raise Refusal(
-            f"tool_choice={brief(self.tool_choice)} is not supported; leave it out", param="tool_choice"
-        )
+        raise unsupported("tool_choice", self.tool_choice)
 
     def messages(self) -> list[Json]:
         items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input

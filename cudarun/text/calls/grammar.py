@@ -31,7 +31,7 @@ def compile_with_calls(
 ) -> Grammar | None:
     """The grammar of a reply that may call tools, or else answers as `sampling` asks."""
     check_room_for_calls(sampling, use)
-    if not use.needs_grammar and sampling.json_schema is None:
+    if not use.is_enforced_with(sampling):
         return None
     writer = _Writer(tokenizer, use.syntax)
     tools = [writer.enforceable(tool) for tool in use.tools.values()]

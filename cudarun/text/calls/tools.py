@@ -35,6 +35,10 @@ class ToolUse:
     def needs_grammar(self) -> bool:
         return self.required or not self.parallel or any(tool.strict for tool in self.tools.values())
 
+    def is_enforced_with(self, sampling: Sampling) -> bool:
+        """A schema for the answer brings the calls under a grammar too."""
+        return self.needs_grammar or sampling.json_schema is not None
+
 
 def read_tool_use(
     tokenizer: Tokenizer | None,
