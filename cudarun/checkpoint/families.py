@@ -5,10 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from cudarun.checkpoint.attention import (
-    FULL_LAYER,
-    SLIDING_LAYER,
-)
+from cudarun.checkpoint.attention import FULL_LAYER, SLIDING_LAYER
 from cudarun.checkpoint.gemma import gemma_layers
 from cudarun.checkpoint.settings import Settings
 from cudarun.model.config import LayerSpec

@@ -45,12 +45,11 @@ def gemma_layers(settings: Settings, hidden: int, layers: int) -> list[LayerSpec
 def _settings_by_layer(settings: Settings, kinds: list[str]) -> list[Settings]:
     """The releases have keys for all global layers. transformers saves a section for each layer instead."""
     if settings.get("per_layer_config") is None:
-        renamed = {"head_dim": "global_head_dim"}
+        keys = {"head_dim": "global_head_dim"}
         if settings.flag("attention_k_eq_v") and settings.get("num_global_key_value_heads") is not None:
-            renamed["num_key_value_heads"] = "num_global_key_value_heads"
-        values = {key: settings.get(own) for key, own in renamed.items()}
-        labels = {key: settings.labels.get(own, own) for key, own in renamed.items()}
-        of_global = settings.updated(values, labels)
+            keys["num_key_value_heads"] = "num_global_key_value_heads"
+        heads = settings.renamed(keys)
+        of_global = settings.updated(heads.values, heads.labels)
         return [of_global if kind == FULL_LAYER else settings for kind in kinds]
     sections = settings.section("per_layer_config")
     numbers = {str(layer): layer for layer in range(len(kinds))}

@@ -1,17 +1,22 @@
-"""Opens a GGUF model, by reading its metadata as the config.json that it was made from."""
+"""Opens a GGUF model, by reading its metadata as the config.json that it was made from.
 
-from dataclasses import replace
+Here and in each family's module for GGUF, `stated` is the metadata under the architecture's name, by the rest
+of its keys. `settings` is the part of it that all families share, by the keys of config.json.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cudarun.checkpoint import gpt_oss, hybrid_gguf, windowed_gguf
+from cudarun.checkpoint import gemma_gguf, gpt_oss_gguf, hybrid_gguf
 from cudarun.checkpoint.families import FAMILIES
 from cudarun.checkpoint.gguf_file import read_gguf
 from cudarun.checkpoint.model_config import DEFAULT_ROPE_THETA, model_config
 from cudarun.checkpoint.settings import Settings
-from cudarun.checkpoint.stored import StoredTensor
+from cudarun.checkpoint.stored import StoredTensor, Tensors
 from cudarun.checkpoint.weights import Checkpoint, Naming, locate_tensors, random_tensors
 from cudarun.errors import CheckpointError
 from cudarun.model.blocks.attention import AttentionSpec
@@ -29,7 +34,30 @@ ARCHITECTURES = {
     "gpt-oss": "gpt_oss",
     "gemma4": "gemma4",
 }
-_ADJACENT_PAIRS = ("llama", "granitemoe")
+
+
+def _read_model(settings: Settings, stated: Settings, tensors: Tensors) -> tuple[ModelConfig, Tensors]:
+    return model_config(settings), tensors
+
+
+@dataclass(frozen=True)
+class _Conventions:
+    """What an architecture's files do in their own way."""
+
+    # Gives the config, and the tensors as its blocks name and shape them.
+    read_model: Callable[[Settings, Settings, Tensors], tuple[ModelConfig, Tensors]] = _read_model
+    adjacent_pairs: bool = False  # q and k pair row 2i with 2i + 1 for RoPE
+    truncates_yarn: bool = True  # unless the file says; the first that were published of gpt-oss do not say
+
+
+_CONVENTIONS = {
+    "llama": _Conventions(adjacent_pairs=True),
+    "granitemoe": _Conventions(adjacent_pairs=True),
+    "qwen35": _Conventions(hybrid_gguf.read_model),
+    "qwen35moe": _Conventions(hybrid_gguf.read_model),
+    "gpt-oss": _Conventions(gpt_oss_gguf.read_model, truncates_yarn=False),
+    "gemma4": _Conventions(gemma_gguf.read_model),
+}
 _STOPPING_DIVISOR = 1e20  # one above this stands for a pair that does not turn
 NAMING = Naming("gguf", layer_prefix="blk.{layer}.")
 # The keys of config.json, and GGUF's for them after the architecture's name.
@@ -67,6 +95,8 @@ _ROPE_KEYS = {
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
 }
+# A file may state these only if its family reads them.
+_MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
 # Settings that change the result, and the values at which they do not.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "attention.causal": (True,),
@@ -84,65 +114,47 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 def open_gguf(path: Path, name: str, random_weights: bool) -> Checkpoint:
     metadata, tensors = read_gguf(path)
-    stated = Settings(path, metadata)
-    architecture = stated.get("general.architecture")
+    header = Settings(path, metadata)
+    architecture = header.get("general.architecture")
     if not isinstance(architecture, str) or architecture not in ARCHITECTURES:
-        raise stated.refuse("general.architecture", f"cudarun supports {', '.join(ARCHITECTURES)}")
-    settings = _as_config_json(stated, architecture, tensors)
-    family = FAMILIES[ARCHITECTURES[architecture]]
-    if family.hybrid:
-        config = hybrid_gguf.hybrid_config(settings, stated, architecture)
-        tensors = hybrid_gguf.trunk_tensors(tensors, stated, architecture)
-    elif architecture == "gpt-oss":
-        config = model_config(windowed_gguf.gpt_oss_settings(settings, stated))
-        tensors = gpt_oss.gguf_tensors(tensors)
-    elif architecture == "gemma4":
-        config = model_config(windowed_gguf.gemma_settings(settings, stated, tensors))
-    else:
-        config = model_config(settings)
-    stated.choice(f"{architecture}.final_logit_softcapping", config.logit_cap or 0)
-    for key, neutral in _NEUTRAL.items():
-        stated.choice(f"{architecture}.{key}", *neutral)
-    if stated.get("prism.hadamard.version"):
-        raise stated.refuse("prism.hadamard.version", "cudarun cannot run weights that are stored rotated")
-    if architecture != "granitemoe":
-        for key in FAMILIES["granitemoe"].reads:
-            stated.choice(f"{architecture}.{KEYS[key]}", 0)
-    # These keys describe the last layer's attention. Only Gemma's windowed layers have other heads.
-    *_, attention = (layer.mixer for layer in config.layers if isinstance(layer.mixer, AttentionSpec))
-    stated.choice(f"{architecture}.rope.dimension_count", 2 * len(attention.rope.frequencies))
-    stated.choice(f"{architecture}.attention.value_length", attention.head_size)
+        raise header.refuse("general.architecture", f"cudarun supports {', '.join(ARCHITECTURES)}")
+    conventions = _CONVENTIONS.get(architecture, _Conventions())
+    stated = header.under(f"{architecture}.")
+    settings = _as_config_json(header, stated, ARCHITECTURES[architecture], conventions, tensors)
+    config, tensors = conventions.read_model(settings, stated, tensors)
+    _refuse_unhonoured(header, stated, config)
+
+    family = FAMILIES[config.family]
     if not family.hybrid and (divisors := tensors.pop("rope_freqs.weight", None)):
         config = _with_divided_frequencies(config, divisors, family.windows_have_own_rope)
     elif family.windows_have_own_rope:
         raise CheckpointError(f"{path} lacks the tensor rope_freqs.weight")
     sources = random_tensors(config) if random_weights else locate_tensors(config, tensors, NAMING, path)
-    interleaved_head_size = attention.head_size if architecture in _ADJACENT_PAIRS else None
+    interleaved_head_size = _last_attention(config).head_size if conventions.adjacent_pairs else None
     checkpoint = Checkpoint(name, config, sources, None, metadata, interleaved_head_size)
     return hybrid_gguf.restore_values(checkpoint) if family.hybrid and not random_weights else checkpoint
 
 
-def _as_config_json(stated: Settings, architecture: str, tensors: dict[str, StoredTensor]) -> Settings:
-    labels = {key: f"{architecture}.{own}" for key, own in (KEYS | _ROPE_KEYS).items()}
-    values = {key: stated.get(labels[key]) for key in KEYS}
-    rope = {key: stated.get(labels[key]) or None for key in _ROPE_KEYS}
-    rope["factor"] = rope["factor"] or stated.get(f"{architecture}.rope.scale_linear") or 1.0
-    # The files of gpt-oss that were published first do not say that it does not truncate.
-    rope["truncate"] = stated.flag(f"{architecture}.rope.scaling.yarn_truncate", architecture != "gpt-oss")
-    scaling = stated.choice(f"{architecture}.rope.scaling.type", "linear", "yarn", "none")
-    family = ARCHITECTURES[architecture]
-    window = values["sliding_window"] or None
+def _as_config_json(
+    header: Settings, stated: Settings, family: str, conventions: _Conventions, tensors: Tensors
+) -> Settings:
+    """An absent key stays as null, which overrides transformers' default for the family."""
+    settings, scaling = stated.renamed(KEYS), stated.renamed(_ROPE_KEYS)
+    rope = {key: value or None for key, value in scaling.values.items()}
+    rope["factor"] = rope["factor"] or stated.get("rope.scale_linear") or 1.0
+    rope["truncate"] = stated.flag("rope.scaling.yarn_truncate", conventions.truncates_yarn)
+    rope["rope_type"] = stated.choice("rope.scaling.type", "linear", "yarn", "none")
+    window = settings.get("sliding_window") or None
     if family == "llama":
-        family = "mixtral" if values["num_experts"] else "mistral" if window else "llama"
+        family = "mixtral" if settings.get("num_experts") else "mistral" if window else "llama"
     if (embedding := EMBEDDING_NAMES.gguf[0]) not in tensors:
         raise CheckpointError(f"{stated.file} lacks the tensor {embedding}")
-    ends = [stated.integers(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom")]
-    # An absent key stays as null, which overrides transformers' default for the family.
-    values |= {
+    ends = [header.integers(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom")]
+    values = {
         "model_type": family,
         "vocab_size": tensors[embedding].shape[0],
-        "rope_theta": stated.get(labels["rope_theta"], DEFAULT_ROPE_THETA),
-        "rope_scaling": None if scaling == "none" else {"rope_type": scaling, **rope},
+        "rope_theta": settings.get("rope_theta", DEFAULT_ROPE_THETA),
+        "rope_scaling": None if rope["rope_type"] == "none" else rope,
         "rope_parameters": None,
         "sliding_window": window,
         "use_sliding_window": True,
@@ -150,7 +162,27 @@ def _as_config_json(stated: Settings, architecture: str, tensors: dict[str, Stor
         "tie_word_embeddings": HEAD_NAMES.gguf[0] not in tensors,
         "eos_token_id": [token for tokens in ends for token in tokens],
     }
-    return Settings(stated.file, values, labels)
+    return settings.updated(values, scaling.labels)
+
+
+def _refuse_unhonoured(header: Settings, stated: Settings, config: ModelConfig) -> None:
+    """Raises if the file states a setting that changes the result, and that the config does not have."""
+    stated.choice("final_logit_softcapping", config.logit_cap or 0)
+    for key, neutral in _NEUTRAL.items():
+        stated.choice(key, *neutral)
+    if header.get("prism.hadamard.version"):
+        raise header.refuse("prism.hadamard.version", "cudarun cannot run weights that are stored rotated")
+    for key in _MULTIPLIERS:
+        if key not in FAMILIES[config.family].reads:
+            stated.choice(KEYS[key], 0)
+    attention = _last_attention(config)
+    stated.choice("rope.dimension_count", 2 * len(attention.rope.frequencies))
+    stated.choice("attention.value_length", attention.head_size)
+
+
+def _last_attention(config: ModelConfig) -> AttentionSpec:
+    """The one that GGUF's usual keys describe. Only Gemma's windowed layers have other heads."""
+    return next(layer.mixer for layer in reversed(config.layers) if isinstance(layer.mixer, AttentionSpec))
 
 
 def _with_divided_frequencies(config: ModelConfig, divisors: StoredTensor, skip_windows: bool) -> ModelConfig:

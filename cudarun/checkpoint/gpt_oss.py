@@ -1,7 +1,7 @@
-"""How the files of gpt-oss hold its experts.
+"""How the safetensors of gpt-oss hold its experts.
 
-In safetensors, the rows of gate and up alternate. Floats are also transposed, and MXFP4 is two tensors, of
-codes and of exponents. A GGUF has the usual matrices, but a tensor each for the biases of gate and up.
+The rows of gate and up alternate. Floats are also transposed, and MXFP4 is two tensors, of codes and of
+exponents.
 """
 
 from collections.abc import Mapping
@@ -15,7 +15,6 @@ from cudarun.checkpoint.stored import StoredTensor
 from cudarun.errors import CheckpointError
 
 GATE_UP, DOWN = ".mlp.experts.gate_up_proj", ".mlp.experts.down_proj"
-_GATE_BIAS, _UP_BIAS, _JOINED_BIAS = (f".ffn_{name}_exps.bias" for name in ("gate", "up", "gate_up"))
 _BLOCK_COLUMNS = 32
 _CODE_BYTES = _BLOCK_COLUMNS // 2
 _EXPONENT_BIAS = 127
@@ -87,17 +86,3 @@ def _mxfp4(name: str, codes: StoredTensor, exponents: StoredTensor | None) -> St
 
     shape = experts, rows, blocks * _BLOCK_COLUMNS
     return StoredTensor(codes.file, shape, exponents.array, decode, "MXFP4", gather)
-
-
-def gguf_tensors(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """With the biases of gate and up alternating in one tensor."""
-    tensors = dict(stored)
-    for layer in (name.removesuffix(_GATE_BIAS) for name in stored if name.endswith(_GATE_BIAS)):
-        gate, up = tensors.pop(layer + _GATE_BIAS), tensors.pop(layer + _UP_BIAS, None)
-        if up is None or not gate.shape == up.shape == gate.array.shape == up.array.shape:
-            raise CheckpointError(
-                f"{gate.file}: {layer}{_GATE_BIAS} and {layer}{_UP_BIAS} must be floats of the same shape"
-            )
-        joined = np.stack([gate.array, up.array], axis=-1, dtype=np.float32).reshape(len(gate.array), -1)
-        tensors[layer + _JOINED_BIAS] = StoredTensor(gate.file, joined.shape, joined)
-    return tensors

@@ -1,6 +1,5 @@
 """How the GGUFs of Qwen3.5 and its successors differ from those of other families."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -10,55 +9,54 @@ from cudarun.checkpoint.attention import FULL_LAYER
 from cudarun.checkpoint.hybrid import DELTA_LAYER, without_unit_axis
 from cudarun.checkpoint.model_config import model_config
 from cudarun.checkpoint.settings import Settings
-from cudarun.checkpoint.stored import StoredTensor
+from cudarun.checkpoint.stored import Tensors
 from cudarun.checkpoint.weights import Checkpoint
 from cudarun.model.blocks.delta_net import DeltaNetSpec
 from cudarun.model.config import ModelConfig
 from cudarun.model.limits import MAX_LAYERS
 
+_RECURRENT_KEY = "attention.recurrent_layers"
+_TURNED_KEY = "rope.dimension_count"
+_WIDTH_KEY = "ssm.inner_size"
+_DRAFTING_KEY = "nextn_predict_layers"
 
-def hybrid_config(settings: Settings, stated: Settings, architecture: str) -> ModelConfig:
-    """`stated` is the file's metadata, and `settings` the part of it that needed only config.json's keys."""
-    return _with_tiled_heads(model_config(_all_settings(settings, stated, architecture)))
+
+def read_model(settings: Settings, stated: Settings, tensors: Tensors) -> tuple[ModelConfig, Tensors]:
+    """`block_count` includes the layers that draft tokens (MTP). They come last, and are left out."""
+    blocks = stated.integer("block_count", most=MAX_LAYERS)
+    layers = blocks - (stated.integer(_DRAFTING_KEY, most=blocks - 1) if stated.get(_DRAFTING_KEY) else 0)
+    config = _with_tiled_heads(model_config(_all_settings(settings, stated, layers)))
+    drafting = tuple(f"blk.{layer}." for layer in range(layers, blocks))
+    kept = (name for name in tensors if not name.startswith(drafting))
+    return config, {name: without_unit_axis(name, tensors[name]) for name in kept}
 
 
-def _all_settings(settings: Settings, stated: Settings, architecture: str) -> Settings:
-    kinds_key = f"{architecture}.attention.recurrent_layers"
-    turned_key = f"{architecture}.rope.dimension_count"
-    width_key = f"{architecture}.ssm.inner_size"
-    layers = _trunk_layers(stated, architecture)
+def _all_settings(settings: Settings, stated: Settings, layers: int) -> Settings:
     value_heads = settings.integer("linear_num_value_heads")
-    value_size, left_over = divmod(stated.integer(width_key), value_heads)
+    value_size, left_over = divmod(stated.integer(_WIDTH_KEY), value_heads)
     if left_over:
-        raise stated.refuse(width_key, f"it must be a multiple of the {value_heads} value heads")
+        raise stated.refuse(_WIDTH_KEY, f"it must be a multiple of the {value_heads} value heads")
     head_size = settings.integer("head_dim")
     values = {
         "num_hidden_layers": layers,
-        "layer_types": _layer_types(stated, kinds_key, layers),
+        "layer_types": _layer_types(stated, layers),
         "linear_value_head_dim": value_size,
-        "partial_rotary_factor": stated.integer(turned_key, head_size, most=head_size) / head_size,
+        "partial_rotary_factor": stated.integer(_TURNED_KEY, head_size, most=head_size) / head_size,
     }
     labels = {
-        "layer_types": kinds_key,
-        "linear_value_head_dim": f"{width_key} for each head",
-        "partial_rotary_factor": f"{turned_key}, as a share of a head,",
+        "layer_types": stated.label(_RECURRENT_KEY),
+        "linear_value_head_dim": f"{stated.label(_WIDTH_KEY)} for each head",
+        "partial_rotary_factor": f"{stated.label(_TURNED_KEY)}, as a share of a head,",
     }
     return settings.updated(values, labels)
 
 
-def _trunk_layers(stated: Settings, architecture: str) -> int:
-    """`block_count` includes the layers that draft tokens (MTP), which come last."""
-    blocks = stated.integer(f"{architecture}.block_count", most=MAX_LAYERS)
-    key = f"{architecture}.nextn_predict_layers"
-    return blocks - (stated.integer(key, most=blocks - 1) if stated.get(key) else 0)
-
-
-def _layer_types(stated: Settings, key: str, layers: int) -> list[str] | None:
-    recurrent = stated.get(key)
+def _layer_types(stated: Settings, layers: int) -> list[str] | None:
+    recurrent = stated.get(_RECURRENT_KEY)
     if recurrent is None:
         return None
     if not isinstance(recurrent, list) or any(flag not in (False, True) for flag in recurrent):
-        raise stated.refuse(key, "cudarun needs true or false for each layer")
+        raise stated.refuse(_RECURRENT_KEY, "cudarun needs true or false for each layer")
     return [DELTA_LAYER if flag else FULL_LAYER for flag in recurrent[:layers]]
 
 
@@ -87,15 +85,6 @@ def tiled_order(spec: DeltaNetSpec, name: str) -> tuple[int, NDArray[np.intp]] |
         case "delta_qkv" | "convolution":
             return 0, np.concatenate([np.arange(2 * spec.key_columns), 2 * spec.key_columns + values])
     return None
-
-
-def trunk_tensors(
-    stored: Mapping[str, StoredTensor], stated: Settings, architecture: str
-) -> dict[str, StoredTensor]:
-    """The tensors but for those of the drafting layers, in the shapes that the specs give."""
-    drafting = range(_trunk_layers(stated, architecture), stated.integer(f"{architecture}.block_count"))
-    skipped = tuple(f"blk.{layer}." for layer in drafting)
-    return {name: without_unit_axis(name, stored[name]) for name in stored if not name.startswith(skipped)}
 
 
 def restore_values(checkpoint: Checkpoint) -> Checkpoint:

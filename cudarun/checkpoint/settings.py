@@ -19,14 +19,19 @@ class Settings:
     file: Path
     values: Mapping[str, Any]
     labels: Mapping[str, str] = field(default_factory=dict)  # what the file calls a key, if it differs
+    prefix: str = ""  # what the file puts before the other keys
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
         return default if value is None else value
 
+    def label(self, key: str) -> str:
+        """What the file calls the key."""
+        return self.labels.get(key, self.prefix + key)
+
     def refuse(self, key: str, reason: str) -> CheckpointError:
         shown = "missing" if self.get(key) is None else reprlib.repr(self.get(key))
-        return CheckpointError(f"{self.file}: {self.labels.get(key, key)} is {shown}; {reason}")
+        return CheckpointError(f"{self.file}: {self.label(key)} is {shown}; {reason}")
 
     def integer(self, key: str, default: int | None = None, *, most: int = _MAX_INTEGER) -> int:
         value = self.get(key, default)
@@ -62,7 +67,17 @@ class Settings:
         return value
 
     def updated(self, values: Mapping[str, Any], labels: Mapping[str, str] | None = None) -> "Settings":
-        return Settings(self.file, {**self.values, **values}, {**self.labels, **(labels or {})})
+        return replace(self, values={**self.values, **values}, labels={**self.labels, **(labels or {})})
+
+    def renamed(self, keys: Mapping[str, str]) -> "Settings":
+        """Only some values, as {new key: present key} names them. Errors still show the file's keys."""
+        values = {new: self.get(key) for new, key in keys.items()}
+        return Settings(self.file, values, {new: self.label(key) for new, key in keys.items()})
+
+    def under(self, prefix: str) -> "Settings":
+        """The values whose keys have this prefix, by the rest of their keys."""
+        values = {key.removeprefix(prefix): self.values[key] for key in self.values if key.startswith(prefix)}
+        return Settings(self.file, values, prefix=prefix)
 
     def section(self, key: str) -> "Settings":
         value = self.get(key, {})

@@ -44,3 +44,6 @@ class StoredTensor:
             last = min(first + step, count)
             values[first:last] = self.decode(expert, slice(start + first, start + last))
         return values
+
+
+Tensors = dict[str, StoredTensor]  # by their names in the files
