@@ -2,23 +2,22 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cudarun.checkpoint.adapter_files import MERGE_WITH_PEFT, Adapter
 from cudarun.checkpoint.families import FAMILIES
-from cudarun.checkpoint.folder import NAMING
 from cudarun.checkpoint.multimodal import SKIPPED_PREFIXES, text_name
+from cudarun.checkpoint.parameters import Parameter, parameters_by_name
 from cudarun.checkpoint.weights import Checkpoint
 from cudarun.errors import CheckpointError
-from cudarun.model.blocks.delta_net import DeltaNetSpec
-from cudarun.model.config import HEAD_NAMES, ModelConfig
+from cudarun.model.config import ModelConfig
 from cudarun.model.formats import WeightFormat
-from cudarun.model.tensors import Matrix, TensorKey, TensorSpec, to_float32
+from cudarun.model.tensors import Matrix, TensorKey, to_float32
 
 # PEFT wraps a module once for each parameter that it adapts, and calls what it has wrapped base_layer.
 _TENSOR_NAME = re.compile(
@@ -72,27 +71,6 @@ class _AdaptedCheckpoint(Checkpoint):
         return change.apply(original) if change else original
 
 
-class _Parameter(NamedTuple):
-    """A parameter of transformers' model. Its tensors lie one below the other."""
-
-    tensors: list[TensorSpec]
-    layer: int | None
-    experts: range | list[int] | list[None]  # a range if it stacks them
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """Of one expert."""
-        return sum(_rows(tensor) for tensor in self.tensors), self.tensors[0].shape[-1]
-
-    def pieces(self) -> Iterator[tuple[TensorKey, int, slice]]:
-        """Each tensor and expert in it, with its place in the stack and its rows."""
-        start = 0
-        for tensor in self.tensors:
-            for place, expert in enumerate(self.experts):
-                yield TensorKey(tensor.name, self.layer, expert), place, slice(start, start + _rows(tensor))
-            start += _rows(tensor)
-
-
 def with_adapter(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
     """Every name and shape is checked here."""
     changes = _Matching(checkpoint.config, adapter).changes()
@@ -136,53 +114,53 @@ class _Matching:
     def _replace(self, module: str, values: Array) -> None:
         """PEFT saves a whole matrix for modules_to_save, and beside the factors of an embedding or a head."""
         parameter = self._parameters(module).get("weight")
-        if parameter is None or isinstance(parameter.experts, range) or values.shape != parameter.shape:
+        if parameter is None or parameter.stacked_experts or values.shape != _matrix_shape(parameter):
             raise self._misfit(module, f"a weight of the shape {list(values.shape)}")
-        for key, _, rows in parameter.pieces():
+        for key, rows in parameter.rows_by_tensor():
             self._changes[key] = replace(self._changes[key], replacement=values[rows])
 
     def _add(self, module: str, up: Array, down: Array) -> None:
         """The files do not say which of a module's parameters the factors belong to, but their shapes do."""
         for name, parameter in self._parameters(module).items():
-            (rows, columns), count = parameter.shape, len(parameter.experts)
+            (rows, columns), count = _matrix_shape(parameter), parameter.stacked_experts or 1
             rank, scale = self._adapter.rank_and_scale(module, name)
             if (up.shape, down.shape) == ((rows, rank * count), (count * rank, columns)):
                 break
         else:
             raise self._misfit(module, f"factors of the shapes {list(up.shape)} and {list(down.shape)}")
-        for key, place, span in parameter.pieces():
-            if self._changes[key].up is not None:
-                raise self._refusal(f"{module} changes a matrix that other factors change too")
+        for place in range(count):
             # The experts take turns in the columns of `up`, and follow each other in the rows of `down`.
-            own_up, own_down = up[span, place::count], down[place * rank : (place + 1) * rank]
-            self._changes[key] = replace(self._changes[key], up=own_up, down=own_down, scale=scale)
+            own_up, own_down = up[:, place::count], down[place * rank : (place + 1) * rank]
+            for key, span in parameter.rows_by_tensor(place):
+                if self._changes[key].up is not None:
+                    raise self._refusal(f"{module} changes a matrix that other factors change too")
+                self._changes[key] = replace(self._changes[key], up=own_up[span], down=own_down, scale=scale)
 
-    def _parameters(self, module: str) -> dict[str, _Parameter]:
-        found = self._modules.get(text_name(module), {})
-        names = {tensor.name for parameter in found.values() for tensor in parameter.tensors}
-        if self._config.tied_head and ("embedding" in names or f"{module}.weight" in HEAD_NAMES.transformers):
-            raise self._refusal(
-                f"it changes {module}, and this model's head and embedding are one matrix; untie them"
-            )
+    def _parameters(self, module: str) -> dict[str, Parameter]:
+        """Raises unless an adapter can change this module."""
+        found = self._modules.get(text_name(module))
         if not found:
             raise self._refusal(
                 f"{module} is not a matrix of this {self._config.family} model; check that the adapter was "
                 f"trained on this one, or {MERGE_WITH_PEFT}"
             )
         parameter = next(iter(found.values()))
-        if isinstance(parameter.experts, range) and self._adapter.peft_version < _EXPERTS_SINCE:
+        if self._config.tied_head and parameter.tensors[0].name == "embedding":
+            raise self._refusal(
+                f"it changes {module}, and this model's head and embedding are one matrix; untie them"
+            )
+        if parameter.stacked_experts and self._adapter.peft_version < _EXPERTS_SINCE:
             raise self._refusal(f"{module} stacks experts as PEFT did before 0.19; {MERGE_WITH_PEFT}")
-        if isinstance(parameter.experts, range) and FAMILIES[self._config.family].transposed_experts:
+        if parameter.stacked_experts and FAMILIES[self._config.family].transposed_experts:
             raise self._refusal(f"{module} has the transposed experts of gpt-oss; {MERGE_WITH_PEFT}")
-        mixer = None if parameter.layer is None else self._config.layers[parameter.layer].mixer
-        if isinstance(mixer, DeltaNetSpec) and mixer.tiled_heads and ".linear_attn." in module:
+        if parameter.head_order(self._config):
             raise self._refusal(
                 f"a GGUF has the heads of {module} in another order; load the safetensors model"
             )
         return found
 
     def _misfit(self, module: str, what: str) -> CheckpointError:
-        shapes = " or ".join(str(list(parameter.shape)) for parameter in self._parameters(module).values())
+        shapes = " or ".join(str(list(_matrix_shape(each))) for each in self._parameters(module).values())
         return self._refusal(
             f"{module} has {what}, which does not fit the adapter's rank or this model's {shapes}; "
             "check that the adapter was trained on this model"
@@ -192,28 +170,18 @@ class _Matching:
         return CheckpointError(f"{self._adapter.file}: {reason}")
 
 
-def _parameters_by_module(config: ModelConfig) -> dict[str, dict[str, _Parameter]]:
-    """The model's matrices, under every name that a version of transformers gives them."""
-    modules: dict[str, dict[str, _Parameter]] = defaultdict(dict)
-
-    def add(
-        name: str, tensor: TensorSpec, layer: int | None, experts: range | list[int] | list[None]
-    ) -> None:
-        module, _, parameter = name.rpartition(".")
-        modules[module].setdefault(parameter, _Parameter([], layer, experts)).tensors.append(tensor)
-
-    for layer in (None, *range(len(config.layers))):
-        for tensor in config.tensors(layer):
-            for pattern in (
-                NAMING.patterns(tensor, layer) if tensor.quantized or tensor.name in _ROUTERS else ()
-            ):
-                if "{expert}" in pattern:
-                    for expert in range(tensor.experts):
-                        add(pattern.format(expert=expert), tensor, layer, [expert])
-                else:
-                    add(pattern, tensor, layer, range(tensor.experts) or [None])
+def _parameters_by_module(config: ModelConfig) -> dict[str, dict[str, Parameter]]:
+    """The model's matrices, by the name of their module and then by their own."""
+    modules: dict[str, dict[str, Parameter]] = defaultdict(dict)
+    for pattern, parameter in parameters_by_name(config).items():
+        tensor = parameter.tensors[0]
+        if tensor.quantized or tensor.name in _ROUTERS:
+            for expert in range(tensor.experts) if "{expert}" in pattern else [None]:
+                module, _, name = pattern.format(expert=expert).rpartition(".")
+                modules[module][name] = parameter._replace(expert=expert)
     return modules
 
 
-def _rows(tensor: TensorSpec) -> int:
-    return tensor.shape[0] if len(tensor.shape) == 2 else 1
+def _matrix_shape(parameter: Parameter) -> tuple[int, ...]:
+    """The router of a shared expert is a vector in the model, and a matrix of one row to PEFT."""
+    return parameter.shape if len(parameter.shape) == 2 else (1, *parameter.shape)
