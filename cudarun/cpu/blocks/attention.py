@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from cudarun.cpu.blocks.activations import sigmoid
-from cudarun.cpu.blocks.base import Builder, Norm, Pass, softmax
+from cudarun.cpu.blocks.base import Builder, Norm, PageRun, Pass, softmax
 from cudarun.model.blocks.attention import AttentionSpec
 from cudarun.protocol import PAGE_TOKENS, Floats
 
@@ -22,10 +22,10 @@ class Attention:
         self._out_bias = builder.tensor("out_bias") if spec.out_bias else None
         self._post_norm = builder.norm("attention_post_norm") if spec.post_norm else None
         self._int8_cache = builder.options.kv_cache == "int8"
-        self._state_shape = (2, spec.kv_heads, PAGE_TOKENS, spec.head_size)  # keys, then values
+        self._cache_shape = (2, spec.kv_heads, PAGE_TOKENS, spec.head_size)  # keys, then values
         self._window = window = builder.options.window_of(spec.window)
-        floats = math.prod(self._state_shape)
-        self._state = (
+        floats = math.prod(self._cache_shape)
+        self._cache_range = (
             builder.reserve_in_stripes(floats, window) if window else builder.reserve_in_pages(floats)
         )
 
@@ -46,23 +46,24 @@ class Attention:
         if self._int8_cache:
             entries = round_to_int8(entries)
         mixed = np.empty_like(q)
-        for span in rows.spans:
-            holders = span.stripes if self._window else span.pages
-            pages = [holder[self._state].reshape(self._state_shape) for holder in holders]
-            count, offset = span.rows.stop - span.rows.start, span.position % PAGE_TOKENS
-            pages[-1][:, :, offset : offset + count] = entries[:, :, span.rows]
-            keys, values = np.concatenate(pages, axis=2)[
-                :, :, : (len(pages) - 1) * PAGE_TOKENS + offset + count
-            ]
-            mixed[span.rows] = attend(
-                q[span.rows] * self._spec.scale, keys, values, self._window, self._sinks
-            )
+        for run in rows.page_runs:
+            keys, values = self._append_to_cache(run, entries[:, :, run.rows])
+            mixed[run.rows] = attend(q[run.rows] * self._spec.scale, keys, values, self._window, self._sinks)
         if self._spec.output_gate:
             mixed *= sigmoid(gate)
         result = mixed.reshape(len(x), -1) @ self._matrices["out"].T
         if self._out_bias is not None:
             result += self._out_bias
         return self._post_norm(result) if self._post_norm else result
+
+    def _append_to_cache(self, run: PageRun, entries: Floats) -> Floats:
+        """Stores the rows' keys and values, and returns them after the earlier ones in the run's pages."""
+        holders = run.stripes if self._window else run.pages
+        *earlier, last = (holder[self._cache_range].reshape(self._cache_shape) for holder in holders)
+        start = run.position % PAGE_TOKENS
+        end = start + entries.shape[2]
+        last[:, :, start:end] = entries
+        return np.concatenate([*earlier, last[:, :, :end]], axis=2)
 
     def _project(self, name: str, x: Floats) -> Floats:
         """[rows, heads, head_size], where a gate counts as a head."""

@@ -12,7 +12,7 @@ from cudarun.protocol import Experts, Floats, Ints, RunnerOptions
 
 
 @dataclass(frozen=True)
-class Span:
+class PageRun:
     """Adjacent rows of one sequence, all of which fall in the last of `pages` and of `stripes`."""
 
     rows: slice
@@ -34,7 +34,7 @@ class Pass:
     """The rows of one forward pass."""
 
     positions: Ints
-    spans: Sequence[Span]
+    page_runs: Sequence[PageRun]
     runs: Sequence[Run] = ()  # only if the model has a recurrent state
     routing: tuple[Ints, Floats] | None = None  # the experts and gates that the current layer chose
     experts: Experts | None = None  # that all layers chose

@@ -21,7 +21,7 @@ class DeltaNet:
         self._key_heads = [spec.key_head(head) for head in range(spec.value_heads)]
         self._memory_shape = (spec.value_heads, spec.key_size, spec.value_size)
         self._memory = builder.reserve_state(math.prod(self._memory_shape))
-        self._history = builder.reserve_state((spec.taps - 1) * spec.channels)
+        self._tail = builder.reserve_state((spec.taps - 1) * spec.channels)
 
     def __call__(self, residual: Floats, rows: Pass) -> Floats:
         x = self._norm(residual)
@@ -30,9 +30,9 @@ class DeltaNet:
         decay = np.exp(-self._decay_rate * softplus(x @ self._alpha.T + self._alpha_bias))
         recalled = np.empty((len(x), self._spec.value_heads, self._spec.value_size), np.float32)
         for run in rows.runs:
-            history = run.state[self._history].reshape(-1, self._spec.channels)
+            tail = run.state[self._tail].reshape(-1, self._spec.channels)
             memory = run.state[self._memory].reshape(self._memory_shape)
-            q, k, v = self._split(silu(convolve(projected[run.rows], self._convolution, history)))
+            q, k, v = self._split(silu(convolve(projected[run.rows], self._convolution, tail)))
             recalled[run.rows] = delta_rule(q, k, v, strength[run.rows], decay[run.rows], memory)
         gated = self._head_norm(recalled).reshape(len(x), -1) * silu(x @ self._gate.T)
         return gated @ self._out.T
@@ -45,13 +45,13 @@ class DeltaNet:
         return q * spec.key_size**-0.5, k, v.reshape(rows, -1, spec.value_size)
 
 
-def convolve(x: Floats, weights: Floats, history: Floats) -> Floats:
+def convolve(x: Floats, weights: Floats, tail: Floats) -> Floats:
     """Each channel of x [rows, channels] with its weights [channels, taps].
 
-    `history` holds the taps - 1 rows before x, and is moved on past x.
+    `tail` holds the taps - 1 rows before x, and is moved on past x.
     """
-    window = np.concatenate([history, x])
-    history[:] = window[len(x) :]
+    window = np.concatenate([tail, x])
+    tail[:] = window[len(x) :]
     total = np.zeros_like(x)
     for tap, tap_weights in enumerate(weights.T):
         total += window[tap : tap + len(x)] * tap_weights
