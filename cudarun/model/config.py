@@ -72,9 +72,12 @@ class ModelConfig:
         """Each expert counts on its own. The order gives random weights their seeds."""
         for layer in (None, *range(len(self.layers))):
             tensors = self.tensors(layer)
-            for expert in (None, *range(max(tensor.experts for tensor in tensors))):
+            for tensor in tensors:
+                if not tensor.experts:
+                    yield TensorKey(tensor.name, layer), tensor
+            for expert in range(max(tensor.experts for tensor in tensors)):
                 for tensor in tensors:
-                    if not tensor.experts if expert is None else expert < tensor.experts:
+                    if expert < tensor.experts:
                         yield TensorKey(tensor.name, layer, expert), tensor
 
     def count_parameters(self) -> int:
