@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudarun.checkpoint.families import FAMILIES
+from cudarun.checkpoint.gemma_gguf import GEMMA_KEYS
 from cudarun.checkpoint.gguf_model import KEYS
 from cudarun.checkpoint.settings import Settings
-from cudarun.checkpoint.windowed_gguf import GEMMA_KEYS, PATTERN_KEY
+from cudarun.checkpoint.windowed_gguf import PATTERN_KEY
 from cudarun.errors import CheckpointError
 from cudarun.model.blocks.attention import AttentionSpec
 from cudarun.model.blocks.delta_net import DeltaNetSpec

@@ -6,10 +6,19 @@ from cudarun.checkpoint.attention import FULL_LAYER, SLIDING_LAYER
 from cudarun.checkpoint.model_config import model_config
 from cudarun.checkpoint.settings import Settings
 from cudarun.checkpoint.stored import Tensors
-from cudarun.checkpoint.windowed_gguf import GEMMA_KEYS, PATTERN_KEY, read_window_pattern
+from cudarun.checkpoint.windowed_gguf import PATTERN_KEY, read_window_pattern
 from cudarun.model.config import ModelConfig
 
 _SLIDING_THETA = 10_000.0
+# The keys of Gemma's config.json, and GGUF's for them where other families have none or another.
+GEMMA_KEYS = {
+    "head_dim": "attention.key_length_swa",
+    "global_head_dim": "attention.key_length",
+    "top_k_experts": "expert_used_count",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "hidden_size_per_layer_input": "embedding_length_per_layer_input",
+    "num_kv_shared_layers": "attention.shared_kv_layers",
+}
 
 
 def read_model(settings: Settings, stated: Settings, tensors: Tensors) -> tuple[ModelConfig, Tensors]:

@@ -1,19 +1,10 @@
-"""How a GGUF says which layers have a sliding window, and what heads those have."""
+"""How a GGUF says which layers have a sliding window."""
 
 from cudarun.checkpoint.attention import FULL_LAYER, SLIDING_LAYER, every_nth_is_full
 from cudarun.checkpoint.settings import Settings
 from cudarun.model.limits import MAX_LAYERS
 
 PATTERN_KEY = "attention.sliding_window_pattern"
-# The keys of Gemma's config.json, and GGUF's for them where other families have none or another.
-GEMMA_KEYS = {
-    "head_dim": "attention.key_length_swa",
-    "global_head_dim": "attention.key_length",
-    "top_k_experts": "expert_used_count",
-    "final_logit_softcapping": "final_logit_softcapping",
-    "hidden_size_per_layer_input": "embedding_length_per_layer_input",
-    "num_kv_shared_layers": "attention.shared_kv_layers",
-}
 
 
 def read_window_pattern(settings: Settings, stated: Settings, usual_interval: int) -> list[str]:
