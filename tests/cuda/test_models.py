@@ -194,6 +194,22 @@ def test_the_fused_kernels_of_one_row_give_the_bits_of_the_separate_ones(
         np.testing.assert_array_equal(getattr(alone, name), getattr(together, name)[:, :1])
 
 
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [("granitemoe", {}), ("qwen3_moe", {"hidden_size": 4352})],
+    ids=["a residual multiplier", "more slices than warps"],
+)
+def test_one_fused_row_has_the_logits_that_it_has_among_others(device, tmp_path, monkeypatch, family, sizes):
+    save_tiny(tmp_path, family, num_hidden_layers=1, **sizes)
+    monkeypatch.setattr(device, "architecture", replace(device.architecture, multiprocessors=132))
+    with (
+        load_on(device, tmp_path, weights="int8") as llm,
+        mock.patch.object(device, "compile", wraps=device.compile) as built,
+    ):
+        np.testing.assert_array_equal(llm.logits(TOKENS[:1]), llm.logits(TOKENS[:2])[:1])
+    assert "gemv_mixed" in {call.args[1] for call in built.call_args_list}
+
+
 def test_kernel_dir_may_be_a_copy_of_the_whole_folder_of_kernels(device, moe, tmp_path):
     shutil.copytree(SHIPPED, tmp_path, dirs_exist_ok=True)
     (path,) = tmp_path.glob("*/embed.cu")

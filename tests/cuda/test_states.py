@@ -12,12 +12,13 @@ from cudarun.protocol import Step
 
 SLOTS, PAGES = 3, 24
 RESERVED = [(5, 1000), (3, 8192), (2, 100), (3, 8192)]  # pieces, and the bytes of each
+MANY_PIECES = [(200, 128), (100, 100)]  # more than a thread block places
 
 
-def make_pages(device, kv_bytes=20_480):
+def make_pages(device, kv_bytes=20_480, reserved=RESERVED):
     pages = Pages(Kernels(device), device.allocate, SLOTS, pages_per_slot=2)
     pages.reserve(kv_bytes)
-    tables = [pages.reserve_state(*reservation) for reservation in RESERVED]
+    tables = [pages.reserve_state(*reservation) for reservation in reserved]
     pages.lay_out(max_rows=1)
     pages.states.load()
     assert pages.grow(PAGES, PAGES) == PAGES
@@ -39,9 +40,20 @@ def read(device, pages):
     return np.array([device.download(page)() for page in pages.pages])
 
 
-@pytest.mark.parametrize(("kv_bytes", "state_pages"), [(20_480, 4), (65_536, 1), (256, 7), (0, 7)])
-def test_the_pieces_of_a_state_lie_apart_and_each_within_one_of_its_pages(device, kv_bytes, state_pages):
-    pages, tables = make_pages(device, kv_bytes)
+@pytest.mark.parametrize(
+    ("kv_bytes", "reserved", "state_pages"),
+    [
+        (20_480, RESERVED, 4),
+        (65_536, RESERVED, 1),
+        (256, RESERVED, 7),
+        (0, RESERVED, 7),
+        (20_480, MANY_PIECES, 2),
+    ],
+)
+def test_the_pieces_of_a_state_lie_apart_and_each_within_one_of_its_pages(
+    device, kv_bytes, reserved, state_pages
+):
+    pages, tables = make_pages(device, kv_bytes, reserved)
     assert pages.states.pages_per_state == state_pages
     owned = np.random.default_rng(0).permutation(PAGES)[: SLOTS * state_pages].reshape(SLOTS, -1).tolist()
     prepare(pages, states=[(2, owned[1]), (0, owned[0])])
@@ -50,18 +62,19 @@ def test_the_pieces_of_a_state_lie_apart_and_each_within_one_of_its_pages(device
         starts = [pages.pages[page].address for page in owned[slot]]
         pieces = sorted(
             (address, address + nbytes)
-            for table, (_, nbytes) in zip(tables, RESERVED, strict=True)
+            for table, (_, nbytes) in zip(tables, reserved, strict=True)
             for address in device.download(table)().view(np.uint64).reshape(SLOTS, -1)[slot].tolist()
         )
-        assert len(pieces) == sum(count for count, _ in RESERVED)
+        assert len(pieces) == sum(count for count, _ in reserved)
         assert all(end <= following for (_, end), (following, _) in pairwise(pieces))
         for first, end in pieces:
             assert first % 128 == 0
             assert any(start <= first and end <= start + pages.page_bytes for start in starts)
 
 
-def test_copies_take_effect_in_order_and_independent_ones_share_a_launch(device):
-    pages, _ = make_pages(device)
+@pytest.mark.parametrize("kv_bytes", [20_480, 40_960])
+def test_copies_take_effect_in_order_and_independent_ones_share_a_launch(device, kv_bytes):
+    pages, _ = make_pages(device, kv_bytes)
     expected = fill(device, pages)
     independent = [(0, page) for page in range(8, 16)]
     dependent = np.random.default_rng(1).permuted(np.tile(np.arange(8), (30, 1)), axis=1)[:, :2].tolist()

@@ -227,6 +227,11 @@ def test_a_window_gives_the_same_bits_wherever_it_starts_and_reads_nothing_behin
     check_in_one_piece_and_in_many(kernels, heads, max(cuts) + 20, cuts)
 
 
+def test_a_prefill_masks_what_only_the_last_rows_of_a_warp_have_left_behind(kernels):
+    """The second piece's first warp has eight rows, and the window leaves position 0 at the seventh."""
+    check_in_one_piece_and_in_many(kernels, LONG, LONG.window + 2, [LONG.window - 6])
+
+
 def test_heads_of_512_take_their_values_from_their_keys(kernels):
     check_in_one_piece_and_in_many(kernels, GEMMA_GLOBAL, CHUNK_TOKENS + 3, [1, 70, 71, CHUNK_TOKENS + 2])
 
@@ -334,6 +339,22 @@ def test_a_row_of_very_many_chunks_decodes_as_it_prefills(kernels, heads, chunks
     for back, spare in [(3, 0), (1, 0), (1, 8)]:
         decoded = layer.step([(0, count - back, qkv[-back:][:1])], spare=spare)
         np.testing.assert_array_equal(decoded[0], prefilled[-back])
+
+
+@pytest.mark.parametrize("chunk", [0, 31], ids=["first lane", "last lane"])
+def test_the_merge_carries_one_chunks_greatest_score_to_all_later_chunks(kernels, chunk):
+    """A warp folds 32 chunks at a time. All pages are copies of the first, but for one with larger keys."""
+    heads, count = Heads(2, 1, 64), 33 * CHUNK_TOKENS + 2
+    layer, loud = Layer(kernels, heads, count, frequency=0.0), chunk * CHUNK_TOKENS // PAGE_TOKENS + 1
+    qkv = np.resize(layer.random_qkv(PAGE_TOKENS), (count, heads.qkv_columns))
+    louder = qkv[loud * PAGE_TOKENS :][:PAGE_TOKENS]
+    louder[:, heads.columns : -heads.size] *= 2
+    layer.pages.assign([(0, index, index) for index in range(layer.pages.pages_per_slot)])
+    layer.step([(0, 0, qkv[:PAGE_TOKENS])])
+    for page in range(1, layer.pages.pages_per_slot):
+        layer.pages.copy(0, page)
+    layer.step([(0, loud * PAGE_TOKENS, louder)])
+    layer.check(layer.step([(0, count - 1, qkv[-1:])]), qkv)
 
 
 @pytest.mark.parametrize("stale", [np.nan, np.inf, -1e30, 6e4])

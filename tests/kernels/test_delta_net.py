@@ -30,8 +30,9 @@ QWEN = DeltaNetSpec(key_heads=2, value_heads=4, key_size=128, value_size=128, ta
 TILED = DeltaNetSpec(key_heads=2, value_heads=8, key_size=64, value_size=32, taps=8, tiled_heads=True)
 # Its columns end within a block of the format, so single rows take the kernels for runs.
 PADDED = DeltaNetSpec(key_heads=1, value_heads=3, key_size=32, value_size=64, taps=2)
-FORMATS = {QWEN: "int8", TILED: "bf16", PADDED: "int8"}
-SHAPES = pytest.mark.parametrize("spec", FORMATS, ids=["qwen", "tiled", "padded"])
+MANY_HEADS = DeltaNetSpec(key_heads=1, value_heads=12, key_size=32, value_size=32, taps=2)
+FORMATS = {QWEN: "int8", TILED: "bf16", PADDED: "int8", MANY_HEADS: "bf16"}
+SHAPES = pytest.mark.parametrize("spec", [QWEN, TILED, PADDED], ids=["qwen", "tiled", "padded"])
 
 
 def sigmoid(x):
@@ -164,11 +165,18 @@ def test_sequences_that_share_a_step_keep_their_bits_and_leave_other_slots_alone
 
 
 @pytest.mark.parametrize("cuts", [[], [1, 2]], ids=["run", "single rows"])
-def test_position_0_forgets_the_sequence_before(kernels, cuts):
+@pytest.mark.parametrize("earlier_cuts", [[], [8]], ids=["empty log", "a row in the log"])
+def test_position_0_forgets_the_sequence_before(kernels, earlier_cuts, cuts):
     layer = Layer(kernels, TILED)
-    layer.step([(0, 0, layer.random_rows(9, seed=2))])
+    layer.in_pieces(layer.random_rows(9, seed=2), earlier_cuts)
     rows = layer.random_rows(3)
     layer.check(layer.in_pieces(rows, cuts), rows)
+
+
+def test_a_passage_may_have_more_rates_than_a_thread_block_has_threads(kernels):
+    layer = Layer(kernels, MANY_HEADS)
+    rows = layer.random_rows(16)
+    layer.check(layer.step([(0, 0, rows)]), rows)
 
 
 def test_rows_of_zeros_and_saturated_gates_match_float64(kernels):
@@ -188,6 +196,16 @@ def test_a_value_that_is_not_finite_shows_in_later_rows_only(kernels, column, cu
     rows[5, column] = np.nan
     values = decode_inputs(layer.format, layer.in_pieces(rows, cuts), TILED.value_columns)
     assert np.isfinite(values).all(1).tolist() == [True] * 5 + [False] * 3
+
+
+@pytest.mark.parametrize("cuts", [[], [2]], ids=["run", "single row"])
+@pytest.mark.parametrize("column", [0, TILED.channels - 1], ids=["query", "value"])
+def test_a_length_that_overflows_gives_nan_and_not_zeros(kernels, column, cuts):
+    layer = Layer(kernels, TILED)
+    rows = layer.random_rows(3)
+    rows[2, column] = 1e30 * np.sign(layer.tensors["convolution"][column, -1])
+    values = decode_inputs(layer.format, layer.in_pieces(rows, cuts), TILED.value_columns)
+    assert np.isnan(values).any(1).tolist() == [False, False, True]
 
 
 def test_the_order_of_thread_blocks_changes_no_bit():

@@ -177,6 +177,14 @@ def test_every_row_has_its_own_experts(kernels, format, epilogue, case):
     )
 
 
+def test_experts_with_half_a_wide_group_or_one_row_more_get_all_their_rows(kernels):
+    """gemm_wgmma.cu takes a narrower product for a group that is at most half full."""
+    int8, half = WEIGHT_FORMATS["int8"], WIDE_WGMMA.group_size // 2
+    choices = np.repeat([0, 1], [half, half + 1])[:, None]
+    product = Product.random(kernels, int8, Epilogue.STORE, 2, 128, 64)
+    product.check(every_kernel(kernels, int8), len(choices), choices=choices)
+
+
 def test_the_grid_covers_the_most_groups_that_experts_can_have(kernels, format):
     choices = np.arange(17 * 3).reshape(-1, TOP_K) % 3
     product = Product.random(kernels, format, Epilogue.STORE, 3, 128, 64)

@@ -1,4 +1,4 @@
-"""scan_logits.cu and sample.cu, against the NumPy sampler and float64."""
+"""scan_logits.cu, sample.cu, keep_samples.cu and named_logprobs.cu, against the NumPy sampler and float64."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from cudarun.cpu.sampler import sample
 from cudarun.cuda.launchers.layout import padded
 from cudarun.cuda.launchers.sampler import Sampler, mark_drafts
 from cudarun.protocol import MAX_TOP_LOGPROBS, SAMPLE, SlotStart, Step, mask_words
-from tests.kernels.buffers import POISON, assert_close, count_rows, get, is_poison, normal, put_rows
+from tests.kernels.buffers import POISON, assert_close, count_rows, get, is_poison, normal, put, put_rows
 
 SMALL, PADDED, ODD, LARGE = (259, 259), (4100, 4001), (49155, 49152), (151936, 151669)  # all ids, drawn ids
 PROMPT, GENERATED = np.int32([3, 9, 9, 200]), np.int32([9, 5, 5, 5, 258])
@@ -173,6 +173,20 @@ def test_scoring_a_token_gives_the_bits_of_drawing_it_and_keeps_no_sample(kernel
     assert batch.check(logits).tokens.tolist() == drawn.tokens.tolist()
 
 
+@pytest.mark.parametrize("sizes", [PADDED, LARGE], ids=str)
+def test_named_tokens_have_their_logprobs_over_the_whole_vocabulary(kernels, sizes):
+    named = [[0, sizes[1] - 1], [], list(range(5, 4000, 100))]
+    batch = Batch(kernels, sizes, [{"logprob_token_ids": ids} for ids in named])
+    logits = random_logits(3, sizes[0])
+    result = batch.run(logits)
+    requests = batch.sampler.requests(batch.slots, batch.slots, SAMPLE)
+    batch.sampler.report_named(requests, put(kernels, requests))(result)
+    logprobs = logits - np.logaddexp.reduce(logits.astype(np.float64), 1, keepdims=True)
+    for output, ids in enumerate(named):
+        expected = {token: logprobs[output, token] for token in ids}
+        assert result.top_logprobs.get(output, {}) == pytest.approx(expected, abs=1e-5)
+
+
 @pytest.mark.parametrize("where", [0, PADDED[0] - 1, slice(None)], ids=["first", "last", "all"])
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_logits_that_are_not_finite_give_nan_and_a_valid_token(kernels, bad, where):
@@ -209,3 +223,18 @@ def test_drafts_count_for_later_rows_and_only_accepted_samples_stay(kernels, acc
         batch.generated[7 - slot] += samples
         counts = get(kernels, sampler._adjustments[slot], np.int32, -1, 2)[:, 1] // 2
         np.testing.assert_array_equal(counts, np.bincount(batch.generated[7 - slot], minlength=len(counts)))
+
+
+def test_in_a_step_with_drafts_every_other_sequence_keeps_its_sample_unless_it_scores(kernels):
+    """More outputs than a thread block has. Each row's token is also the sample before it, but no draft."""
+    count, best = 130, 20
+    sampler = Batch(kernels, (300, 300), [{}] * count).sampler
+    slots, rows = np.int32([1, *range(1, count)]), np.arange(count)
+    targets = np.where(slots == count - 1, 7, SAMPLE)
+    step = Step([], [], [], slots, rows, np.full(count, best), rows, slots, targets, decode_rows=3)
+    requests = sampler.requests(slots, rows, targets)
+    mark_drafts(requests, step)
+    kernels.device.upload(sampler.logits, np.eye(padded(300), dtype=np.float32)[[best] * count])
+    kernels.device.upload(sampler.last_samples, np.full(count + 1, -1, np.int32))
+    sampler(put(kernels, requests), count_rows(kernels, count, count), drafted=True)
+    assert get(kernels, sampler.last_samples, np.int32).tolist() == [-1, *[best] * (count - 2), -1, -1]
