@@ -14,7 +14,7 @@ from unittest import mock
 
 import numpy as np
 import tokenizers
-from workload import Work, random_prompts, run
+from workload import Work, draw_mixed_load, random_prompts, run
 
 import cudarun
 from cudarun.checkpoint import open_checkpoint
@@ -62,9 +62,7 @@ def against_bare_graph(llm, batch):
 
 
 def draw_requests(llm, count):
-    rng = np.random.default_rng(count)
-    prompts = random_prompts(llm, rng.integers(32, 1025, count), count)
-    outputs = rng.integers(16, 513, count).tolist()
+    prompts, outputs = draw_mixed_load(llm, count)
     return prompts, [cudarun.Sampling(max_tokens=tokens, **SAMPLED) for tokens in outputs]
 
 

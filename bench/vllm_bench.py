@@ -17,15 +17,14 @@ import time
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 from batched_bench import rows
+from workload import MIXED_OUTPUTS, MIXED_PROMPTS, draw_mixed_load, random_prompts
 
 import cudarun
 
 STEPS = 128
 MAX_BATCH = 256
 REPEATS = 3  # the best counts, since the first may compile kernels or capture graphs
-MIXED_PROMPTS, MIXED_OUTPUTS = (32, 1024), (16, 512)  # the least and the most tokens
 ROWS = "1x128,8x128,32x128,128x128,256x128,1x4096,32x4096,1x32768"
 VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -87,26 +86,24 @@ def best_call(engine, prompts, lengths, repeats=REPEATS):
     return seconds, outputs
 
 
-def measure(engine, shapes, requests, vocabulary):
-    """Yields the table's cells for each row. Every engine gets the same prompts."""
-    random = np.random.default_rng(0)
+def draw_batch(llm, length, batch, identical):
+    return random_prompts(llm, [length]) * batch if identical else random_prompts(llm, [length] * batch)
 
-    def prompts_of(lengths):
-        return [random.integers(vocabulary, size=length).tolist() for length in lengths]
 
-    for length, batch, identical in shapes:
-        prompts = prompts_of([length]) * batch if identical else prompts_of([length] * batch)
+def measure(engine, batches, mixed=None):
+    """Yields the table's cells for each batch of prompts, and then for the mixed requests."""
+    for prompts in batches:
+        batch, length = len(prompts), len(prompts[0])
         prefill, _ = best_call(engine, prompts, [1] * batch)
         whole, outputs = best_call(engine, prompts, [1 + STEPS] * batch)
         # Sequences that have fallen onto the same tokens share their experts, which is less work.
         distinct = len({output[STEPS // 2] for output in outputs})
         speeds = batch * length / prefill, batch * STEPS / (whole - prefill)
         yield f"{batch} x {length:,}", *(f"{speed:,.0f}" for speed in speeds), distinct
-    if requests:
-        prompts = prompts_of(random.integers(*MIXED_PROMPTS, requests, endpoint=True))
-        lengths = random.integers(*MIXED_OUTPUTS, requests, endpoint=True).tolist()
+    if mixed:
+        prompts, lengths = mixed
         seconds, _ = best_call(engine, prompts, lengths, repeats=2)
-        yield f"{requests:,} mixed requests", "", f"{sum(lengths) / seconds:,.0f}", ""
+        yield f"{len(prompts):,} mixed requests", "", f"{sum(lengths) / seconds:,.0f}", ""
 
 
 def parse():
@@ -133,26 +130,26 @@ def parse():
 
 def main():
     options = parse()
-    vocabulary = json.loads(Path(options.model, "config.json").read_bytes())["vocab_size"]
-    mixed = MIXED_PROMPTS[1] + MIXED_OUTPUTS[1]
-    longest = max(mixed, *(length + 1 + STEPS for length, _, _ in options.rows))
+    longest = max(MIXED_PROMPTS[1] + MIXED_OUTPUTS[1], *(length + 1 + STEPS for length, _, _ in options.rows))
     limits = {"max_num_seqs": MAX_BATCH, "max_model_len": longest, "kv_cache_memory_bytes": 20 * 10**9}
 
-    def report(name, engine):
-        for cells in measure(engine, options.rows, options.requests, vocabulary):
+    def report(name, engine, batches, mixed):
+        for cells in measure(engine, batches, mixed):
             print("|", " | ".join(map(str, (name, *cells))), "|", flush=True)
 
     print("| Engine | B x prompt | Prefill | Decode | Distinct tokens |\n| --- | --- | ---: | ---: | ---: |")
     plain = {"prefix_cache": False, "speculate": False, "max_batch": MAX_BATCH}
     with cudarun.load(options.model, device="cuda", random_weights=True, **plain) as llm:
-        report("cudarun", partial(call_cudarun, llm))
+        batches = [draw_batch(llm, *row) for row in options.rows]
+        mixed = draw_mixed_load(llm, options.requests) if options.requests else None
+        report("cudarun", partial(call_cudarun, llm), batches, mixed)
     with contextlib.ExitStack() as stack:
         start = partial(Vllm, options.vllm, options.model, limits | options.vllm_options)
         modes = [False, True] if options.invariant else [False]
         peers = [stack.enter_context(contextlib.closing(start(invariant))) for invariant in modes]
         names = [peer.wait_until_loaded() for peer in peers]  # so that none is timed while another loads
         for name, peer in zip(names, peers, strict=True):
-            report(name, peer)
+            report(name, peer, batches, mixed)
 
 
 if __name__ == "__main__":

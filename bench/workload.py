@@ -11,6 +11,7 @@ from cudarun.text.thinking import find_thinking
 
 # So hot that every sequence draws a random token at each step, as the peer feeds one.
 RANDOM_TOKENS = {"temperature": 100.0}
+MIXED_PROMPTS, MIXED_OUTPUTS = (32, 1024), (16, 512)  # the least and the most tokens
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,13 @@ class Timing:
 def random_prompts(llm: LLM, lengths, seed=0):
     rng = np.random.default_rng(seed)
     return [rng.integers(0, session_of(llm).config.vocab_size, length).tolist() for length in lengths]
+
+
+def draw_mixed_load(llm: LLM, count):
+    """Prompts of many lengths, and the length of each one's output."""
+    rng = np.random.default_rng(count)
+    prompts = random_prompts(llm, rng.integers(*MIXED_PROMPTS, count, endpoint=True), count)
+    return prompts, rng.integers(*MIXED_OUTPUTS, count, endpoint=True).tolist()
 
 
 def run(llm: LLM, work: Work, count_experts=False) -> Timing:

@@ -70,8 +70,9 @@ def bench(tmp_path, monkeypatch):
     monkeypatch.setenv("STAND_IN_LOG", str(tmp_path / "log"))
     monkeypatch.syspath_prepend(ROOT / "bench")
     module, load = importlib.import_module("vllm_bench"), cudarun.load
-    for name, value in {"STEPS": 4, "MIXED_PROMPTS": (2, 9), "MIXED_OUTPUTS": (1, 5)}.items():
-        monkeypatch.setattr(module, name, value)
+    monkeypatch.setattr(module, "STEPS", 4)
+    monkeypatch.setattr("workload.MIXED_PROMPTS", (2, 9))
+    monkeypatch.setattr("workload.MIXED_OUTPUTS", (1, 5))
     monkeypatch.setattr(cudarun, "load", lambda model, **options: load(model, **options | {"device": "cpu"}))
     flags = ["-m", str(tmp_path / "model"), "--vllm", sys.executable, "--rows", "3x5", "--requests", "4"]
     monkeypatch.setattr(sys, "argv", ["bench", *flags])
@@ -107,12 +108,12 @@ def test_decode_is_timed_without_its_prefill(bench):
     def engine(prompts, lengths):
         return 0.5 + 0.25 * (lengths[0] - 1), [[index] * length for index, length in enumerate(lengths)]
 
-    assert list(bench.measure(engine, [(1000, 3, False)], 0, 50)) == [("3 x 1,000", "6,000", "12", 3)]
+    assert list(bench.measure(engine, [[[0] * 1000] * 3])) == [("3 x 1,000", "6,000", "12", 3)]
 
 
 def test_an_engine_that_stops_early_is_not_timed(bench):
     with pytest.raises(SystemExit, match="fewer tokens"):
-        list(bench.measure(lambda prompts, lengths: (1.0, [[7]]), [(5, 1, False)], 0, 50))
+        list(bench.measure(lambda prompts, lengths: (1.0, [[7]]), [[[0] * 5]]))
 
 
 def test_a_python_without_vllm_ends_the_benchmark_with_its_error(bench, monkeypatch, capfd):
