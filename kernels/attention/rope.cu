@@ -27,7 +27,7 @@ __device__ __forceinline__ void store_values(const Staged (&rows)[kWarps]) {
   for (int first = 0; first < kHeadSize; first += 32) {
     const int dimension = first + threadIdx.x / kWarps;
     if (dimension >= kHeadSize) break;
-    element_of(tile, own.position, dimension, false) = own.entry.value[dimension];
+    cached_value(tile, own.position, dimension) = own.entry.value[dimension];
   }
 }
 

@@ -98,14 +98,23 @@ struct __align__(16) NewEntry {
   CacheElement value[kHeadSize];
 };
 
-// Where one dimension of a key or a value lies.
-__device__ __forceinline__ CacheElement& element_of(CacheTile* tile, int position, int dimension,
-                                                    bool is_key) {
-  const int band = kBands > 1 ? dimension / kBandSize : 0;
+__device__ __forceinline__ int band_of(int dimension) {
+  return kBands > 1 ? dimension / kBandSize : 0;
+}
+
+// These two say where one dimension of a position lies.
+__device__ __forceinline__ CacheElement& cached_key(CacheTile* tile, int position, int dimension) {
+  const int band = band_of(dimension);
   const int d = dimension - band * kBandSize;
-  const int slot = position % kPageTokens;
-  return is_key ? tile->keys[band].runs[slot / 8][d / 32][in_run(position % 8, d % 32)]
-                : tile->values[band].runs[slot / 32][d / 8][in_run(d % 8, value_slot(position))];
+  return tile->keys[band].runs[position % kPageTokens / 8][d / 32][in_run(position % 8, d % 32)];
+}
+
+__device__ __forceinline__ CacheElement& cached_value(CacheTile* tile, int position,
+                                                      int dimension) {
+  const int band = band_of(dimension);
+  const int d = dimension - band * kBandSize;
+  return tile->values[band]
+      .runs[position % kPageTokens / 32][d / 8][in_run(d % 8, value_slot(position))];
 }
 
 // The head goes to `copy`, and a key to the cache too. A value's elements lie far apart there, so
@@ -134,7 +143,7 @@ __device__ __forceinline__ void encode_for_cache(CacheTile* tile, NewEntry* copy
   for (int i = 0; i < kLaneValues; ++i) {
     if (!holds(i)) continue;
     const CacheElement encoded = encode(head.value[i]);
-    if (is_key) element_of(tile, position, dimension(i), is_key) = encoded;
+    if (is_key) cached_key(tile, position, dimension(i)) = encoded;
     (is_key ? copy->key : copy->value)[dimension(i)] = encoded;
   }
   if (is_key && kHeadSize + lane_index() < kPaddedHead) copy->key[kHeadSize + lane_index()] = 0;

@@ -8,7 +8,7 @@ from cudarun.cuda.launchers.heads import CHUNK_PAGES, CHUNK_TOKENS, Heads
 from cudarun.cuda.launchers.layout import STATIC_SHARED_BYTES
 from cudarun.errors import DeviceError
 
-WARP_QUERIES = 16
+_WARP_QUERIES = 16
 _SPAN_TILES = CHUNK_PAGES // 2
 _PREFILL_WARPS = (8, 4, 2)
 _FEWEST_PREFILL_STAGES = 2
@@ -30,13 +30,13 @@ class PrefillTiling(NamedTuple):
 
     @property
     def item_queries(self) -> int:
-        return self.item_blocks * self.warps * WARP_QUERIES
+        return self.item_blocks * self.warps * _WARP_QUERIES
 
 
 def choose_prefill_tiling(heads: Heads, architecture: Architecture) -> PrefillTiling:
     """Where the queries of a wide head would leave too few stages, a thread block takes fewer."""
     room, stage_bytes = architecture.shared_limit - STATIC_SHARED_BYTES, _SPAN_TILES * heads.key_tile_bytes
-    warp_bytes = WARP_QUERIES * heads.padded_size * 2
+    warp_bytes = _WARP_QUERIES * heads.padded_size * 2
     warps = next(
         warps for warps in _PREFILL_WARPS if warps * warp_bytes + _FEWEST_PREFILL_STAGES * stage_bytes <= room
     )
