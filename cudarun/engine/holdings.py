@@ -9,7 +9,6 @@ from cudarun.protocol import PAGE_TOKENS
 class Holdings:
     """For layers that keep every position. `Snapshots` adds recurrent layers, and `Windows` windowed ones.
 
-    Those two also hold pages for later prompts, which give way when a sequence needs the memory.
     `running` is a number of sequences. Each is left room to grow, so that none is preempted at once.
     """
 
@@ -93,14 +92,7 @@ class Holdings:
         sequence.pages = []
 
     def _take(self, count: int, running: int = 0) -> list[int] | None:
-        spare = running * self._pages_to_grow
-        while (pages := self._pool.take(count, spare)) is None and self._give_way(count + spare):
-            pass
-        return pages
-
-    def _give_way(self, wanted: int) -> bool:
-        """Releases what the youngest sequence holds for later prompts, unless even all would be too few."""
-        return False
+        return self._pool.take(count, spare=running * self._pages_to_grow)
 
     def _count_pages(self, tokens: int) -> int:
         return pages_for(tokens)

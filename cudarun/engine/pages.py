@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from cudarun.protocol import PAGE_TOKENS, Ints, Runner
 
@@ -20,11 +20,6 @@ def extend_keys(keys: list[bytes], root: bytes, tokens: Ints) -> None:
     for page in range(len(keys), len(tokens) // PAGE_TOKENS):
         content = tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS].tobytes()
         keys.append(hashlib.blake2b((keys[-1] if keys else root) + content, digest_size=32).digest())
-
-
-def part_keys(key: bytes, parts: int) -> Iterator[bytes]:
-    """For the pages of a snapshot or a stripe, from the key of the page that it belongs to."""
-    return (key + part.to_bytes(4) for part in range(parts))
 
 
 class PagePool:
@@ -85,14 +80,6 @@ class PagePool:
     def has(self, key: bytes) -> bool:
         return key in self._page_of
 
-    def has_parts(self, key: bytes, parts: int) -> bool:
-        """Whether the snapshot or the stripe that belongs to this page's key is cached whole."""
-        return all(map(self.has, part_keys(key, parts)))
-
-    def take_parts(self, key: bytes, parts: int) -> list[int]:
-        """The pages that `has_parts` has found."""
-        return self.take_prefix(part_keys(key, parts))
-
     def take_prefix(self, keys: Iterable[bytes]) -> list[int]:
         """The cached pages for the longest run of the first keys."""
         pages = []
@@ -120,7 +107,7 @@ class PagePool:
         self.discard(keys)
         self.publish(keys, pages)
 
-    def discard(self, keys: list[bytes]) -> None:
+    def discard(self, keys: Iterable[bytes]) -> None:
         """Frees the idle pages among those that have these keys."""
         for key in keys:
             page = self._page_of.get(key)

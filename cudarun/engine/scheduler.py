@@ -281,5 +281,5 @@ class Scheduler:
 
 def _holdings_for(runner: Runner, pool: PagePool, prefix_cache: bool) -> Holdings:
     if runner.state_pages:
-        return Snapshots(pool, prefix_cache, runner.state_pages)
+        return Snapshots(pool, prefix_cache, pages_each=runner.state_pages)
     return Windows(pool, prefix_cache, runner.window) if runner.window else Holdings(pool, prefix_cache)

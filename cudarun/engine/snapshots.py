@@ -3,54 +3,46 @@
 Cached keys and values serve any length of their prefix, but a state serves only the position that it has
 reached. So a sequence saves its state where a later prompt is likely to depart from its tokens.
 
-A snapshot stands at the end of a page. It is a list of pages in the prefix cache, with keys made from that
-page's key, and is evicted as other idle pages are. A running sequence holds the snapshots that its next
-turn will need, but only until some sequence needs the memory.
+A snapshot stands at the end of a page, and is evicted as other idle pages are. A running sequence's trail
+holds the snapshots that its next turn will need.
 """
 
 from dataclasses import dataclass, field
 from itertools import takewhile
 
 from cudarun.engine.departures import likely_departures
-from cudarun.engine.holdings import Holdings
-from cudarun.engine.pages import PagePool, pages_for, part_keys
+from cudarun.engine.pages import pages_for
 from cudarun.engine.plan import StepPlan
 from cudarun.engine.request import Sequence
+from cudarun.engine.trails import HoldingsWithTrails, Kept, Trail
 from cudarun.protocol import PAGE_TOKENS
 
 SNAPSHOT_GAP = 512  # the fewest tokens that a snapshot must save over the one before it
 _KEPT_OF_REPLY = 2  # so that one of them lies before the reply's end, which a template may rewrite
 
 
-@dataclass
-class _Trail:
-    """The snapshots along one running sequence."""
-
-    latest: int  # the position of the last one, or 0
+@dataclass(kw_only=True)
+class _SnapshotTrail(Trail):
+    latest: int  # the position of the last snapshot, or 0
     stops: list[int] = field(default_factory=list)  # where its prefill has yet to take one, in order
-    held: dict[int, list[int]] = field(default_factory=dict)  # their pages, by position
 
 
-class Snapshots(Holdings):
+class Snapshots(HoldingsWithTrails[_SnapshotTrail]):
     """`keys` are always those of a sequence's first pages."""
-
-    def __init__(self, pool: PagePool, prefix_cache: bool, state_pages: int) -> None:
-        super().__init__(pool, prefix_cache)
-        self._state_pages = state_pages
-        self._trails: dict[Sequence, _Trail] = {}  # the oldest first
 
     def start(
         self, plan: StepPlan, sequence: Sequence, keys: list[bytes], length: int, running: int, alone: bool
     ) -> bool:
         keys = list(takewhile(self._pool.has, keys))
         position = self._last_position(keys)
-        snapshot, cached = self._hold(keys, position), self._pool.take_prefix(keys[: position // PAGE_TOKENS])
-        new = self._take(pages_for(length) - len(cached) + self._state_pages, running)
+        snapshot = self._hold(keys[_page_before(position)]) if position else []
+        cached, state_pages = self._pool.take_prefix(keys[: position // PAGE_TOKENS]), self._pages_each
+        new = self._take(pages_for(length) - len(cached) + state_pages, running)
         if new is None:
             self._pool.release(cached + snapshot)
             may_fit_without = bool(snapshot) and not running
             return may_fit_without and self.start(plan, sequence, [], length, running, alone)
-        sequence.pages, sequence.state = cached + new[: -self._state_pages], new[-self._state_pages :]
+        sequence.pages, sequence.state = cached + new[:-state_pages], new[-state_pages:]
         sequence.position = position
         if snapshot:
             plan.copy_pages(snapshot, sequence.state)
@@ -67,10 +59,11 @@ class Snapshots(Holdings):
             if trail is None or sequence.position < trail.latest + SNAPSHOT_GAP:
                 continue
             keys = self.keys(sequence, sequence.position)
-            in_reply = [position for position in trail.held if position >= len(sequence.request.prompt)]
+            in_reply = [page for page in trail.held if _end_of(page) >= len(sequence.request.prompt)]
             if len(in_reply) >= _KEPT_OF_REPLY:
-                self._pool.release(trail.held.pop(min(in_reply)))
-                self._pool.discard(self._snapshot_keys(keys, min(in_reply)))
+                oldest = min(in_reply)
+                self._pool.release(trail.held.pop(oldest))
+                self._pool.discard(self._keys_for(keys[oldest]))
             self._save(plan, sequence, keys)
 
     def prepare_chunk(self, plan: StepPlan, sequence: Sequence, end: int, running: int) -> int | None:
@@ -85,21 +78,13 @@ class Snapshots(Holdings):
         self._pool.replace(self.keys(sequence, sequence.position), sequence.pages)
 
     def end(self, sequence: Sequence) -> None:
-        """Released in order of position, a snapshot is evicted after the pages that follow it."""
-        if trail := self._trails.pop(sequence, None):
-            for position in sorted(trail.held, reverse=True):
-                sequence.pages[position // PAGE_TOKENS : position // PAGE_TOKENS] = trail.held[position]
-        self._pool.release(sequence.pages + sequence.state)
+        trail = self._trails.pop(sequence, None)
+        self._release_in_order(sequence.pages + sequence.state, trail.held if trail else {})
         sequence.pages, sequence.state = [], []
 
-    def _give_way(self, wanted: int) -> bool:
-        holding = [trail.held for trail in self._trails.values() if trail.held]
-        distinct = {pages[0] for held in holding for pages in held.values()}
-        if not holding or self._pool.held - len(distinct) * self._state_pages + wanted > self._pool.limit:
-            return False
-        for position in sorted(holding[-1], reverse=True):
-            self._pool.release(holding[-1].pop(position))
-        return True
+    def _count_kept(self, holding: list[Kept]) -> int:
+        """A trail has few snapshots, so those that are shared can be counted once."""
+        return len({pages[0] for held in holding for pages in held.values()})
 
     def _to_copy(self, leader: Sequence) -> list[int]:
         return leader.state
@@ -107,50 +92,49 @@ class Snapshots(Holdings):
     def _inherit(self, sibling: Sequence, leader: Sequence, copies: list[int]) -> None:
         sibling.state = copies
         if trail := self._trails.get(leader):
-            self._trails[sibling] = _Trail(trail.latest, held=dict(trail.held))
-            for pages in trail.held.values():
-                self._pool.share(pages)
+            self._give_trail(sibling, _SnapshotTrail(latest=trail.latest, held=dict(trail.held)))
 
     def _last_position(self, keys: list[bytes]) -> int:
         """Where the last snapshot along these pages stands, or 0 if there is none."""
         for page in reversed(range(len(keys))):
-            if self._pool.has_parts(keys[page], self._state_pages):
-                return (page + 1) * PAGE_TOKENS
+            if self._is_cached(keys[page]):
+                return _end_of(page)
         return 0
-
-    def _hold(self, keys: list[bytes], position: int) -> list[int]:
-        """The pages of a snapshot that is cached whole. Position 0 needs none."""
-        return self._pool.take_parts(_key_before(keys, position), self._state_pages) if position else []
 
     def _plan_trail(self, sequence: Sequence, cached_keys: list[bytes], source: list[int]) -> None:
         """For a sequence that has just started. The trail takes over the pages of `source`."""
         start = sequence.position
-        trail = self._trails[sequence] = _Trail(latest=start, held={start: source} if source else {})
+        trail = self._trails[sequence] = _SnapshotTrail(latest=start)
+        if source:
+            trail.held[_page_before(start)] = source
         for place in likely_departures(sequence.request, len(cached_keys)):
             if place >= max([start, *trail.stops]) + SNAPSHOT_GAP:
                 trail.stops.append(place)
             elif place < start and (earlier := self._last_position(cached_keys[: place // PAGE_TOKENS])):
-                trail.held[earlier] = trail.held.get(earlier) or self._hold(cached_keys, earlier)
+                page = _page_before(earlier)
+                if page not in trail.held:
+                    trail.held[page] = self._hold(cached_keys[page])
 
     def _save(self, plan: StepPlan, sequence: Sequence, keys: list[bytes]) -> None:
         """Copies the state before the step's rows change it, if there is room."""
-        position, trail = sequence.position, self._trails[sequence]
-        if self._pool.has_parts(_key_before(keys, position), self._state_pages):
-            pages = self._hold(keys, position)
+        page, trail = _page_before(sequence.position), self._trails[sequence]
+        if self._is_cached(keys[page]):
+            snapshot = self._hold(keys[page])
         else:
-            own_keys = self._snapshot_keys(keys, position)
+            own_keys = list(self._keys_for(keys[page]))
             self._pool.discard(own_keys)  # what an eviction has left of it
-            pages = self._pool.take(self._state_pages, spare=len(self._trails)) or []
-            if not pages:
+            snapshot = self._pool.take(self._pages_each, spare=len(self._trails)) or []
+            if not snapshot:
                 return
-            plan.copy_pages(sequence.state, pages)
-            self._pool.publish(own_keys, pages)
-        trail.held[position], trail.latest = pages, position
-
-    def _snapshot_keys(self, keys: list[bytes], position: int) -> list[bytes]:
-        return list(part_keys(_key_before(keys, position), self._state_pages))
+            plan.copy_pages(sequence.state, snapshot)
+            self._pool.publish(own_keys, snapshot)
+        trail.held[page], trail.latest = snapshot, sequence.position
 
 
-def _key_before(keys: list[bytes], position: int) -> bytes:
-    """Of the page that ends at this position."""
-    return keys[position // PAGE_TOKENS - 1]
+def _page_before(position: int) -> int:
+    """The index of the page that ends at this position."""
+    return position // PAGE_TOKENS - 1
+
+
+def _end_of(page: int) -> int:
+    return (page + 1) * PAGE_TOKENS

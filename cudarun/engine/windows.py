@@ -1,22 +1,22 @@
 """Gives back the pages that sliding windows have left behind, but keeps what the next prompt will need.
 
 Windowed layers keep each 64 positions in a stripe of pages. A cached prefix can be continued only where the
-cache also has the stripes of the window before that place. So, as with the snapshots of recurrent states, a
-sequence holds on to the stripes before the places where a later prompt is likely to depart from its tokens,
-until some sequence needs the memory. Nothing is copied, and its prefill need not pause.
+cache also has the stripes of the window before that place. So a sequence's trail holds the stripes before
+the places where a later prompt is likely to depart from its tokens. Nothing is copied, and its prefill need
+not pause.
 
 All other stripes that it leaves behind stay in the cache too, but are the first to be evicted.
 """
 
 from collections import OrderedDict
-from dataclasses import dataclass, field
-from itertools import chain, takewhile
+from dataclasses import dataclass
+from itertools import takewhile
 
 from cudarun.engine.departures import PROMPT_TAIL, likely_departures
-from cudarun.engine.holdings import Holdings
-from cudarun.engine.pages import PagePool, pages_for, part_keys
+from cudarun.engine.pages import PagePool, pages_for
 from cudarun.engine.plan import StepPlan
 from cudarun.engine.request import Sequence, Stripes
+from cudarun.engine.trails import HoldingsWithTrails, Trail, pages_of
 from cudarun.protocol import PAGE_TOKENS, Window
 
 # A prefill chunk's stripes are all held during its step, and most are left behind at once. So a sequence
@@ -25,22 +25,18 @@ CHUNK_STRIPE_PAGES = 512
 _REMEMBERED_KEYS = 16384  # of the latest prompts' pages
 
 
-@dataclass
-class _Trail:
-    """What one running sequence keeps behind its window."""
-
-    wanted: set[int]  # the indices of the stripes that are worth keeping to its end
-    held: Stripes = field(default_factory=dict)
+@dataclass(kw_only=True)
+class _StripeTrail(Trail):
+    wanted: set[int]  # the indices of the stripes that are worth keeping to the sequence's end
 
 
-class Windows(Holdings):
+class Windows(HoldingsWithTrails[_StripeTrail]):
     """A sequence starts with room for one window, and takes more for each prefill chunk if it can."""
 
     def __init__(self, pool: PagePool, prefix_cache: bool, window: Window) -> None:
-        super().__init__(pool, prefix_cache)
+        super().__init__(pool, prefix_cache, pages_each=window.stripe_pages)
         self._window = window
         self._pages_to_grow = window.pages_to_grow
-        self._trails: dict[Sequence, _Trail] = {}  # the oldest first
         # Where every layer has a window, no page stays to show where two prompts part. So their keys do.
         self._earlier_keys: OrderedDict[bytes, None] = OrderedDict()
 
@@ -108,24 +104,9 @@ class Windows(Holdings):
         self._publish_stripes(sequence.stripes, keys)
 
     def end(self, sequence: Sequence) -> None:
-        """Released in order of position, a stripe is evicted after the pages that follow it."""
-        pages, stripes = list(sequence.pages), sequence.stripes
-        if trail := self._trails.pop(sequence, None):
-            stripes = trail.held | stripes
-        for index in sorted(stripes, reverse=True):
-            after = min(index + 1, len(sequence.pages))
-            pages[after:after] = stripes[index]
-        self._pool.release(pages)
+        trail = self._trails.pop(sequence, None)
+        self._release_in_order(sequence.pages, trail.held | sequence.stripes if trail else sequence.stripes)
         sequence.pages, sequence.stripes = [], {}
-
-    def _give_way(self, wanted: int) -> bool:
-        holding = [trail.held for trail in self._trails.values() if trail.held]
-        at_most = sum(map(len, holding)) * self._window.stripe_pages  # forks share theirs
-        if not holding or self._pool.held - at_most + wanted > self._pool.limit:
-            return False
-        self._pool.release(pages_of(holding[-1]))
-        holding[-1].clear()
-        return True
 
     def _count_pages(self, tokens: int) -> int:
         return 0 if self._window.in_every_layer else pages_for(tokens)
@@ -140,8 +121,7 @@ class Windows(Holdings):
         self._pool.share(pages_of(shared))
         sibling.stripes = shared | ({full: copies} if copies else {})
         if trail := self._trails.get(leader):
-            self._trails[sibling] = _Trail(trail.wanted, dict(trail.held))
-            self._pool.share(pages_of(trail.held))
+            self._give_trail(sibling, _StripeTrail(wanted=trail.wanted, held=dict(trail.held)))
 
     def _last_position(self, keys: list[bytes]) -> int:
         """The end of the last of these pages before which the cache has a whole window, or 0."""
@@ -160,14 +140,13 @@ class Windows(Holdings):
     def _plan_trail(self, sequence: Sequence, keys: list[bytes], repeated: int) -> None:
         """Chooses what a sequence that is starting will keep, and holds what is behind it already.
 
-        So many of its pages repeat an earlier sequence's.
+        Its first `repeated` pages repeat an earlier sequence's.
         """
         request = sequence.request
         places = sequence.position, len(request.prompt), *likely_departures(request, repeated)
-        trail = self._trails[sequence] = _Trail(
-            {index for place in places for index in self._seen_from(place)}
-        )
-        for index in sorted(trail.wanted):
+        wanted = {index for place in places for index in self._seen_from(place)}
+        trail = self._trails[sequence] = _StripeTrail(wanted=wanted)
+        for index in sorted(wanted):
             if index < self._window.first_page(sequence.position) and self._is_cached(keys[index]):
                 trail.held[index] = self._hold(keys[index])
 
@@ -194,19 +173,9 @@ class Windows(Holdings):
     def _publish_stripes(self, stripes: Stripes, keys: list[bytes]) -> None:
         for index, pages in stripes.items():
             if index < len(keys):
-                self._pool.replace(list(part_keys(keys[index], len(pages))), pages)
-
-    def _is_cached(self, key: bytes) -> bool:
-        return self._pool.has_parts(key, self._window.stripe_pages)
-
-    def _hold(self, key: bytes) -> list[int]:
-        return self._pool.take_parts(key, self._window.stripe_pages)
+                self._pool.replace(list(self._keys_for(keys[index])), pages)
 
 
 def _stripes_end(sequence: Sequence) -> int:
     """The first position for which it has no stripe yet."""
     return (next(reversed(sequence.stripes)) + 1) * PAGE_TOKENS if sequence.stripes else sequence.position
-
-
-def pages_of(stripes: Stripes) -> list[int]:
-    return list(chain(*stripes.values()))

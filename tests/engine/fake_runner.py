@@ -10,8 +10,9 @@ import numpy as np
 import tokenizers
 
 from cudarun import LLM
-from cudarun.engine import departures, snapshots, windows
+from cudarun.engine import departures, snapshots
 from cudarun.engine.pages import pages_for
+from cudarun.engine.trails import pages_of
 from cudarun.llm import session_of
 from cudarun.protocol import (
     LAST_SAMPLE,
@@ -236,7 +237,7 @@ class FakeRunner:
                 else {}
             )
             state = self._states[slot] if self.state_pages else []
-            own = table + state + windows.pages_of(stripes)
+            own = table + state + pages_of(stripes)
             assert len(set(own)) == len(own)
             for page in own:
                 readers.setdefault(page, set()).add(slot)
