@@ -7,6 +7,16 @@ LINES = [
 ]
 
 
+def label_speed_axes(axes, sizes):
+    """Plain numbers on logarithmic axes: these batch sizes, and speeds at 1 and 3 times each power of ten."""
+    axes.set_xticks(sizes, map(str, sizes))
+    axes.xaxis.minorticks_off()
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+    axes.yaxis.set_minor_formatter(lambda value, _: f"{value:,.0f}" if str(int(value))[0] == "3" else "")
+    axes.set_ylabel("tokens a second")
+    axes.grid(alpha=0.25)
+
+
 def draw(results, path):
     from matplotlib.figure import Figure
 
@@ -24,12 +34,8 @@ def draw(results, path):
         if "ratio_tg" in row and row["pl"] in labelled:
             point, place = (row["pl"], row["speed_tg"]), {"xytext": (3, -14), "textcoords": "offset points"}
             axes.annotate(f"{row['ratio_tg']:.1f}x", point, color="#1a7f37", fontsize=9, **place)
-    axes.set_xticks(labelled, map(str, labelled))
-    axes.xaxis.minorticks_off()
-    axes.yaxis.set_major_formatter("{x:,.0f}")
-    axes.yaxis.set_minor_formatter(lambda value, _: f"{value:,.0f}" if str(int(value))[0] == "3" else "")
-    axes.set(xlabel=f"B ({first['sequences']} sequences)", ylabel="tokens a second")
+    label_speed_axes(axes, labelled)
+    axes.set_xlabel(f"B ({first['sequences']} sequences)")
     axes.set_title(f"Decode after {first['pp']:,} prompt tokens, {first['device']}")
-    axes.grid(alpha=0.25)
     axes.legend()
     figure.savefig(path, dpi=130)

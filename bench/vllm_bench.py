@@ -24,8 +24,11 @@ import cudarun
 
 STEPS = 128
 MAX_BATCH = 256
-REPEATS = 3  # the best counts, since the first may compile kernels or capture graphs
-ROWS = "1x128,8x128,32x128,128x128,256x128,1x4096,32x4096,1x32768"
+# The best of a call's runs counts, since the first may compile kernels or capture graphs.
+RUNS, RUNS_OF_LONG_CALLS = 3, 2
+LONG_CALL_TOKENS = 32768  # of its prompts together
+ROWS = "1x128,2x128,4x128,8x128,16x128,32x128,64x128,128x128,256x128,1x4096,32x4096,1x32768"
+VLLM_CACHE_BYTES = 48 * 10**9  # shared out between its modes, which are loaded side by side
 VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -78,9 +81,10 @@ def call_cudarun(llm, prompts, lengths):
     return time.perf_counter() - start, [output.token_ids for output in outputs]
 
 
-def best_call(engine, prompts, lengths, repeats=REPEATS):
+def best_call(engine, prompts, lengths):
     """An engine takes prompts and their outputs' lengths, and returns its seconds and the outputs."""
-    seconds, outputs = min(engine(prompts, lengths) for _ in range(repeats))
+    runs = RUNS if sum(map(len, prompts)) < LONG_CALL_TOKENS else RUNS_OF_LONG_CALLS
+    seconds, outputs = min(engine(prompts, lengths) for _ in range(runs))
     if list(map(len, outputs)) != lengths:
         raise SystemExit("an engine returned fewer tokens than it was asked for")
     return seconds, outputs
@@ -91,19 +95,30 @@ def draw_batch(llm, length, batch, identical):
 
 
 def measure(engine, batches, mixed=None):
-    """Yields the table's cells for each batch of prompts, and then for the mixed requests."""
+    """Yields a row for each batch of prompts, with batched_bench.py's keys, and one for the mixed load."""
     for prompts in batches:
         batch, length = len(prompts), len(prompts[0])
         prefill, _ = best_call(engine, prompts, [1] * batch)
         whole, outputs = best_call(engine, prompts, [1 + STEPS] * batch)
-        # Sequences that have fallen onto the same tokens share their experts, which is less work.
-        distinct = len({output[STEPS // 2] for output in outputs})
-        speeds = batch * length / prefill, batch * STEPS / (whole - prefill)
-        yield f"{batch} x {length:,}", *(f"{speed:,.0f}" for speed in speeds), distinct
+        yield {
+            "pl": batch,
+            "pp": length,
+            "speed_pp": batch * length / prefill,
+            "speed_tg": batch * STEPS / (whole - prefill),
+            # Sequences that have fallen onto the same tokens share their experts, which is less work.
+            "distinct_tokens": len({output[STEPS // 2] for output in outputs}),
+        }
     if mixed:
         prompts, lengths = mixed
-        seconds, _ = best_call(engine, prompts, lengths, repeats=2)
-        yield f"{len(prompts):,} mixed requests", "", f"{sum(lengths) / seconds:,.0f}", ""
+        seconds, _ = best_call(engine, prompts, lengths)
+        yield {"requests": len(prompts), "speed_tg": sum(lengths) / seconds}
+
+
+def as_markdown(row):
+    if "requests" in row:
+        return f"| {row['engine']} | {row['requests']:,} mixed requests | | {row['speed_tg']:,.0f} | |"
+    cells = "{engine} | {pl} x {pp:,} | {speed_pp:,.0f} | {speed_tg:,.0f} | {distinct_tokens}"
+    return f"| {cells.format_map(row)} |"
 
 
 def parse():
@@ -116,6 +131,7 @@ def parse():
     parser.add_argument(
         "--vllm-options", type=json.loads, default={}, metavar="JSON", help="further keywords of vllm.LLM"
     )
+    parser.add_argument("--output-format", choices=["md", "jsonl"], default="md")
     options = parser.parse_args()
     if not shutil.which(options.vllm):
         parser.error(f"--vllm {options.vllm} is not a program")
@@ -131,13 +147,18 @@ def parse():
 def main():
     options = parse()
     longest = max(MIXED_PROMPTS[1] + MIXED_OUTPUTS[1], *(length + 1 + STEPS for length, _, _ in options.rows))
-    limits = {"max_num_seqs": MAX_BATCH, "max_model_len": longest, "kv_cache_memory_bytes": 20 * 10**9}
+    modes = [False, True] if options.invariant else [False]
+    cache_bytes = VLLM_CACHE_BYTES // len(modes)
+    limits = {"max_num_seqs": MAX_BATCH, "max_model_len": longest, "kv_cache_memory_bytes": cache_bytes}
+    as_line = as_markdown if options.output_format == "md" else json.dumps
 
     def report(name, engine, batches, mixed):
-        for cells in measure(engine, batches, mixed):
-            print("|", " | ".join(map(str, (name, *cells))), "|", flush=True)
+        for row in measure(engine, batches, mixed):
+            print(as_line({"engine": name} | row), flush=True)
 
-    print("| Engine | B x prompt | Prefill | Decode | Distinct tokens |\n| --- | --- | ---: | ---: | ---: |")
+    if options.output_format == "md":
+        print("| Engine | B x prompt | Prefill | Decode | Distinct tokens |")
+        print("| --- | --- | ---: | ---: | ---: |")
     plain = {"prefix_cache": False, "speculate": False, "max_batch": MAX_BATCH}
     with cudarun.load(options.model, device="cuda", random_weights=True, **plain) as llm:
         batches = [draw_batch(llm, *row) for row in options.rows]
@@ -145,7 +166,6 @@ def main():
         report("cudarun", partial(call_cudarun, llm), batches, mixed)
     with contextlib.ExitStack() as stack:
         start = partial(Vllm, options.vllm, options.model, limits | options.vllm_options)
-        modes = [False, True] if options.invariant else [False]
         peers = [stack.enter_context(contextlib.closing(start(invariant))) for invariant in modes]
         names = [peer.wait_until_loaded() for peer in peers]  # so that none is timed while another loads
         for name, peer in zip(names, peers, strict=True):

@@ -108,7 +108,8 @@ def test_decode_is_timed_without_its_prefill(bench):
     def engine(prompts, lengths):
         return 0.5 + 0.25 * (lengths[0] - 1), [[index] * length for index, length in enumerate(lengths)]
 
-    assert list(bench.measure(engine, [[[0] * 1000] * 3])) == [("3 x 1,000", "6,000", "12", 3)]
+    (row,) = bench.measure(engine, [[[0] * 1000] * 3])
+    assert row == {"pl": 3, "pp": 1000, "speed_pp": 6000, "speed_tg": 12, "distinct_tokens": 3}
 
 
 def test_an_engine_that_stops_early_is_not_timed(bench):
@@ -121,3 +122,26 @@ def test_a_python_without_vllm_ends_the_benchmark_with_its_error(bench, monkeypa
     with pytest.raises(SystemExit, match="vLLM ended with status 1"):
         bench.main()
     assert "No module named 'vllm'" in capfd.readouterr().err
+
+
+def test_the_plot_has_a_line_and_a_bar_for_each_engine(bench, tmp_path, monkeypatch, capfd):
+    sys.argv += ["--invariant", "--output-format", "jsonl"]
+    bench.main()
+    (tmp_path / "vllm.jsonl").write_text(capfd.readouterr().out)
+    row = {"pl": 3, "pp": 5, "speed_pp": 40, "speed_tg": 30, "peer_speed_pp": 20, "peer_speed_tg": 10}
+    rows = [row | {"sequences": "different"}, row | {"sequences": "identical", "peer_speed_tg": 99}]
+    (tmp_path / "llama.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    plot, figures = importlib.import_module("plot_peers"), []
+    monkeypatch.setattr(plot, "DECODE_PROMPT", 5)
+    monkeypatch.setattr(plot, "PREFILL_ROWS", [(3, 5)])
+    monkeypatch.setattr(plot.Figure, "savefig", lambda figure, path, dpi: figures.append(figure))
+    monkeypatch.setattr(sys, "argv", ["plot", f"{tmp_path}/vllm.jsonl", f"{tmp_path}/llama.jsonl", "x.png"])
+    plot.main()
+
+    decode, prefill = figures[0].axes
+    lines = {line.get_label(): list(line.get_ydata()) for line in decode.lines}
+    assert list(lines) == list(plot.STYLES)
+    assert (lines["cudarun, Q8_0"], lines["llama.cpp, Q8_0"]) == ([30], [10])
+    heights = [bar.get_height() for bar in prefill.patches]
+    assert (len(heights), heights[1], heights[-1]) == (5, 40, 20)
