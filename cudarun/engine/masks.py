@@ -32,7 +32,7 @@ class Rules:
 
     @cached_property
     def stop_mask(self) -> Ints:
-        return _mask_of(self.stop_ids, self.vocab_size)
+        return _mask_allowing(self.stop_ids, self.vocab_size)
 
     @cached_property
     def all_but_stops(self) -> bytes:
@@ -96,18 +96,19 @@ class Constraint:
         They are None from the first draft that the sequence could not draw, or that would end it.
         """
         self.advance()
-        last, stand_ins = copy.copy(self), []
-        scratch = self._matcher.fork() if self._matcher else None
+        # One fork of the matcher reads all the drafts, so llguidance's parser is copied at most once.
+        fork = self._matcher.fork() if self._matcher else None
+        last, stand_ins = copy.copy(self), []  # a copy, as finding a mask may set its `error`
+        mask = last._next_mask()
         for draft in drafts:
-            (mask,) = _rows([last], self.rules.vocab_size)
             is_drawable = 0 <= draft < self.rules.vocab_size and _allows(mask, draft)
             if last.error or not is_drawable or draft in self.rules.stop_ids:
                 break
             last = copy.copy(last)
-            last._token_ids, last._matcher = [*last._token_ids, draft], scratch
-            _rows([last], self.rules.vocab_size)
-            # This copy keeps the mask that was just found, while `scratch` goes on to the next draft.
-            last._matcher = copy.copy(scratch)
+            last._token_ids, last._matcher = [*last._token_ids, draft], fork
+            mask = last._next_mask()
+            # This copy keeps the grammar's mask for `build_masks`, while the fork goes on to the next draft.
+            last._matcher = copy.copy(fork)
             stand_ins.append(last)
         return [*stand_ins, *[None] * (len(drafts) - len(stand_ins))]
 
@@ -115,6 +116,10 @@ class Constraint:
         """The tokens of the text that the grammar forces next. There are none before the answer has begun."""
         matcher = self.advance()
         return forced_tokens(matcher) if matcher and self._phase is _Phase.ANSWER else []
+
+    def _next_mask(self) -> bytes:
+        (mask,) = _next_mask_rows([self], self.rules.vocab_size)
+        return mask
 
     def _begins_answer(self, token: int, grammar: Grammar) -> bool:
         """Follows a token that comes before the answer has begun."""
@@ -144,7 +149,7 @@ class Constraint:
         """The mask while no grammar has a say."""
         rules = self.rules
         if self._phase is _Phase.HEADER:
-            return _mask_of([rest[0] for rest, _ in self._headers], rules.vocab_size).tobytes()
+            return _mask_allowing([rest[0] for rest, _ in self._headers], rules.vocab_size).tobytes()
         if rules.grammar and self._thinking and self._thinking.headers:
             return _all_but(rules.stop_ids, self._thinking.headers.other_markers, rules.vocab_size)
         may_end = not rules.grammar and len(self._token_ids) >= rules.min_tokens
@@ -181,11 +186,11 @@ def build_masks(constraints: Sequence[Constraint | None], vocab_size: int) -> In
 
     The result is read-only. Rows are joined as bytes, since NumPy would give up the GIL for each one.
     """
-    rows = _rows(constraints, vocab_size)
+    rows = _next_mask_rows(constraints, vocab_size)
     return np.frombuffer(b"".join(rows), np.int32).reshape(len(rows), mask_words(vocab_size))
 
 
-def _rows(constraints: Sequence[Constraint | None], vocab_size: int) -> list[bytes]:
+def _next_mask_rows(constraints: Sequence[Constraint | None], vocab_size: int) -> list[bytes]:
     matchers = [constraint.advance() if constraint else None for constraint in constraints]
     of_grammars = iter(next_masks([matcher for matcher in matchers if matcher]))
     rows = []
@@ -208,23 +213,23 @@ def _every_token(vocab_size: int) -> bytes:
 
 @lru_cache(maxsize=16)
 def _all_but(stop_ids: frozenset[int], markers: tuple[int, ...], vocab_size: int) -> bytes:
-    return (~_mask_of([*stop_ids, *markers], vocab_size)).tobytes()
+    return (~_mask_allowing([*stop_ids, *markers], vocab_size)).tobytes()
 
 
 def _put_off_the_end(mask: Ints, rules: Rules) -> None:
     """Bars the stop tokens, unless the grammar leaves nothing else."""
-    others = mask & ~(rules.stop_mask | _mask_of([rules.vocab_size], rules.vocab_size))
+    others = mask & ~(rules.stop_mask | _mask_allowing([rules.vocab_size], rules.vocab_size))
     if others.any():
         mask[:] = others
 
 
-def _mask_of(tokens: Collection[int], vocab_size: int) -> Ints:
+def _mask_allowing(tokens: Collection[int], vocab_size: int) -> Ints:
     mask = np.zeros(mask_words(vocab_size), np.int32)
     _allow(mask, tokens)
     return mask
 
 
 def _allow(mask: Ints, tokens: Collection[int]) -> None:
-    octets = mask.view(np.uint8).data
+    as_bytes = mask.view(np.uint8).data
     for token in tokens:
-        octets[token // 8] |= 1 << token % 8
+        as_bytes[token // 8] |= 1 << token % 8
