@@ -10,9 +10,9 @@ struct Row {
   int position;
 };
 
-// One warp's result, and where it belongs. `tile` is null if the warp has no row.
+// One warp's value, and where it belongs. `tile` is null if the warp has no row.
 struct Staged {
-  NewEntry entry;
+  NewValue entry;
   CacheTile* tile;
   int position;
 };

@@ -92,10 +92,19 @@ __device__ __forceinline__ void spoil_if_out_of_range(Head& head, const Head& va
   }
 }
 
-// A row's key and value, as the cache holds them but in their natural order.
+// A copy of a row's key and value, as the cache holds them but in their natural order.
 struct __align__(16) NewEntry {
   CacheElement key[kPaddedHead];
   CacheElement value[kHeadSize];
+
+  static constexpr __device__ bool has_key() { return true; }
+};
+
+// The same, for a kernel that does not read the key again.
+struct __align__(16) NewValue {
+  CacheElement value[kHeadSize];
+
+  static constexpr __device__ bool has_key() { return false; }
 };
 
 __device__ __forceinline__ int band_of(int dimension) {
@@ -117,9 +126,10 @@ __device__ __forceinline__ CacheElement& cached_value(CacheTile* tile, int posit
       .runs[position % kPageTokens / 32][d / 8][in_run(d % 8, value_slot(position))];
 }
 
-// The head goes to `copy`, and a key to the cache too. A value's elements lie far apart there, so
-// the caller stores them together with their neighbours.
-__device__ __forceinline__ void encode_for_cache(CacheTile* tile, NewEntry* copy, int position,
+// A key goes to the cache, and to `copy` if that has room for it. A value goes only to `copy`: its
+// elements lie far apart in the cache, so the caller stores them together with their neighbours.
+template <class Copy>
+__device__ __forceinline__ void encode_for_cache(CacheTile* tile, Copy* copy, int position,
                                                  Head head, bool is_key) {
   unsigned largest = 0;
 #pragma unroll
@@ -144,16 +154,22 @@ __device__ __forceinline__ void encode_for_cache(CacheTile* tile, NewEntry* copy
     if (!holds(i)) continue;
     const CacheElement encoded = encode(head.value[i]);
     if (is_key) cached_key(tile, position, dimension(i)) = encoded;
-    (is_key ? copy->key : copy->value)[dimension(i)] = encoded;
+    if constexpr (Copy::has_key()) {
+      (is_key ? copy->key : copy->value)[dimension(i)] = encoded;
+    } else if (!is_key) {
+      copy->value[dimension(i)] = encoded;
+    }
   }
-  if (is_key && kHeadSize + lane_index() < kPaddedHead) copy->key[kHeadSize + lane_index()] = 0;
+  if constexpr (Copy::has_key()) {
+    if (is_key && kHeadSize + lane_index() < kPaddedHead) copy->key[kHeadSize + lane_index()] = 0;
+  }
 }
 
 // Prepares one KV head of one row: its kGroup queries, into f16 [kGroup, kQueryStride], and unless
 // `tile` is null its key and value; see encode_for_cache. kSharers warps share the heads, and this
 // one is `sharer`.
-template <int kSharers, int kQueryStride>
-__device__ __forceinline__ void prepare_heads(Bits16* queries, NewEntry* copy, CacheTile* tile,
+template <int kSharers, int kQueryStride, class Copy>
+__device__ __forceinline__ void prepare_heads(Bits16* queries, Copy* copy, CacheTile* tile,
                                               const float* qkv_row, const float* parameters,
                                               const Rotation& rotation, int kv_head, int position,
                                               int sharer, float epsilon) {
