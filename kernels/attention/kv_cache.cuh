@@ -10,17 +10,11 @@
 // 128, each laid out as above. A smaller head is one band. Ranges cover the whole head, and lie
 // with the last band of keys.
 //
-// Where prefill can use wgmma, runs are in its order, and are copied to shared memory as they are.
-// Otherwise they are in the order of mma.sync.
+// Where prefill can use wgmma, the launcher sets WGMMA_ORDER. Runs are then in its order, and are
+// copied to shared memory as they are. Otherwise they are in the order of mma.sync.
 #pragma once
 #include "common.cuh"
 #include "ptx_hopper.cuh"
-
-#if defined(HAS_WGMMA) && !INT8_CACHE && HEAD_SIZE % 64 == 0
-#define WGMMA_ORDER 1
-#else
-#define WGMMA_ORDER 0
-#endif
 
 static_assert(kPageTokens == 64, "the layout of a tile assumes it");
 constexpr int kHeadSize = HEAD_SIZE;

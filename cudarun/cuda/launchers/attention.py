@@ -63,11 +63,12 @@ class AttentionLauncher:
 
     @cached_property
     def _constants(self) -> Constants:
-        return {**self.heads.constants, **self.cache.constants}
+        uses_wgmma = self.heads.uses_wgmma(self.kernels.device.architecture)
+        return {**self.heads.constants, **self.cache.constants, "WGMMA_ORDER": uses_wgmma}
 
     @cached_property
     def _rope_constants(self) -> Constants:
-        return {**self.heads.rope_constants, **self.cache.constants}
+        return {**self.heads.rope_constants, **self._constants}
 
     def __call__(self, output: Inputs, qkv: Buffer, work: AttentionWork, partials: Partials) -> None:
         if work.rope_rows.length.capacity:

@@ -41,7 +41,7 @@ def choose_prefill_tiling(heads: Heads, architecture: Architecture) -> PrefillTi
         warps for warps in _PREFILL_WARPS if warps * warp_bytes + _FEWEST_PREFILL_STAGES * stage_bytes <= room
     )
     stages = min((room - warps * warp_bytes) // stage_bytes, _MOST_PREFILL_STAGES)
-    item_blocks = 2 if architecture.has_wgmma and heads.suit_wgmma and heads.bands == 1 else 1
+    item_blocks = 2 if heads.uses_wgmma(architecture) and heads.bands == 1 else 1
     return PrefillTiling(warps, stages, warps * warp_bytes + stages * stage_bytes, item_blocks)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from cudarun.cuda.driver.device import Architecture
 from cudarun.cuda.driver.launch import Constants, ceil_div, round_up
 from cudarun.cuda.launchers.layout import padded
 from cudarun.model.formats import InputFormat
@@ -51,10 +52,9 @@ class Heads:
     def rounds_alone(self, format: InputFormat) -> bool:
         return heads_round_alone(self.heads, self.size, format)
 
-    @property
-    def suit_wgmma(self) -> bool:
-        """As WGMMA_ORDER in kv_cache.cuh, on a GPU that has it."""
-        return not self.int8_cache and self.size % 64 == 0
+    def uses_wgmma(self, architecture: Architecture) -> bool:
+        """Whether prefill multiplies with wgmma. The cache is then in the order that wgmma reads."""
+        return architecture.has_wgmma and not self.int8_cache and self.size % 64 == 0
 
     @property
     def partial_bytes(self) -> int:
