@@ -16,6 +16,7 @@
 #pragma once
 #include "format.cuh"
 #include "gates.cuh"
+#include "octet_norm.cuh"
 
 constexpr int kKeyColumns = kKeyHeads * kKeySize;
 constexpr int kValueColumns = kValueHeads * kValueSize;
@@ -102,12 +103,6 @@ __device__ __forceinline__ Octet gate_weights(Octet weights, const float* projec
 // The RMSNorm of each head. The whole warp calls this, and adjacent lanes hold a head.
 __device__ __forceinline__ Octet normalize_head(Octet results, const Octet& weights,
                                                 float epsilon) {
-  float squares = 0.f;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) squares = fmaf(results.value[i], results.value[i], squares);
-  const float mean = reduce_lanes<kValueSize / 8>(squares, Add()) * (1.f / kValueSize);
-  const float inverse_rms = inverse_root(mean, epsilon);
-#pragma unroll
-  for (int i = 0; i < 8; ++i) results.value[i] = results.value[i] * inverse_rms * weights.value[i];
-  return results;
+  const float squares = reduce_lanes<kValueSize / 8>(sum_of_squares(results), Add());
+  return apply_norm(results, inverse_root(squares * (1.f / kValueSize), epsilon), weights);
 }

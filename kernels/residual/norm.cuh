@@ -1,25 +1,13 @@
 // RMSNorm of one row. Columns from kHidden on are zero.
 #pragma once
 #include "format.cuh"
+#include "octet_norm.cuh"
 
 constexpr int kWidth = kSlices * kSliceColumns;
-
-__device__ __forceinline__ float sum_of_squares(const Octet& octet) {
-  float squares = 0.f;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) squares = fmaf(octet.value[i], octet.value[i], squares);
-  return squares;
-}
 
 // Adding 0 * squares turns an overflow into NaN, where it would give a row of zeros.
 __device__ __forceinline__ float to_inverse_rms(float squares, float epsilon) {
   return fmaf(0.f, squares, fast_rsqrt(fmaf(squares, 1.f / kHidden, epsilon)));
-}
-
-__device__ __forceinline__ Octet apply_norm(Octet octet, float inverse_rms, const Octet& weights) {
-#pragma unroll
-  for (int i = 0; i < 8; ++i) octet.value[i] = octet.value[i] * inverse_rms * weights.value[i];
-  return octet;
 }
 
 // This and the next are for a block of kSlices warps, in which thread i holds columns 8i to 8i + 7.
