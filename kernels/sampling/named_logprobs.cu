@@ -1,5 +1,5 @@
-// The logprobs of the tokens that each output's sequence has named. The summaries are folded in
-// the order of sample.cu, so a token has the same bits in both.
+// The logprobs of the tokens that each output's sequence has named, with the bits that sample.cu
+// would give them.
 //   logprobs  [outputs, width]
 //   tokens    [slots, kMaxNamed]; an output has `request.named` of them, which is at most `width`
 // One warp per output.
@@ -20,8 +20,7 @@ extern "C" __global__ void __launch_bounds__(32)
   maximum = reduce_lanes(maximum, Max());
   float sum = 0.f;
   for (int segment = lane_index(); segment < kSegments; segment += 32) {
-    const Summary& summary = summaries[segment];
-    sum = fmaf(summary.sum, fast_exp2((summary.maximum - maximum) * kLog2E), sum);
+    sum = add_segment(sum, summaries[segment], maximum);
   }
   const float log_sum = logf(reduce_lanes(sum, Add()));
   for (int index = lane_index(); index < request.named; index += 32) {

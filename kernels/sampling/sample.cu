@@ -134,8 +134,7 @@ extern "C" __global__ void __launch_bounds__(kSampleThreads)
   drawn = reduce_lanes(drawn, Max());
   float sum = 0.f;
   for (int segment = lane_index(); segment < kSegments; segment += 32) {
-    sum = fmaf(summaries[segment].sum, fast_exp2((summaries[segment].maximum - maximum) * kLog2E),
-               sum);
+    sum = add_segment(sum, summaries[segment], maximum);
   }
   const float log_sum = logf(reduce_lanes(sum, Add()));
   const auto result_of = [&](int token) {

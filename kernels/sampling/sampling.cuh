@@ -67,6 +67,12 @@ struct Summary {
   Rank drawn;
 };
 
+// Adds a segment to a sum of exp(logit - maximum). Lane i adds segments i, i + 32 and so on, and
+// the lanes are then summed, so that a logprob has the same bits in every kernel.
+__device__ __forceinline__ float add_segment(float sum, const Summary& summary, float maximum) {
+  return fmaf(summary.sum, fast_exp2((summary.maximum - maximum) * kLog2E), sum);
+}
+
 __device__ __forceinline__ int count_drafts(const Output& request, int token) {
   int count = 0;
 #pragma unroll 1

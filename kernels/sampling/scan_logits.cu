@@ -3,6 +3,8 @@
 // One block per segment, so that a single sequence's vocabulary spreads over the GPU.
 #include "sampling.cuh"
 
+constexpr int kSegmentWarps = kSegmentThreads / 32;
+
 // The best noisy rank among the warp's octets is among those that its lanes return. The logarithms
 // are the slow part, so a lane tries its most promising token, and then only those that could still
 // win.
@@ -46,10 +48,35 @@ __device__ __forceinline__ Rank warp_best(Rank rank) {
   return static_cast<Rank>(high) << 32 | warp_max_unsigned(rank >> 32 == high ? rank : 0);
 }
 
+// The block reduces four values. These two functions do so with one barrier each, where
+// reduce_block would take eight in all.
+__device__ __forceinline__ float block_maximum(float value) {
+  __shared__ unsigned maxima[kSegmentWarps];
+  const unsigned warp_maximum = warp_max_unsigned(to_ordered(value));
+  if (lane_index() == 0) maxima[warp_index()] = warp_maximum;
+  __syncthreads();
+  return from_ordered(warp_max_unsigned(maxima[lane_index() % kSegmentWarps]));
+}
+
+// Joins the threads' summaries, which all have the block's maximum, and stores the result.
+__device__ __forceinline__ void store_summary(Summary* summaries, size_t output, Summary own) {
+  __shared__ Summary of_warps[kSegmentWarps];
+  own = {own.maximum, reduce_lanes(own.sum, Add()), warp_best(own.best), warp_best(own.drawn)};
+  if (lane_index() == 0) of_warps[warp_index()] = own;
+  __syncthreads();
+  if (threadIdx.x > 0) return;
+#pragma unroll
+  for (int warp = 1; warp < kSegmentWarps; ++warp) {
+    const Summary& other = of_warps[warp];
+    own = {own.maximum, own.sum + other.sum, Max()(own.best, other.best),
+           Max()(own.drawn, other.drawn)};
+  }
+  summaries[output * kSegments + blockIdx.x] = own;
+}
+
 extern "C" __global__ void __launch_bounds__(kSegmentThreads)
     scan_logits(Summary* summaries, const float* logits, const Request* requests,
                 const int* output_count) {
-  constexpr int kSegmentWarps = kSegmentThreads / 32;
   let_next_kernel_start();
   const size_t output = blockIdx.y;
   if (output >= *output_count) return;
@@ -72,11 +99,7 @@ extern "C" __global__ void __launch_bounds__(kSegmentThreads)
   }
   Rank drawn =
       request.temperature > 0.f && request.target < 0 ? draw_octet(scores, first, noise) : 0;
-  __shared__ unsigned maxima[kSegmentWarps];
-  const unsigned warp_maximum = warp_max_unsigned(to_ordered(maximum));
-  if (lane_index() == 0) maxima[warp_index()] = warp_maximum;
-  __syncthreads();
-  maximum = from_ordered(warp_max_unsigned(maxima[lane_index() % kSegmentWarps]));
+  maximum = block_maximum(maximum);
   float sum = 0.f;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -84,16 +107,5 @@ extern "C" __global__ void __launch_bounds__(kSegmentThreads)
     const float logit = own.value[i];
     sum += logit > minus_infinity() ? fast_exp2((logit - maximum) * kLog2E) : not_a_number();
   }
-  __shared__ Summary of_warps[kSegmentWarps];
-  Summary summary = {maximum, reduce_lanes(sum, Add()), warp_best(best), warp_best(drawn)};
-  if (lane_index() == 0) of_warps[warp_index()] = summary;
-  __syncthreads();
-  if (threadIdx.x > 0) return;
-#pragma unroll
-  for (int warp = 1; warp < kSegmentWarps; ++warp) {
-    const Summary& other = of_warps[warp];
-    summary = {maximum, summary.sum + other.sum, Max()(summary.best, other.best),
-               Max()(summary.drawn, other.drawn)};
-  }
-  summaries[output * kSegments + blockIdx.x] = summary;
+  store_summary(summaries, output, {maximum, sum, best, drawn});
 }
