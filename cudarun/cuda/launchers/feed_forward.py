@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from cudarun.cuda.driver.device import Allocate, Architecture, Buffer
+from cudarun.cuda.driver.device import Allocate, Buffer
 from cudarun.cuda.driver.launch import Kernels
-from cudarun.cuda.launchers.layout import Inputs, MatrixShape, PackedMatrix, Rows, padded
+from cudarun.cuda.launchers.layout import Inputs, PackedMatrix, Rows, padded
 from cudarun.cuda.launchers.matmul import Epilogue, count_tokens, matmul
 from cudarun.cuda.launchers.packing import round_inputs
 from cudarun.cuda.launchers.routing import Routing
@@ -43,16 +43,14 @@ class Hidden:
         return cls(Inputs.allocate(allocate, format, rows, width), floats, width)
 
 
-def swiglu(
+def _multiply_gate_up(
     kernels: Kernels,
     hidden: Hidden,
     gate_up: PackedMatrix,
     inputs: Inputs,
     rows: Rows,
-    routing: Routing | None = None,
-    *,
-    activation: Activation = Activation.SWIGLU,
-    must_round: bool = True,
+    routing: Routing | None,
+    activation: Activation,
     tiling: Tiling | None = None,
 ) -> bool:
     """Returns whether the result is in `hidden.rounded`. If not, it is in `hidden.floats`."""
@@ -71,22 +69,24 @@ def swiglu(
         routing=routing,
         tiling=tiling,
     )
-    if is_rounded:
-        return True
-    if must_round:
-        round_inputs(
-            kernels, hidden.rounded, hidden.floats, hidden.width, rows, routing.top_k if routing else 1
-        )
-    return must_round
+    return is_rounded
 
 
-def _rounding_tiling(down: MatrixShape, tokens: int, architecture: Architecture) -> Tiling | None:
-    """The down matmul's tiling, made to round its own inputs, if it can."""
-    tiling = choose_tiling(down, tokens, False, architecture)
-    if not isinstance(tiling, SplitK):
-        return None
-    rounding = replace(tiling, input_path=InputPath.ROUNDED)
-    return rounding if fits(rounding, down, False, architecture) else None
+def swiglu(
+    kernels: Kernels,
+    hidden: Hidden,
+    gate_up: PackedMatrix,
+    inputs: Inputs,
+    rows: Rows,
+    routing: Routing | None = None,
+    *,
+    activation: Activation = Activation.SWIGLU,
+    tiling: Tiling | None = None,
+) -> None:
+    """Leaves the result in `hidden.rounded`."""
+    if not _multiply_gate_up(kernels, hidden, gate_up, inputs, rows, routing, activation, tiling):
+        fan_out = routing.top_k if routing else 1
+        round_inputs(kernels, hidden.rounded, hidden.floats, hidden.width, rows, fan_out)
 
 
 @dataclass(frozen=True)
@@ -103,30 +103,32 @@ class FeedForward:
     activation: Activation = Activation.SWIGLU
 
     def __call__(self, output: Buffer, inputs: Inputs, rows: Rows) -> None:
-        kernels, routing, hidden, shape = self.kernels, self.routing, self.hidden.rounded, self.down.shape
-        architecture, tokens = kernels.device.architecture, count_tokens(rows, routing)
-        are_few = tokens <= (MOST_ROUNDED_TOKENS if routing else 1)
-        rounding = _rounding_tiling(shape, tokens, architecture) if are_few else None
-        tiling = None
-        if not swiglu(
-            kernels,
-            self.hidden,
-            self.gate_up,
-            inputs,
-            rows,
-            routing,
-            activation=self.activation,
-            must_round=not rounding,
-        ):
-            tiling, hidden = rounding, replace(hidden, buffer=self.hidden.floats)
+        kernels, hidden, routing = self.kernels, self.hidden, self.routing
+        down_inputs, down_tiling = hidden.rounded, None
+        rounding = self._rounding_tiling(rows)
+        if rounding is None:
+            swiglu(kernels, hidden, self.gate_up, inputs, rows, routing, activation=self.activation)
+        elif not _multiply_gate_up(kernels, hidden, self.gate_up, inputs, rows, routing, self.activation):
+            down_inputs, down_tiling = replace(hidden.rounded, buffer=hidden.floats), rounding
         matmul(
             kernels,
             output,
             self.down,
-            hidden,
+            down_inputs,
             rows,
             self.epilogue,
             scale=self.scale,
             routing=routing,
-            tiling=tiling,
+            tiling=down_tiling,
         )
+
+    def _rounding_tiling(self, rows: Rows) -> Tiling | None:
+        """The down matmul's tiling, made to round its own inputs, if it can and the tokens are few."""
+        architecture, tokens = self.kernels.device.architecture, count_tokens(rows, self.routing)
+        if tokens > (MOST_ROUNDED_TOKENS if self.routing else 1):
+            return None
+        tiling = choose_tiling(self.down.shape, tokens, False, architecture)
+        if not isinstance(tiling, SplitK):
+            return None
+        rounding = replace(tiling, input_path=InputPath.ROUNDED)
+        return rounding if fits(rounding, self.down.shape, False, architecture) else None
