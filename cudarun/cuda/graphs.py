@@ -54,14 +54,7 @@ class Graphs:
         size = StepSize(
             min(_bucket(len(slots)), self._largest.rows), min(_bucket(outputs), self._largest.outputs)
         )
-        planned = tuple(planner.capacity(plan, size) for planner, plan in plans.items())
-        capacity = Capacity(
-            *size,
-            planned,
-            masked=bool(step.masked_outputs),
-            drafted=bool(step.decode_rows),
-            keeps_experts=step.keep_experts,
-        )
+        capacity = Capacity.of(step, plans, size)
         has_room = capacity in self.captured or len(self.captured) < _MOST_GRAPHS
         return capacity if only_decodes or has_room else None
 

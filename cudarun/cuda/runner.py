@@ -114,14 +114,7 @@ class CudaRunner:
         if step.decode_rows:
             mark_drafts(requests, step)
         for_graph = None if self.observer else self.graphs.capacity(step, plans)
-        capacity = for_graph or Capacity(
-            rows=len(step.row_slots),
-            outputs=len(requests),
-            planned=tuple(planner.capacity(plan, None) for planner, plan in plans.items()),
-            masked=bool(step.masked_outputs),
-            drafted=bool(step.decode_rows),
-            keeps_experts=step.keep_experts,
-        )
+        capacity = for_graph or Capacity.of(step, plans)
         self.last_tables = upload_tables(self.device, model.table_buffer, step, requests, plans, capacity)
         if for_graph:
             self.graphs.run(model, self.last_tables, for_graph)

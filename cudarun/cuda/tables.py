@@ -50,6 +50,19 @@ class Capacity(NamedTuple):
     drafted: bool  # a slot may sample at several rows
     keeps_experts: bool
 
+    @classmethod
+    def of(cls, step: Step, plans: Mapping[Planner, Any], rounded: StepSize | None = None) -> "Capacity":
+        """The step's exact capacity, or that of the graph which serves steps of `rounded` size."""
+        rows, outputs = rounded or (len(step.row_slots), len(step.output_rows))
+        return cls(
+            rows=rows,
+            outputs=outputs,
+            planned=tuple(planner.capacity(plan, rounded) for planner, plan in plans.items()),
+            masked=bool(step.masked_outputs),
+            drafted=bool(step.decode_rows),
+            keeps_experts=step.keep_experts,
+        )
+
 
 @dataclass(frozen=True)
 class Tables:
