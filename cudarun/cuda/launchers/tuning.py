@@ -32,6 +32,12 @@ SWIGLU_TILES = 4  # with this many, a thread block can round Q8_0's blocks of 32
 # Every thread block of a down matmul may round its tokens again, which pays only up to this many.
 MOST_ROUNDED_TOKENS = 64
 _UNCROWDED_TOKENS = 32  # up to here, so few experts are in use that their thread blocks can be large
+# For the gate and up matrices of 5 to 8 rows of the 30B shape. With so few experts in use, large thread
+# blocks whose warps take two units each end sooner than many small ones.
+_TWO_ROUNDS = SplitK(
+    group_size=MMA_TOKENS, tiles=4, warps=16, depth=1, resident_blocks=2, input_path=InputPath.COPIED
+)
+_TWO_ROUNDS_TOKENS, _TWO_ROUNDS_SLICES = range(33, 65), 8
 # For experts whose first choices do not fit. The last one fits every GPU.
 _SMALLER = (Tiled(warp_tiles=2, group_size=32), Tiled(warp_tiles=1, group_size=32))
 _DENSE_TILINGS = (
@@ -48,6 +54,7 @@ _WAVE_COST = 6  # of the latency that the blocks of one wave share
 
 _UNIT_REGISTERS = 40  # a lane holds an 8-bit unit in this many, and a 16-bit one in twice as many
 _RESIDENT_WARPS = {1: 24, 2: 16}  # by how many times that a lane holds; with more, 8
+_SHORT_ROWS = 2048  # up to here, a matrix has no more tiles than an H200 has multiprocessors
 _TALL_ROWS = 16384  # from here on, a matrix fills the GPU even with several tiles a block
 _PAIRED_ROWS = 10240  # and from here on with two, for one token
 _NARROW_SLICES = 16  # up to here, one round of warps covers a tile
@@ -89,7 +96,7 @@ def _suits_split_k(shape: MatrixShape, tokens: int) -> bool:
     """Whether it beats wgmma, whose thread blocks take their steps one after another."""
     if shape.experts:
         return tokens <= max(_FEW_EXPERT_TOKENS * shape.experts, MMA_TOKENS)
-    is_small = slices(shape.columns) <= _NARROW_SLICES and shape.rows <= 2048
+    is_small = slices(shape.columns) <= _NARROW_SLICES and shape.rows <= _SHORT_ROWS
     return tokens <= (32 if is_small else MMA_TOKENS)
 
 
@@ -164,15 +171,18 @@ def _for_few_tokens(shape: MatrixShape, tokens: int, swiglu: bool, multiprocesso
         return [replace(_split_k(shape, group_size=group_size, tiles=2, most_warps=16), resident_blocks=2)]
     if tokens <= MMA_TOKENS:
         # Every block reads all the tokens, so a few tokens want at most one block a multiprocessor.
-        tiles = 1 if tokens == 1 or not narrow or shape.rows <= 2048 else 2 if shape.rows <= 4096 else 4
+        if tokens == 1 or not narrow or shape.rows <= _SHORT_ROWS:
+            tiles = 1
+        else:
+            tiles = 2 if shape.rows <= 2 * _SHORT_ROWS else 4
         return [_split_k(shape, group_size=group_size, tiles=tiles, most_warps=16)]
     if tokens * shape.rows <= _SMALL_OUTPUTS // 8:
         return [_split_k(shape, group_size=MMA_TOKENS, tiles=1, most_warps=16)]
     sharing = replace(_split_k(shape, group_size=16, tiles=4, most_warps=16), input_path=InputPath.COPIED)
-    waves = 2 if shape.format.unpacks and shape.rows <= 2048 else 1
+    waves = 2 if shape.format.unpacks and shape.rows <= _SHORT_ROWS else 1
     fills_gpu = multiprocessors // 2 < count_jobs(sharing, shape, tokens) <= waves * multiprocessors
     ranked: list[Tiling] = [sharing] if narrow and fills_gpu else []
-    if shape.rows <= 4096 and tokens * shape.rows <= _SMALL_OUTPUTS:
+    if shape.rows <= 2 * _SHORT_ROWS and tokens * shape.rows <= _SMALL_OUTPUTS:
         ranked.append(replace(_split_k(shape, group_size=32, tiles=1, most_warps=16), depth=1))
     return ranked
 
@@ -204,9 +214,8 @@ def _for_unrounded_experts(shape: MatrixShape, tokens: int, swiglu: bool) -> lis
     crowded = replace(
         small, warps=warps, depth=1, resident_blocks=32 // max(warps, 4), input_path=InputPath.COPIED
     )
-    if swiglu and _UNCROWDED_TOKENS < tokens <= MOST_ROUNDED_TOKENS and slices(shape.columns) == 8:
-        # Unless few experts are in use: then two rounds of units in larger blocks end sooner.
-        return [replace(crowded, tiles=4, warps=16, resident_blocks=2), small]
+    if swiglu and tokens in _TWO_ROUNDS_TOKENS and slices(shape.columns) == _TWO_ROUNDS_SLICES:
+        return [_TWO_ROUNDS, small]
     if tokens > shape.experts // 2 or (tokens > _UNCROWDED_TOKENS and not swiglu):
         return [crowded, small]
     return [small if swiglu else _split_k(shape, group_size=MMA_TOKENS, tiles=8, most_warps=8)]
