@@ -22,14 +22,15 @@ from cudarun.protocol import (
 )
 from cudarun.sampling import MAX_NAMED_TOKENS
 
-# The structs of sampling.cuh and sample.cu.
+# The structs of sampling.cuh.
 _FLOAT_SETTINGS = ("top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-_REQUEST = np.dtype(
-    [("seed", "u8"), ("adjustments", "u8"), ("mask", "u8")]
-    + [(name, "i4") for name in ("slot", "position", "target", "top_logprobs", "top_k")]
-    + [(name, "f4") for name in ("temperature", *_FLOAT_SETTINGS)]
-    + [("draft", "i4"), ("drafts", "i4"), ("named", "i4")]
-)
+_REQUEST_FIELDS = {
+    **dict.fromkeys(("seed", "adjustments", "mask"), "u8"),
+    **dict.fromkeys(("slot", "position", "target", "top_logprobs", "top_k"), "i4"),
+    **dict.fromkeys(("temperature", *_FLOAT_SETTINGS), "f4"),
+    **dict.fromkeys(("draft", "drafts", "named"), "i4"),
+}
+_REQUEST = np.dtype(list(_REQUEST_FIELDS.items()))
 _ADJUSTMENT = np.dtype([("bias", "f4"), ("seen", "i4")])
 _RESULT = np.dtype([("token", "i4"), ("logprob", "f4")])
 _SEGMENT_TOKENS = 2048  # the logits that one thread block of scan_logits.cu summarises
@@ -83,13 +84,18 @@ class Sampler:
 
     def start(self, start: SlotStart) -> None:
         sampling = start.sampling
-        self._settings[start.slot] = (
-            *(start.seed, self._adjust(start), 0, start.slot, 0, 0, sampling.top_logprobs),
-            min(sampling.top_k, self._vocab),
-            sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0,
-            *(getattr(sampling, name) for name in _FLOAT_SETTINGS),
-            *(0, 0, len(sampling.logprob_token_ids)),
-        )
+        settings = {
+            "seed": start.seed,
+            "adjustments": self._adjust(start),
+            "slot": start.slot,
+            "top_logprobs": sampling.top_logprobs,
+            "top_k": min(sampling.top_k, self._vocab),
+            "temperature": sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0,
+            **{name: getattr(sampling, name) for name in _FLOAT_SETTINGS},
+            "named": len(sampling.logprob_token_ids),
+        }
+        # Each step fills in the other fields.
+        self._settings[start.slot] = tuple(settings.get(name, 0) for name in _REQUEST_FIELDS)
         self._named.pop(start.slot, None)
         if sampling.logprob_token_ids:
             self._named[start.slot] = sampling.logprob_token_ids
@@ -166,9 +172,8 @@ class Sampler:
             overlap=False,
         )
         data = self._kernels.device.download(self._named_logprobs.region(0, count * width * 4))
-        named = [
-            self._named.get(slot, ()) for slot in requests["slot"].tolist()
-        ]  # a slot may soon change hands
+        # The tokens are looked up now, because a slot may have another sequence by the time of `add`.
+        named = [self._named.get(slot, ()) for slot in requests["slot"].tolist()]
 
         def add(result: StepResult) -> None:
             rows = data().view(np.float32).reshape(count, width)
