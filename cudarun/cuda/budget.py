@@ -17,8 +17,10 @@ _ALIGNMENT = 256
 # Experts fill their tiles better with more rows. So a step has the first of these sizes whose working buffers
 # take at most that share of what the weights leave.
 _STEP_ROWS = {16384: 1 / 16, 8192: 1 / 16, 4096: 1 / 3, 2048: 1 / 3, 1024: 1}
-_FEWEST_OUTPUTS = 256  # so that scoring a prompt is quick even with a small max_batch
-_ROWS_PER_OUTPUT = 32  # a step has more outputs than that where there is room for so many rows
+# Scoring a prompt takes an output for each row. So that it is quick even with a small max_batch, a step has
+# room for at least this many outputs, and for one in this many of its rows.
+_FEWEST_OUTPUTS = 256
+_ROWS_PER_OUTPUT = 32
 
 BuildModel = Callable[[Allocate, Allocate], Model]  # from the allocators of weights and of working buffers
 
@@ -49,7 +51,7 @@ class Budget:
     work: int
     on_demand: int  # allocated when a step first needs it, and kept free until then
     page: int
-    context_page: int  # besides, for each page of the longest context, when a whole batch shares it
+    context_page: int  # what the planners' buffers may grow by, for each page of the longest context
     state_pages: int  # of each sequence
     window: Window | None
 

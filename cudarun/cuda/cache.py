@@ -5,6 +5,7 @@ import contextlib
 from cudarun.cuda.driver.device import Allocate, Buffer
 from cudarun.cuda.driver.launch import Kernels, round_up
 from cudarun.cuda.launchers.attention import CachePlace
+from cudarun.cuda.launchers.layout import ADDRESS_BYTES
 from cudarun.cuda.page_copies import PageCopier
 from cudarun.cuda.page_table import PageTable
 from cudarun.cuda.states import States, StateTable
@@ -48,7 +49,7 @@ class Pages:
         Each piece is aligned to 128 bytes and lies within one page, so small pieces waste the least. A
         state starts with any bytes: a run of rows at position 0 must take it as zeros, without reading it.
         """
-        addresses = self._allocate(8 * self._slots * pieces)
+        addresses = self._allocate(ADDRESS_BYTES * self._slots * pieces)
         self._state_tables.append(StateTable(addresses, pieces, round_up(piece_bytes, _PIECE_ALIGNMENT)))
         return addresses
 

@@ -71,7 +71,7 @@ struct ChunkSoftmax {
     return {fast_exp2(old.x - maximum.x), fast_exp2(old.y - maximum.y)};
   }
 
-  // Takes in the lane's sums of those tiles' weights.
+  // Takes in the lane's sums of the weights of the span's two tiles, with the factor from `raise`.
   __device__ __forceinline__ void add(float2 factor, float2 first, float2 second) {
     lane_sum = {fmaf(lane_sum.x, factor.x, first.x + second.x),
                 fmaf(lane_sum.y, factor.y, first.y + second.y)};

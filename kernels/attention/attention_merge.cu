@@ -1,7 +1,6 @@
 // Folds each row's attention partials in order, and writes the result as a matmul input row.
 //   qkv, parameters  as in qkv_row.cuh, for the gates and the sinks
-//   spans            [rows]: the row's first partial and how many it has; none if it is finished
-//   already
+//   spans            [rows]: the row's first partial and how many it has; a finished row has none
 // blockIdx.y is the row. A thread owns kThreadColumns columns: 8 for throughput, or 1 to spread a
 // few long rows over the GPU, if a head is a multiple of 32 columns.
 #include "attention.cuh"
@@ -32,7 +31,8 @@ __device__ __forceinline__ void fold_partials(Softmax& softmax, Columns& own, in
   }
 }
 
-// The greatest of `start` and the values of the lanes below.
+// The greatest of `start` and the values of the lanes below. A lane that shuffles from below lane 0
+// gets its own value back. That changes no maximum, so this needs none of sum_up_to_lane's tests.
 __device__ __forceinline__ float maximum_before_lane(float value, float start) {
   const float below = __shfl_up_sync(kAllLanes, value, 1);
   value = lane_index() > 0 ? below : start;

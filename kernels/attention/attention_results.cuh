@@ -5,8 +5,8 @@
 
 template <int kQueries>
 struct __align__(16) Results {
-  float outputs[kQueries]
-               [kBandSize + 8];  // of one band; the padding spreads queries over the banks
+  // Of one band. The padding spreads the queries over the banks.
+  float outputs[kQueries][kBandSize + 8];
   Softmax softmaxes[kQueries];
 
   // Puts one word of the quad's first or second query at `index`.

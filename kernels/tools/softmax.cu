@@ -1,5 +1,5 @@
 // The softmax of each row, for cudarun.ops. The model has no such step of its own: attention.cuh,
-// route.cu and scan_logits.cu each fuse this arithmetic.
+// routing.cuh and scan_logits.cu each fuse this arithmetic.
 //   values  [rows, columns] f32, updated in place
 // One block per row.
 #include "common.cuh"

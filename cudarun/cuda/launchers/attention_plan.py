@@ -110,7 +110,7 @@ def plan_attention(
         return AttentionPlan(decode_items, _NO_ITEMS, _NO_ROWS, spans, len(decode_items), needs_merge, False)
 
     starts, lengths = find_runs(slots)
-    spans = np.full((len(slots), 2), not rounds_alone, np.int32)
+    spans = np.empty((len(slots), 2), np.int32)
     is_prefill = (lengths > 1) & (starts >= decode_rows)
     in_prefill = np.repeat(is_prefill, lengths)
     decoded = np.flatnonzero(~in_prefill)
@@ -120,6 +120,7 @@ def plan_attention(
     rope_rows = np.stack([row, slots[row], positions[row]], 1)
     prefilled = len(slots) - len(decoded)
     spans[in_prefill, 0] = len(decode_items) + np.arange(prefilled)
+    spans[in_prefill, 1] = 0 if rounds_alone else 1
     item_rows = choose_prefill_tiling(heads, architecture).item_queries // heads.group
     run, index = enumerate_runs((lengths + item_rows - 1) // item_rows * is_prefill)
     first = starts[run] + index * item_rows

@@ -158,13 +158,6 @@ class DeltaLauncher:
             },
             (self.spec.value_heads, rows.length.capacity),
             _DECODE_THREADS,
-            *(
-                output.buffer,
-                self.state.memories,
-                self.state.logs,
-                self.state.tails,
-                projected,
-                self.parameters,
-            ),
-            *(rows.entries, rows.length.count, UNIT_EPSILON, float(self.epsilon)),
+            *(output.buffer, self.state.memories, self.state.logs, self.state.tails, projected),
+            *(self.parameters, rows.entries, rows.length.count, UNIT_EPSILON, float(self.epsilon)),
         )

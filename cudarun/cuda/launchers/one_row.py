@@ -15,6 +15,7 @@ from cudarun.cuda.launchers.routing import Routing
 from cudarun.cuda.launchers.tilings import InputPath, SplitK, holds_whole_blocks, row_blocks
 from cudarun.cuda.launchers.tuning import choose_one_row_tiling
 
+# These kernels' work is done here. If `kernel_dir` replaces one, all three run, so that the edit counts.
 _BYPASSED = ("add_norm.cu", "route.cu", "gemv_dp4a.cu")
 _MOST_UNITS = 96  # of a thread block. With more, the weights take far longer than a kernel's start.
 
@@ -32,7 +33,7 @@ def _suits(kernels: Kernels, shape: MatrixShape, top_k: int, mixes: bool = False
 
 
 def can_mix(networks: FeedForward, top_k: int) -> bool:
-    """A kernel that `kernel_dir` has replaced must have its effect on every step."""
+    """Whether `mix_experts` may take a step of one row."""
     kernels, gate_up, down = networks.kernels, networks.gate_up.shape, networks.down.shape
     suits = _suits(kernels, gate_up, top_k) and _suits(kernels, down, top_k, mixes=True)
     return suits and kernels.replaced.isdisjoint(_BYPASSED)

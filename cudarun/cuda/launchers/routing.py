@@ -127,15 +127,8 @@ def norm_and_route(
         (rows.capacity, 1),
         residual.threads,
         *(norm.output.buffer, routing.choices, routing.gates, routing.counts, routing.members),
-        *(
-            residual.buffer,
-            norm.weights,
-            routing.scores,
-            rows.count,
-            routing.capacity,
-            float(residual.epsilon),
-            routing.scales,
-        ),
+        *(residual.buffer, norm.weights, routing.scores, rows.count, routing.capacity),
+        *(float(residual.epsilon), routing.scales),
         *(expert_weights, _count_pieces(expert_weights, routing, rows)),
     )
 
