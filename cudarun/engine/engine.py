@@ -8,8 +8,8 @@ import numpy as np
 
 from cudarun.engine.counters import Counters
 from cudarun.engine.masks import build_masks
+from cudarun.engine.outputs import Outputs, Scored
 from cudarun.engine.pages import PagePool
-from cudarun.engine.plan import Draft, Scored, StepPlan
 from cudarun.engine.request import Event, Request, Sequence
 from cudarun.engine.scheduler import Scheduler
 from cudarun.errors import CheckpointError, CudarunError, DeviceError
@@ -37,7 +37,7 @@ class Engine:
         self._requests: set[Request] = set()
         self._constrained: set[Request] = set()  # while it is empty, no step looks for masks
         self._logging_experts: set[Request] = set()  # likewise
-        self._in_flight: deque[StepPlan] = deque()
+        self._in_flight: deque[Outputs] = deque()
         self._events: list[Event] = []
 
     @property
@@ -95,15 +95,16 @@ class Engine:
         """
         try:
             while self._may_schedule() and (plan := self.scheduler.schedule(decode)):
+                outputs = plan.outputs
                 if self._constrained:
-                    plan.mask_constrained()
+                    outputs.mark_masked()
                 if self._logging_experts:
-                    plan.mark_logged()
+                    outputs.mark_logged()
                 self.runner.submit(plan.step())
-                self._in_flight.append(plan)
+                self._in_flight.append(outputs)
                 self._counters.steps += 1
-                if plan.masked:
-                    self._sample_with_masks(plan)
+                if outputs.masked:
+                    self._sample_with_masks(outputs)
                     return True
             if self._in_flight:
                 self._receive(self._in_flight.popleft(), self.runner.collect())
@@ -138,20 +139,20 @@ class Engine:
         in_flight = self._in_flight
         return len(in_flight) < MAX_STEPS_IN_FLIGHT and not (in_flight and in_flight[-1].drafts)
 
-    def _sample_with_masks(self, plan: StepPlan) -> None:
+    def _sample_with_masks(self, outputs: Outputs) -> None:
         """Collects the tokens before a step, and builds its masks, while its forward pass runs."""
-        rules = next(iter(plan.masked.values())).request.rules
+        rules = next(iter(outputs.masked.values())).request.rules
         assert rules is not None
-        while self._in_flight[0] is not plan:
+        while self._in_flight[0] is not outputs:
             self._receive(self._in_flight.popleft(), self.runner.collect())
-        constraints = plan.constraints()
+        constraints = outputs.constraints()
         self.runner.sample(build_masks(list(constraints.values()), rules.vocab_size))
         for output, constraint in constraints.items():
             if constraint and constraint.error:
-                plan.mask_errors[output] = constraint.error
+                outputs.mask_errors[output] = constraint.error
 
-    def _receive(self, plan: StepPlan, result: StepResult) -> None:
-        for run in plan.scored:
+    def _receive(self, outputs: Outputs, result: StepResult) -> None:
+        for run in outputs.scored:
             if not run.sequence.ended:
                 try:
                     self._receive_scores(run, result)
@@ -159,17 +160,20 @@ class Engine:
                     self._fail(run.sequence.request, error)
         generated = 0
         tokens = result.tokens.tolist()
-        for draft in plan.drafts:
-            self._settle(plan, draft, tokens)
+        for draft in outputs.drafts:
+            if not draft.sequence.ended:
+                accepted = draft.count_accepted(tokens)
+                self.scheduler.settle(draft, accepted)
+                outputs.disown_rejected(draft, accepted)
         if result.experts is not None:
-            plan.log_experts(result.experts)
-        outputs = zip(plan.owners, tokens, result.logprobs.tolist(), strict=True)
-        for output, (sequence, token, logprob) in enumerate(outputs):
+            outputs.log_experts(result.experts)
+        samples = zip(outputs.owners, tokens, result.logprobs.tolist(), strict=True)
+        for output, (sequence, token, logprob) in enumerate(samples):
             if sequence is None or sequence.ended:  # it ended while this step was in flight
                 continue
-            if output in plan.mask_errors:
+            if output in outputs.mask_errors:
                 request = sequence.request
-                self._fail(request, GrammarError(f"prompt {request.index}: {plan.mask_errors[output]}"))
+                self._fail(request, GrammarError(f"prompt {request.index}: {outputs.mask_errors[output]}"))
                 continue
             if not isfinite(logprob):
                 self._fail_as_not_finite(sequence.request)
@@ -184,14 +188,6 @@ class Engine:
             except Exception as error:
                 self._fail(sequence.request, error)
         self._counters.generated_tokens += generated
-
-    def _settle(self, plan: StepPlan, draft: Draft, samples: list[int]) -> None:
-        """Takes their owner from the outputs that assumed a wrong token."""
-        if not draft.sequence.ended:
-            accepted = draft.count_accepted(samples)
-            self.scheduler.settle(draft, accepted)
-            for output in range(accepted + 1, len(draft.tokens) + 1):
-                plan.owners[draft.first_output + output] = None
 
     def _receive_scores(self, run: Scored, result: StepResult) -> None:
         request, logprobs = run.sequence.request, result.logprobs[run.outputs]

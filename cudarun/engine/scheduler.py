@@ -10,8 +10,9 @@ from itertools import islice
 
 from cudarun.engine.counters import Counters
 from cudarun.engine.holdings import Holdings
+from cudarun.engine.outputs import Draft
 from cudarun.engine.pages import PagePool
-from cudarun.engine.plan import Draft, StepPlan, row_work
+from cudarun.engine.plan import StepPlan
 from cudarun.engine.request import Sequence
 from cudarun.engine.rewinds import Rewinds
 from cudarun.engine.snapshots import Snapshots
@@ -22,6 +23,7 @@ from cudarun.protocol import PAGE_TOKENS, Ints, Runner
 # Decoding sequences wait for the whole step, so the prefill beside them is limited to the work of this
 # many rows at the start of a prompt. docs/performance.md has the wait that results.
 WORK_BESIDE_DECODE = 6144
+_ATTENTION_DOUBLES_AT = 8192  # at about this position, a row's attention takes as long as all its other work
 
 
 class Scheduler:
@@ -189,7 +191,7 @@ class Scheduler:
     def _has_room(self, plan: StepPlan) -> bool:
         if plan.decode_rows and plan.prefill_work >= WORK_BESIDE_DECODE:
             return False
-        return plan.rows < self._runner.max_rows and len(plan.owners) < self._runner.max_outputs
+        return plan.rows < self._runner.max_rows and len(plan.outputs.owners) < self._runner.max_outputs
 
     def _room(self, plan: StepPlan, position: int) -> int:
         """How many rows of a prompt, from `position` on, may still join the step. At least one."""
@@ -197,18 +199,21 @@ class Scheduler:
         if not plan.decode_rows:
             return rows
         left = WORK_BESIDE_DECODE - plan.prefill_work
-        most = left / row_work(position)
-        return max(min(rows, int(left / row_work(position + most / 2))), 1)
+        # Later rows cost more. So a first estimate of the chunk serves to find the cost of its middle row.
+        estimate = left / _row_work(position)
+        return max(min(rows, int(left / _row_work(position + estimate / 2))), 1)
 
     def _chunk_end(self, plan: StepPlan, sequence: Sequence) -> int:
         """How far the step has rows and outputs for the sequence."""
         end = sequence.position + self._room(plan, sequence.position)
         if sequence.scores_prompt and not sequence.token_ids:
-            return min(end, sequence.request.targets_submitted + self._runner.max_outputs - len(plan.owners))
+            outputs_left = self._runner.max_outputs - len(plan.outputs.owners)
+            return min(end, sequence.request.targets_submitted + outputs_left)
         return end
 
     def _add_chunk(self, plan: StepPlan, sequence: Sequence, tokens: Ints) -> None:
         self._counters.prefilled_tokens += len(tokens)
+        plan.prefill_work += len(tokens) * _row_work(sequence.position + len(tokens) / 2)
         plan.prefill(sequence, tokens)
         if sequence.scores_prompt:
             plan.score(sequence)
@@ -248,7 +253,7 @@ class Scheduler:
 
     def _fork_samples(self, plan: StepPlan, leader: Sequence) -> None:
         """Lets the leader's waiting siblings sample from its prompt's last row."""
-        while (sibling := self._next_sibling(leader)) and len(plan.owners) < self._runner.max_outputs:
+        while (sibling := self._next_sibling(leader)) and len(plan.outputs.owners) < self._runner.max_outputs:
             fresh = sibling.samples_left == leader.request.max_tokens and not leader.token_ids
             if not fresh or not self._fork(plan, leader, sibling, writes=leader.samples_left > 0):
                 return
@@ -277,6 +282,11 @@ class Scheduler:
         self._running[sequence] = None
         sequence.slot = self._free_slots.pop()
         plan.start(sequence)
+
+
+def _row_work(position: float) -> float:
+    """Roughly what a prefill row costs, against one at the start of a prompt."""
+    return 1 + position / _ATTENTION_DOUBLES_AT
 
 
 def _holdings_for(runner: Runner, pool: PagePool, prefix_cache: bool) -> Holdings:
