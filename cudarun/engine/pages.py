@@ -128,7 +128,11 @@ class PagePool:
                 else:
                     self._free.append(page)
         if not self._holders:
-            self.limit = self._runner.max_pages  # memory that another process had may be back
+            self.restore_limit()
+
+    def restore_limit(self) -> None:
+        """Lets the pool try to grow again, as the memory that another process had may be back."""
+        self.limit = self._runner.max_pages
 
     def _grow(self, wanted: int) -> None:
         if wanted > self.capacity:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _WINDOWED_ROWS = 1024  # in a step, as each sequence holds stripes for a window and a step
+_NONE: Ints = np.empty(0, np.int32)
 
 
 class _Room(NamedTuple):
@@ -76,7 +77,9 @@ class Scratch:
         slots = np.arange(len(tokens), dtype=np.int32)
         step = replace(
             self._step(slots, np.full_like(slots, position), tokens),
-            starts=[SlotStart(slot, Sampling(), 0, slots[:0], slots[:0]) for slot in range(len(slots))],
+            starts=[
+                SlotStart(slot, Sampling(), seed=0, prompt=_NONE, generated=_NONE) for slot in slots.tolist()
+            ],
             output_rows=slots,
             output_slots=slots,
             output_targets=np.full_like(slots, SAMPLE),
@@ -84,14 +87,26 @@ class Scratch:
         self._run(step, observer)
 
     def _step(self, slots: Ints, positions: Ints, tokens: Ints) -> Step:
+        """The first step brings all pages and states. A stripe comes with the row that begins it."""
         page_table, self._page_table = self._page_table, []
         states, self._states = self._states, []
-        no_outputs = slots[:0], slots[:0], slots[:0]
         stripes = []
         for row in np.flatnonzero(positions % PAGE_TOKENS == 0) if self.runner.window else ():
             slot, index = int(slots[row]), int(positions[row]) // PAGE_TOKENS
             stripes.append((slot, index, self._stripes[slot][index % len(self._stripes[slot])]))
-        return Step([], [], page_table, slots, positions, tokens, *no_outputs, states=states, stripes=stripes)
+        return Step(
+            starts=[],
+            page_copies=[],
+            page_table=page_table,
+            row_slots=slots,
+            row_positions=positions,
+            row_tokens=tokens,
+            output_rows=_NONE,
+            output_slots=_NONE,
+            output_targets=_NONE,
+            states=states,
+            stripes=stripes,
+        )
 
     def _run(self, step: Step, observer: Observer | None) -> None:
         self.runner.observer = observer
@@ -112,7 +127,7 @@ def with_scratch(worker: Worker, count: int, length: int, work: Callable[[Scratc
         pool = engine.scheduler.pool
         pages = pool.take(count * _Room.measure(engine.runner, length).total)
         if pages is None:
-            pool.release([])  # lets the pool try for more memory next time
+            pool.restore_limit()
             raise RequestError(f"the KV cache has no room for {count:,} x {length:,} tokens; ask for fewer")
         try:
             return work(Scratch(engine, count, length, pages))
