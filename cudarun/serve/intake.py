@@ -45,6 +45,7 @@ class Intake:
         *,
         may_render: bool,
     ) -> _Result:
+        """`may_render` says that `parse` may have to render a chat template."""
         body, counted = bytearray(), 0
         try:
             async for part in parts:

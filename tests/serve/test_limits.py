@@ -17,7 +17,7 @@ from tests.waiting import wait_until
 pytest.importorskip("fastapi")
 
 from cudarun.openai_api import replies
-from cudarun.serve import app, connections, dispatch, intake, pacing
+from cudarun.serve import answers, app, connections, dispatch, intake, pacing
 
 SMALL = {"prompt": "a", "max_tokens": 1}
 ENDLESS = {"prompt": "a", "n": 9, "max_tokens": 4000, "ignore_eos": True, "stream": True}
@@ -102,7 +102,7 @@ def test_a_reply_is_the_same_in_the_smallest_fragments(start, monkeypatch, strea
     monkeypatch.setattr(pacing, "_BURST_SECONDS", 0)
     monkeypatch.setattr(pacing, "_REST_SECONDS", 0)
     monkeypatch.setattr(replies, "_VALUES_PER_FRAGMENT", 4)
-    monkeypatch.setattr(app, "_UNCHUNKED_BYTES", 100)
+    monkeypatch.setattr(answers, "_UNCHUNKED_BYTES", 100)
     assert choices() == expected
     assert len(expected[0]["logprobs"]["top_logprobs"]) > 200
 
