@@ -46,7 +46,10 @@ class _Cache:
         )
 
     def fill(self, k: Array, v: Array) -> Buffer:
-        """Writes every position, from rows [batch x length, columns]. Returns the turned keys, as f16."""
+        """Writes every position, from rows [batch x length, columns]. Returns the turned keys, as f16.
+
+        The `rope` kernel writes the cache. It also turns queries, so the keys stand in for those.
+        """
         call, heads = self._call, replace(self._launcher.heads, heads=self._launcher.heads.kv_heads)
         queries, rows = call.allocate(len(k) * heads.query_bytes), np.arange(len(k), dtype=np.int32)
         every_row = WorkList(call.put(np.stack([rows, *np.divmod(rows, self._length)], 1)), call.rows(len(k)))

@@ -153,6 +153,9 @@ class Call:
         self._buffers.append(self.kernels.device.allocate(nbytes))
         return self._buffers[-1]
 
+    def allocate_floats(self, count: int) -> Buffer:
+        return self.allocate(count * np.dtype(np.float32).itemsize)
+
     def put(self, array: Array) -> Buffer:
         """A copy on the device, which kernels may overwrite."""
         device, buffer = self.kernels.device, self.allocate(array.nbytes)
@@ -198,18 +201,14 @@ class Call:
         """Gives rows the leading axes of the argument that was flattened."""
         return self.xp.ascontiguousarray(rows).reshape(*self._leading, rows.shape[-1])
 
-    def convert(
-        self,
-        kernel: str,
-        format: InputFormat | WeightFormat,
-        target: Buffer,
-        source: Buffer,
-        rows: int,
-        columns: int,
-    ) -> None:
-        """Launches unpack_inputs.cu or unpack.cu."""
+    def get_unpacked(
+        self, kernel: str, format: InputFormat | WeightFormat, packed: Buffer, rows: int, columns: int
+    ) -> Array:
+        """The float32 values of packed inputs or weights. `kernel` is "unpack_inputs" or "unpack"."""
+        values = self.allocate_floats(rows * padded(columns))
         constants: Constants = {"Format": struct_of(format), "kSlices": slices(columns)}
-        self.kernels.launch(kernel, constants, (rows, slices(columns)), WARP_LANES, target, source)
+        self.kernels.launch(kernel, constants, (rows, slices(columns)), WARP_LANES, values, packed)
+        return self.get_rows(values, columns)
 
     def put_inputs(self, format: InputFormat, x: Array) -> Inputs:
         inputs = Inputs.allocate(self.allocate, format, *x.shape)
@@ -217,6 +216,4 @@ class Call:
         return inputs
 
     def get_inputs(self, inputs: Inputs, rows: int, columns: int) -> Array:
-        values = self.allocate(rows * padded(columns) * 4)
-        self.convert("unpack_inputs", inputs.format, values, inputs.buffer, rows, columns)
-        return self.get_rows(values, columns)
+        return self.get_unpacked("unpack_inputs", inputs.format, inputs.buffer, rows, columns)

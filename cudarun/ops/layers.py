@@ -17,7 +17,7 @@ from cudarun.ops.matrices import pack
 _SOFTMAX_WARPS = 8
 
 
-class _Rows:
+class _NormedRows:
     """The rows of x as a residual stream on the device, with a norm."""
 
     def __init__(
@@ -50,7 +50,7 @@ class _Rows:
 def rms_norm(x: Array, norm: Array | None = None, *, epsilon: float = 1e-6, format: str = "q8_0") -> Array:
     """x / sqrt(mean(x * x) + epsilon) * norm over the last axis, rounded as `round_activations` does."""
     with calling(x, norm) as call:
-        rows = _Rows(call, x, norm, epsilon, check_format(format))
+        rows = _NormedRows(call, x, norm, epsilon, check_format(format))
         rows.residual.normalize(rows.norm, rows.count)
         return call.get_inputs(rows.norm.output, rows.count.capacity, rows.residual.hidden)
 
@@ -88,7 +88,7 @@ def route(
     are their softmax over the chosen experts, or without `renormalize` over all.
     """
     with calling(x, router, norm) as call:
-        routing = _Rows(call, x, norm, epsilon, check_format("q8_0")).route(router, top_k, renormalize)
+        routing = _NormedRows(call, x, norm, epsilon, check_format("q8_0")).route(router, top_k, renormalize)
         experts = call.get(routing.choices, np.int32, -1, routing.top_k)
         return call.result(experts), call.result(call.get(routing.gates, np.float32, -1, routing.top_k))
 
@@ -113,16 +113,16 @@ def moe(
     `rms_norm`, `swiglu` and `matmul`, and rounds as they do.
     """
     with calling(x, router, gate, up, down, norm) as call:
-        layout = check_format(format)
-        rows = _Rows(call, x, norm, epsilon, layout)
+        weights = check_format(format)
+        rows = _NormedRows(call, x, norm, epsilon, weights)
         routing, residual, count = rows.route(router, top_k, renormalize), rows.residual, rows.count
         gate = call.floats("gate", gate, "experts", "width", "hidden")
         up = call.floats("up", up, "experts", "width", "hidden")
         down = call.floats("down", down, "experts", "hidden", "width")
-        gate_up, down = pack(call, layout, gate, up), pack(call, layout, down)
+        gate_up, down = pack(call, weights, gate, up), pack(call, weights, down)
 
-        pairs, bf16 = count.capacity * routing.top_k, layout.bf16_expert_outputs
-        hidden = Hidden.allocate(call.allocate, layout.inputs, pairs, gate.shape[1])
+        pairs, bf16 = count.capacity * routing.top_k, weights.bf16_expert_outputs
+        hidden = Hidden.allocate(call.allocate, weights.inputs, pairs, gate.shape[1])
         outputs = call.allocate(pairs * padded(residual.hidden) * (2 if bf16 else 4))
         epilogue = Epilogue.STORE_BF16 if bf16 else Epilogue.STORE
         FeedForward(call.kernels, gate_up, down, hidden, epilogue, routing=routing)(

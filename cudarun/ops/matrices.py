@@ -41,7 +41,7 @@ class Quantized:
     def __repr__(self) -> str:
         return f"<Quantized {self.format} {list(self.shape)}, {self.nbytes:,} bytes>"
 
-    def _for(self, call: Call) -> PackedMatrix:
+    def _checked_for(self, call: Call) -> PackedMatrix:
         call.check_shape("matrix", self.shape, "rows", "columns")
         if call.kernels is not self._kernels:
             raise RequestError("matrix was quantised on another GPU; quantize it on the current one")
@@ -74,18 +74,16 @@ def dequantize(matrix: Quantized) -> Array:
     if not isinstance(matrix, Quantized):
         raise RequestError(f"matrix must be a result of quantize, not a {type(matrix).__name__}")
     with calling(cupy=matrix._cupy) as call:
-        packed, (rows, columns) = matrix._for(call), matrix.shape
-        values = call.allocate(rows * padded(columns) * 4)
-        call.convert("unpack", packed.shape.format, values, packed.buffer, rows, columns)
-        return call.get_rows(values, columns)
+        packed = matrix._checked_for(call)
+        return call.get_unpacked("unpack", packed.shape.format, packed.buffer, *matrix.shape)
 
 
 @checking_keywords()
 def round_activations(x: Array, format: str = "q8_0") -> Array:
     """x [..., columns] as a matmul sees it: rounded as the inputs of a matrix in this format."""
     with calling(x) as call:
-        x, layout = call.floats("x", x, "...", "columns"), check_format(format)
-        return call.get_inputs(call.put_inputs(layout.inputs, x), *x.shape)
+        x, weights = call.floats("x", x, "...", "columns"), check_format(format)
+        return call.get_inputs(call.put_inputs(weights.inputs, x), *x.shape)
 
 
 @checking_keywords()
@@ -103,9 +101,9 @@ def matmul(x: Array, matrix: Quantized | Array, kernel: str = "auto") -> Array:
             if kernel != "auto":
                 raise RequestError(f"kernel={kernel!r} needs a matrix from quantize, not a plain array")
             return _float32_matmul(call, x, call.floats("matrix", matrix, "rows", "columns"))
-        packed = matrix._for(call)
+        packed = matrix._checked_for(call)
         shape, tiling = packed.shape, _tiling(call, matrix, kernel)
-        output = call.allocate(len(x) * padded(shape.rows) * 4)
+        output = call.allocate_floats(len(x) * padded(shape.rows))
         inputs = call.put_inputs(shape.format.inputs, x)
         launch_matmul(call.kernels, output, packed, inputs, call.rows(len(x)), tiling=tiling)
         return call.get_rows(output, shape.rows)
@@ -129,7 +127,7 @@ def _tiling(call: Call, matrix: Quantized, kernel: str) -> Tiling | None:
 
 def _float32_matmul(call: Call, x: Array, matrix: Array) -> Array:
     tokens, (rows, columns) = len(x), matrix.shape
-    output, counts = call.allocate(tokens * rows * 4), call.allocate(rows * 4)
+    output, counts = call.allocate_floats(tokens * rows), call.allocate(rows * 4)
     operands = call.put_rows(matrix), call.put_rows(x)
     score_experts(call.kernels, output, counts, *operands, call.rows(tokens), rows, columns)
     return call.result(call.get(output, np.float32, tokens, rows))
@@ -142,9 +140,9 @@ def swiglu(x: Array, gate: Array, up: Array, *, format: str = "q8_0") -> Array:
     It is one matmul, whose epilogue rounds the result as `round_activations` does.
     """
     with calling(x, gate, up) as call:
-        x, layout = call.floats("x", x, "...", "columns"), check_format(format)
+        x, weights = call.floats("x", x, "...", "columns"), check_format(format)
         gate, up = call.floats("gate", gate, "width", "columns"), call.floats("up", up, "width", "columns")
-        output = feed_forward.Hidden.allocate(call.allocate, layout.inputs, len(x), len(gate))
-        matrix, inputs = pack(call, layout, gate, up), call.put_inputs(layout.inputs, x)
+        output = feed_forward.Hidden.allocate(call.allocate, weights.inputs, len(x), len(gate))
+        matrix, inputs = pack(call, weights, gate, up), call.put_inputs(weights.inputs, x)
         feed_forward.swiglu(call.kernels, output, matrix, inputs, call.rows(len(x)))
         return call.get_inputs(output.rounded, len(x), len(gate))
