@@ -79,7 +79,7 @@ def set_decoded_tokens(completion: Completion, tokens: Sequence[bytes]) -> None:
 
 @dataclass
 class Delta:
-    """What a streamed sequence gained in one step. Its last delta has a `finish_reason`."""
+    """What a streamed sequence gained with one token. Its last delta has a `finish_reason`."""
 
     index: int  # the sequence's place in the list that `generate` would return
     text: str
