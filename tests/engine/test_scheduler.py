@@ -45,6 +45,7 @@ def random_request(rng, stems, capacity):
     sampling = Sampling(
         max_tokens=min(rng.choice([0, 1, 2, 5, 40, 70, 130]), capacity - length),
         temperature=rng.choice([0, 1]),
+        seed=sum(prompt),  # so that a history is the same in every run
         stop_token_ids=rng.choice([(), (), [ord("e")]]),
         top_logprobs=rng.choice([0, 0, 2]),
     )
