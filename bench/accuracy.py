@@ -7,9 +7,11 @@ cudarun's token ids. Exits with 1 if a format exceeds its limit.
 """
 
 import argparse
+import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import peft
 import torch
 import transformers
 
@@ -41,25 +43,45 @@ def compare(llm, reference, ids):
     return divergence.item(), difference[:-1].gather(1, tokens[1:, None]).mean().expm1().item()
 
 
+def merge_random_adapter(reference, folder):
+    """Saves an adapter for every matrix of the layers, and returns the model that PEFT merges it into."""
+    torch.manual_seed(0)
+    lora = peft.LoraConfig(r=16, lora_alpha=16, target_modules="all-linear", init_lora_weights=False)
+    adapted = peft.get_peft_model(reference, lora)
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapted.merge_and_unload()
+
+
+def report(model, reference, **keywords):
+    """Prints a row for each format, and yields whether it is within its limits."""
+    reference.to(TORCH_DEVICE)
+    for (weights, kv_cache), limit in KL_LIMITS.items():
+        with cudarun.load(model, weights=weights, kv_cache=kv_cache, **keywords) as llm:
+            (short, _), (long, perplexity) = (
+                compare(llm, reference, llm.tokenizer.encode(text)[:LONG_TOKENS]) for text in TEXTS
+            )
+        within = short <= limit and long <= limit and abs(perplexity) <= PERPLEXITY_LIMIT
+        figures = f"{short:.5f} | {long:.5f} | {perplexity:+.2%} | {'yes' if within else 'NO'}"
+        print(f"| {Path(model).name} | {weights} | {kv_cache} | {figures} |", flush=True)
+        yield within
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--device", default="cuda")
+    parser.add_argument("--random-adapter", action="store_true", help="both sides merge one LoRA adapter")
     options = parser.parse_args()
     print("| Model | Weights | KV cache | KL, short | KL, long | Perplexity, long | Within limits |")
     print("| --- " * 7 + "|")
     verdicts = []
     for model in options.models:
         reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-        reference.to(TORCH_DEVICE)
-        for (weights, kv_cache), limit in KL_LIMITS.items():
-            with cudarun.load(model, device=options.device, weights=weights, kv_cache=kv_cache) as llm:
-                (short, _), (long, perplexity) = (
-                    compare(llm, reference, llm.tokenizer.encode(text)[:LONG_TOKENS]) for text in TEXTS
-                )
-            verdicts.append(short <= limit and long <= limit and abs(perplexity) <= PERPLEXITY_LIMIT)
-            figures = f"{short:.5f} | {long:.5f} | {perplexity:+.2%} | {'yes' if verdicts[-1] else 'NO'}"
-            print(f"| {Path(model).name} | {weights} | {kv_cache} | {figures} |", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            adapter = folder if options.random_adapter else None
+            if adapter:
+                reference = merge_random_adapter(reference, adapter)
+            verdicts += report(model, reference, device=options.device, adapter=adapter)
     raise SystemExit(not all(verdicts))
 
 
