@@ -19,7 +19,8 @@ from cudarun.keywords import checking_keywords
 from cudarun.model.formats import CACHE_FORMATS
 from cudarun.model.limits import HEAD_SIZE_MULTIPLE, MAX_HEAD_SIZE, MAX_HEADS_PER_KV_HEAD, WIDE_HEAD_SIZE
 from cudarun.model.rope import Rope
-from cudarun.ops.call import Array, Call, calling, check_format
+from cudarun.ops.arguments import Array, check_format
+from cudarun.ops.call import Call, calling
 from cudarun.protocol import PAGE_TOKENS, Ints
 
 _MAX_POSITION = 1 << 24  # float32 holds it exactly

@@ -11,7 +11,8 @@ from cudarun.cuda.launchers.routing import Routing, norm_and_route
 from cudarun.keywords import checking_keywords
 from cudarun.model.formats import WeightFormat
 from cudarun.model.limits import MAX_EXPERTS_PER_TOKEN
-from cudarun.ops.call import Array, Call, calling, check_format
+from cudarun.ops.arguments import Array, check_format
+from cudarun.ops.call import Call, calling
 from cudarun.ops.matrices import pack
 
 _SOFTMAX_WARPS = 8

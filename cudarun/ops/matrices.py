@@ -16,7 +16,8 @@ from cudarun.cuda.launchers.tuning import choose_tiling
 from cudarun.errors import RequestError
 from cudarun.keywords import checking_keywords
 from cudarun.model.formats import WeightFormat
-from cudarun.ops.call import Array, Call, calling, check_format, to_host
+from cudarun.ops.arguments import Array, check_format, to_host
+from cudarun.ops.call import Call, calling
 
 _STAGING_BYTES = 16 << 20
 # Each choice's kernel, and a token count at which the model picks it.
