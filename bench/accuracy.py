@@ -29,18 +29,20 @@ KL_LIMITS = {
 PERPLEXITY_LIMIT = 0.02
 LONG_TOKENS = 4096
 TEXTS = [Path(__file__).with_name("accuracy.txt").read_text(encoding="utf-8"), topics["specialnames"]]
+HEADINGS = ["Model", "Weights", "KV cache", "KL, short", "KL, long", "Perplexity, long"]
+HEADINGS += ["Logprob error, mean", "Worst", "Within limits"]  # the errors are the long text's
 TORCH_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def compare(llm, reference, ids):
-    """The mean KL, and the relative change in perplexity."""
+    """The mean KL, and for each token of the text, how far its logprob is below the reference's."""
     tokens = torch.tensor(ids, device=TORCH_DEVICE)
     with torch.inference_mode():
         expected = reference(tokens[None]).logits[0].double().log_softmax(-1)
     found = torch.from_numpy(llm.logits(ids)).to(TORCH_DEVICE).double().log_softmax(-1)
     difference = expected - found
     divergence = (expected.exp() * difference).sum(-1).mean()
-    return divergence.item(), difference[:-1].gather(1, tokens[1:, None]).mean().expm1().item()
+    return divergence.item(), difference[:-1].gather(1, tokens[1:, None])
 
 
 def merge_random_adapter(reference, folder):
@@ -57,11 +59,13 @@ def report(model, reference, **keywords):
     reference.to(TORCH_DEVICE)
     for (weights, kv_cache), limit in KL_LIMITS.items():
         with cudarun.load(model, weights=weights, kv_cache=kv_cache, **keywords) as llm:
-            (short, _), (long, perplexity) = (
+            (short, _), (long, gaps) = (
                 compare(llm, reference, llm.tokenizer.encode(text)[:LONG_TOKENS]) for text in TEXTS
             )
+        perplexity = gaps.mean().expm1().item()
         within = short <= limit and long <= limit and abs(perplexity) <= PERPLEXITY_LIMIT
-        figures = f"{short:.5f} | {long:.5f} | {perplexity:+.2%} | {'yes' if within else 'NO'}"
+        figures = f"{short:.5f} | {long:.5f} | {perplexity:+.2%} | {gaps.abs().mean():.3f}"
+        figures += f" | {gaps.abs().max():.2f} | {'yes' if within else 'NO'}"
         print(f"| {Path(model).name} | {weights} | {kv_cache} | {figures} |", flush=True)
         yield within
 
@@ -72,8 +76,8 @@ def main():
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--random-adapter", action="store_true", help="both sides merge one LoRA adapter")
     options = parser.parse_args()
-    print("| Model | Weights | KV cache | KL, short | KL, long | Perplexity, long | Within limits |")
-    print("| --- " * 7 + "|")
+    print("|", " | ".join(HEADINGS), "|")
+    print("| --- " * len(HEADINGS) + "|")
     verdicts = []
     for model in options.models:
         reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
