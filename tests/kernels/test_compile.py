@@ -49,6 +49,7 @@ def compile_log(version, target, source):
     """Compiles to machine code, and fails with the compiler's log."""
     nvrtc, program, size = load_nvrtc(version), ctypes.c_void_p(), ctypes.c_size_t()
     flags = [*COMPILE_OPTIONS, f"-arch={target}", "--ptxas-options=-v"]
+    flags.append("--no-cache")  # where there is a driver, a hit in its cache would leave the log empty
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None) == 0
     options = (ctypes.c_char_p * len(flags))(*map(str.encode, flags))
     status = nvrtc.nvrtcCompileProgram(program, len(flags), options)
