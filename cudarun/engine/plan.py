@@ -15,6 +15,7 @@ class StepPlan:
         self.rows = 0
         self.decode_rows = 0
         self.prefill_work = 0.0  # the scheduler's estimate, in rows at the start of a prompt
+        self.is_interactive = False  # an interactive request has a decode row in it
         self.has_decode_runs = False  # of drafts, or of replayed rows
         self.outputs = Outputs()
         self._starts: list[SlotStart] = []

@@ -41,6 +41,7 @@ class Request:
     def __post_init__(self, prompt_array: Ints | None) -> None:
         self.prompt: Ints = np.array(self.prompt_ids, np.int32) if prompt_array is None else prompt_array
         self.listener: Listener | None = None
+        self.interactive = self.stream  # its own wait matters more than the throughput of all
         self.error: BaseException | None = None
         self.score = Score(self.prompt_ids, [], [] if count_rivals(self.sampling) else None)
         self.logits: NDArray[np.float32] | None = None

@@ -20,9 +20,9 @@ from cudarun.engine.speculation import Speculation
 from cudarun.engine.windows import Windows
 from cudarun.protocol import PAGE_TOKENS, Ints, Runner
 
-# Decoding sequences wait for the whole step, so the prefill beside them is limited to the work of this
-# many rows at the start of a prompt. docs/performance.md has the wait that results.
-WORK_BESIDE_DECODE = 6144
+# Decoding sequences wait for the whole step, so the prefill beside an interactive one is limited to the work
+# of this many rows at the start of a prompt. docs/performance.md has the wait that results.
+_WORK_BESIDE_INTERACTIVE = 6144
 _ATTENTION_DOUBLES_AT = 8192  # at about this position, a row's attention takes as long as all its other work
 
 
@@ -158,6 +158,7 @@ class Scheduler:
     def _prefill(self, plan: StepPlan) -> list[Sequence]:
         """Fills the rest of the step with chunks of prompts, and returns whose they are."""
         prefilled, begun = [], iter(list(self._prefilling))
+        plan.is_interactive = plan.decode_rows > 0 and any(s.request.interactive for s in self._decoding)
         while self._has_room(plan):
             sequence = next(begun, None) or self._admit(plan)
             if sequence is None:
@@ -189,16 +190,16 @@ class Scheduler:
         return pause
 
     def _has_room(self, plan: StepPlan) -> bool:
-        if plan.decode_rows and plan.prefill_work >= WORK_BESIDE_DECODE:
+        if plan.is_interactive and plan.prefill_work >= _WORK_BESIDE_INTERACTIVE:
             return False
         return plan.rows < self._runner.max_rows and len(plan.outputs.owners) < self._runner.max_outputs
 
     def _room(self, plan: StepPlan, position: int) -> int:
         """How many rows of a prompt, from `position` on, may still join the step. At least one."""
         rows = self._runner.max_rows - plan.rows
-        if not plan.decode_rows:
+        if not plan.is_interactive:
             return rows
-        left = WORK_BESIDE_DECODE - plan.prefill_work
+        left = _WORK_BESIDE_INTERACTIVE - plan.prefill_work
         # Later rows cost more. So a first estimate of the chunk serves to find the cost of its middle row.
         estimate = left / _row_work(position)
         return max(min(rows, int(left / _row_work(position + estimate / 2))), 1)

@@ -67,6 +67,8 @@ class Dispatcher:
         self._prompt_tokens += prompt_tokens
         mailbox = Mailbox(len(requests))
         self._mailboxes.update(dict.fromkeys(requests, mailbox))
+        for request in requests:
+            request.interactive = True  # also without a stream: one client must not hold up another's reply
         try:
             self._worker.submit(requests, self._listen)
             yield mailbox

@@ -289,21 +289,21 @@ def test_prefill_and_decode_can_run_apart():
         assert [out.token_ids for out in request.completions] == [expected_tokens(request.prompt_ids, 5)] * 2
 
 
-@pytest.mark.parametrize("decoding", [False, True])
-def test_prefill_takes_whole_steps_alone_and_ever_fewer_rows_beside_decoding(decoding):
+@pytest.mark.parametrize(("decoding", "stream"), [(False, False), (True, False), (True, True)])
+def test_prefill_takes_whole_steps_and_ever_fewer_rows_only_beside_a_stream(decoding, stream):
     runner = FakeRunner(max_rows=16384, max_pages=400)
     engine, reader = Engine(runner, runner.max_batch), PromptReader(None, VOCAB, 32768, frozenset())
     if decoding:
-        engine.add(reader.requests([[1]], 1, None, {"max_tokens": 50})[0])
+        engine.add(reader.requests([[1]], 1, None, {"max_tokens": 50}, stream=stream)[0])
         engine.step()
-    engine.add(reader.requests([ids(20_000)], 1, None, {"max_tokens": 1})[0])
+    engine.add(reader.requests([ids(20_000)], 1, None, {"max_tokens": 1}, stream=True)[0])
     while engine.step():
         pass
     chunks = [len(step.row_slots) - decoding for step in runner.steps if len(step.row_slots) > 1]
     assert sum(chunks) == 20_000
-    if decoding:
+    if stream:
         assert chunks == sorted(chunks, reverse=True)
         assert 4096 < chunks[0] < 6144
         assert 1800 < chunks[-2] < 2100
     else:
-        assert chunks == [16384, 20_000 - 16384]
+        assert chunks == [16384 - decoding, 20_000 - 16384 + decoding]

@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from cudarun.engine import scheduler
 from cudarun.llm import session_of
 from tests.engine.fake_runner import FakeRunner, settled
 from tests.serve.clients import fetch, send, serving, slow_runner
@@ -115,6 +116,16 @@ def test_others_are_answered_while_a_long_reply_is_formatted(start, stack, monke
     wait_until(lambda: written)
     assert fetch(server.port, None, "/health")[0] == 200
     assert len(written) < 64
+
+
+def test_a_long_prompt_is_read_in_short_steps_beside_a_reply_that_is_not_streamed(start, stack, monkeypatch):
+    monkeypatch.setattr(scheduler, "_WORK_BESIDE_INTERACTIVE", 10)
+    runner = slow_runner()
+    server = start(runner)
+    stack.enter_context(closing(send(server.port, ENDLESS | {"n": 1, "stream": False})))
+    wait_until(lambda: runner.steps)
+    assert fetch(server.port, SMALL | {"prompt": "b" * 60})[0] == 200
+    assert 1 < max(len(step.row_slots) for step in list(runner.steps)) <= 1 + 10
 
 
 def test_ended_sequences_of_an_unread_stream_free_their_slots(start, stack, monkeypatch):
