@@ -1,5 +1,7 @@
 """RMSNorm, softmax, routing and a layer of experts."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from cudarun.checks import check_flag, check_integer, check_number
@@ -42,8 +44,9 @@ class _NormedRows:
         experts, renormalize = len(router), check_flag("renormalize", renormalize)
         top_k = check_integer("top_k", top_k, 1, min(experts, MAX_EXPERTS_PER_TOKEN))
         routing = Routing.allocate(call.allocate, experts, top_k, self.count.capacity)
+        routing = replace(routing, renormalize=renormalize)
         scaled = call.put_rows(call.xp.asarray(router) * call.xp.asarray(self._norm_array))
-        norm_and_route(self.residual, self.norm, scaled, routing, self.count, renormalize)
+        norm_and_route(self.residual, self.norm, scaled, routing, self.count)
         return routing
 
 

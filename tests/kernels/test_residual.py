@@ -58,11 +58,11 @@ class Case:
         """Returns the choices and gates, once the grouping by expert is seen to match them."""
         kernels, experts = self.kernels, len(router)
         routing = Routing.allocate(partial(poisoned, kernels), experts, top_k, self.capacity, has_shared)
-        routing = replace(routing, biased=biases is not None)
+        routing = replace(routing, renormalize=renormalize, biased=biases is not None)
         if scales is not None:
             routing = replace(routing, scales=put(kernels, pad_columns(scales)))
         router = put(kernels, np.append(pad_columns(router), [] if biases is None else biases), np.float32)
-        norm_and_route(self.residual, self.norm, router, routing, self.rows, renormalize, weights)
+        norm_and_route(self.residual, self.norm, router, routing, self.rows, weights)
         choices, counts = self.read(routing.choices, np.int32), get(kernels, routing.counts, np.int32)
         assert counts.tolist() == np.bincount(choices.ravel(), minlength=experts).tolist()
         for expert, members in enumerate(get(kernels, routing.members, np.int32, experts, -1)):

@@ -41,15 +41,14 @@ class RoutedExperts:
         with_shared: bool = False,
         scales: Buffer | None = None,
     ) -> None:
-        self._renormalize, self._residual = spec.renormalize, builder.residual
+        self._residual = builder.residual
         experts, top_k = spec.experts + with_shared, spec.top_k + with_shared
         gate_up = builder.matrix("experts gate_up", "gate", alternating_with="up", with_shared=with_shared)
         down = builder.matrix("experts down", "down", with_shared=with_shared)
         self._norm = builder.norm(norm, gate_up)
         self._router = _router(builder, experts, router, spec.biases)
-        self.routing = replace(
-            _routing(builder, experts, top_k, with_shared), biased=spec.biases, scales=scales
-        )
+        routing = _routing(builder, experts, top_k, with_shared)
+        self.routing = replace(routing, renormalize=spec.renormalize, biased=spec.biases, scales=scales)
         bf16 = down.shape.format.bf16_expert_outputs
         self._networks = FeedForward(
             builder.kernels,
@@ -71,16 +70,14 @@ class RoutedExperts:
 
         Their sum has then joined the residual stream, or is in `one_row_into`.
         """
-        residual, routing, renormalize = self._residual, self.routing, self._renormalize
+        residual, routing = self._residual, self.routing
         if rows.capacity == 1 and self._mixes_one_row:
             score_rows(residual, self._router, routing, rows)
             one_row.mix_experts(
-                residual, self._norm, self._networks, routing, renormalize, self._mixture.scale, one_row_into
+                residual, self._norm, self._networks, routing, self._mixture.scale, one_row_into
             )
             return None
-        norm_and_route(
-            residual, self._norm, self._router, routing, rows, renormalize, self._networks.gate_up.buffer
-        )
+        norm_and_route(residual, self._norm, self._router, routing, rows, self._networks.gate_up.buffer)
         self._networks(self._mixture.outputs, self._norm.output, rows)
         return self._mixture
 
@@ -125,7 +122,7 @@ class _SeparateExpert:
         self._residual = builder.residual
         self._norm = builder.norm("mlp_norm", gate_up)
         self._router = _router(builder, 1, partial(_after_mlp_norm, ["shared_router"]))
-        self._routing = _routing(builder, experts=1, top_k=1, has_shared=True)
+        self._routing = replace(_routing(builder, experts=1, top_k=1, has_shared=True), renormalize=False)
         self._network = FeedForward(
             builder.kernels, gate_up, down, builder.hidden(gate_up, down), Epilogue.STORE
         )
@@ -134,7 +131,7 @@ class _SeparateExpert:
 
     def __call__(self, rows: Rows) -> Mixture:
         """Leaves the residual stream as it is, for the other experts to read."""
-        norm_and_route(self._residual, self._norm, self._router, self._routing, rows, renormalize=False)
+        norm_and_route(self._residual, self._norm, self._router, self._routing, rows)
         self._network(self._mixture.outputs, self._norm.output, rows)
         return self._mixture
 

@@ -44,7 +44,6 @@ def mix_experts(
     norm: Norm,
     networks: FeedForward,
     routing: Routing,
-    renormalize: bool,
     scale: float,
     into: Buffer | None = None,
 ) -> None:
@@ -53,7 +52,7 @@ def mix_experts(
     That is added to the residual stream, or else stored `into` a row of floats.
     """
     kernels, hidden, top_k = residual.kernels, networks.hidden, routing.top_k
-    routes = routing.constants(renormalize)
+    routes = routing.constants()
     shape, tiling = networks.gate_up.shape, _tiling(kernels, networks.gate_up.shape, top_k)
     is_rounded = holds_whole_blocks(tiling, hidden.rounded.format)
     rows = hidden.rounded.buffer if is_rounded else hidden.floats

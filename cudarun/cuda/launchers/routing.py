@@ -30,6 +30,7 @@ class Routing:
     counts: Buffer
     members: Buffer
     has_shared: bool = False  # the last expert is every row's last choice; `experts` and `top_k` count it
+    renormalize: bool = True  # otherwise the gates are the softmax over all experts
     biased: bool = False  # float32 [experts] follow the router's weights
     scales: Buffer | None = None  # float32 [padded(experts)], which multiply the gates
 
@@ -42,13 +43,13 @@ class Routing:
         scores, choices, gates, counts, members = map(allocate, sizes)
         return cls(experts, top_k, capacity, scores, choices, gates, counts, members, has_shared)
 
-    def constants(self, renormalize: bool) -> Constants:
+    def constants(self) -> Constants:
         """What routing.cuh needs."""
         return {
             "kExperts": self.experts,
             "kTopK": self.top_k,
             "kSharedExpert": self.has_shared,
-            "kRenormalize": renormalize,
+            "kRenormalize": self.renormalize,
             "kBiasedScores": self.biased,
             "kScaledGates": self.scales is not None,
         }
@@ -111,7 +112,6 @@ def norm_and_route(
     router: Buffer,
     routing: Routing,
     rows: Rows,
-    renormalize: bool,
     expert_weights: Buffer | None = None,
 ) -> None:
     """`expert_weights` are what the next kernel reads, some of which this one may bring to L2."""
@@ -120,7 +120,7 @@ def norm_and_route(
         "route",
         {
             **residual.constants(norm),
-            **routing.constants(renormalize),
+            **routing.constants(),
             "kPieceBytes": _PIECE_BYTES,
             "kPieceStride": _PIECE_STRIDE,
         },
