@@ -1,6 +1,6 @@
 // Folds each row's attention partials in order, and writes the result as a matmul input row.
 //   qkv, parameters  as in qkv_row.cuh, for the gates and the sinks
-//   spans            [rows]: the row's first partial and how many it has; a finished row has none
+//   ranges           [rows]: the row's first partial and how many it has; a finished row has none
 // blockIdx.y is the row. A thread owns kThreadColumns columns: 8 for throughput, or 1 to spread a
 // few long rows over the GPU, if a head is a multiple of 32 columns.
 #include "attention.cuh"
@@ -81,16 +81,16 @@ __device__ __forceinline__ void fold_in_warp(Softmax& softmax, float& own, int p
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
     attention_merge(int4* inputs, const float* partial_outputs, const Softmax* partial_softmaxes,
-                    const int2* spans, const int* row_count, const float* qkv,
+                    const int2* ranges, const int* row_count, const float* qkv,
                     const float* parameters) {
   let_next_kernel_start();
   const int row = blockIdx.y;
-  if (row >= *row_count || spans[row].y == 0) return;
+  if (row >= *row_count || ranges[row].y == 0) return;
   const int first_column = blockIdx.x * kThreads * kThreadColumns;
   const int column = first_column + threadIdx.x * kThreadColumns;
-  const int partials = column < kColumns ? spans[row].y : 0;
-  partial_outputs += static_cast<size_t>(spans[row].x) * kColumns + column;
-  partial_softmaxes += static_cast<size_t>(spans[row].x) * kHeads + column / kHeadSize;
+  const int partials = column < kColumns ? ranges[row].y : 0;
+  partial_outputs += static_cast<size_t>(ranges[row].x) * kColumns + column;
+  partial_softmaxes += static_cast<size_t>(ranges[row].x) * kHeads + column / kHeadSize;
   const float sink = partials > 0 ? load_sink(parameters, column / kHeadSize) : 0.f;
   wait_for_previous_kernel();
 

@@ -11,13 +11,13 @@
 #include "norm.cuh"
 #include "routing.cuh"
 
-// The memory is idle while rows are routed. Where nearly every expert will have some row, pieces of
-// their weights can come to L2 meanwhile. They are far apart, so that the matmul keeps the memory
-// busy while it reads them.
-__device__ __forceinline__ void bring_weights_near(const char* weights, int pieces) {
-  for (int piece = blockIdx.x * kSlices + warp_index(); piece < pieces;
-       piece += gridDim.x * kSlices) {
-    prefetch_to_l2(weights + static_cast<size_t>(piece) * kPieceStride, kPieceBytes);
+// The memory is idle while rows are routed. Where nearly every expert will have some row, patches
+// of their weights can come to L2 meanwhile. They are far apart, so that the matmul keeps the
+// memory busy while it reads them.
+__device__ __forceinline__ void bring_weights_near(const char* weights, int patches) {
+  for (int patch = blockIdx.x * kSlices + warp_index(); patch < patches;
+       patch += gridDim.x * kSlices) {
+    prefetch_to_l2(weights + static_cast<size_t>(patch) * kPatchStride, kPatchBytes);
   }
 }
 
@@ -25,9 +25,9 @@ extern "C" __global__ void __launch_bounds__(kSlices * 32)
     route(int4* inputs, int* choices, float* gates, int* counts, int* members,
           const float* residual, const float* norm_weights, const float* scores,
           const int* row_count, int capacity, float epsilon, const float* expert_scales,
-          const char* expert_weights, int pieces) {
+          const char* expert_weights, int patches) {
   let_next_kernel_start();
-  bring_weights_near(expert_weights, pieces);
+  bring_weights_near(expert_weights, patches);
   const int row = blockIdx.x;
   if (row >= *row_count) return;
   const Octet weights = load_octet(norm_weights + threadIdx.x * 8);

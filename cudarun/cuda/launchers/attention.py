@@ -144,6 +144,6 @@ class AttentionLauncher:
             },
             (ceil_div(padded(self.heads.columns), threads * thread_columns), work.rows.capacity),
             threads,
-            *(output.buffer, partials.outputs, partials.softmaxes, work.spans, work.rows.count),
+            *(output.buffer, partials.outputs, partials.softmaxes, work.ranges, work.rows.count),
             *(qkv, self.parameters),
         )

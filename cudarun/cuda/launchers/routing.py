@@ -9,11 +9,11 @@ from cudarun.cuda.launchers.layout import WARP_LANES, WORD_BYTES, Rows, padded
 from cudarun.cuda.launchers.residual import Norm, Residual
 
 # Of the weights that route.cu brings to L2. With a stride that is no power of two, the matmul's thread blocks
-# come to their pieces at different moments.
-_PIECE_BYTES, _PIECE_STRIDE = 4096, 33920
-# How many pieces pay on an H200, by the most tokens that an expert has on average. With more tokens, the
+# come to their patches at different moments.
+_PATCH_BYTES, _PATCH_STRIDE = 4096, 33920
+# How many patches pay on an H200, by the most tokens that an expert has on average. With more tokens, the
 # matmul does not wait for memory.
-_PIECES = {3: 6000, 16: 3000}
+_PATCHES = {3: 6000, 16: 3000}
 _FEWEST_TOKENS = 2  # below this average, many experts are not used
 
 
@@ -97,13 +97,13 @@ def score_rows(residual: Residual, router: Buffer, routing: Routing, rows: Rows)
     )
 
 
-def _count_pieces(weights: Buffer | None, routing: Routing, rows: Rows) -> int:
-    """How many pieces of the weights to bring to L2."""
+def _count_patches(weights: Buffer | None, routing: Routing, rows: Rows) -> int:
+    """How many patches of the weights to bring to L2."""
     average = rows.capacity * routing.top_k / routing.experts
     if weights is None or average < _FEWEST_TOKENS:
         return 0
-    pieces = next((pieces for most, pieces in _PIECES.items() if average <= most), 0)
-    return min(weights.nbytes // _PIECE_STRIDE, pieces)
+    patches = next((patches for most, patches in _PATCHES.items() if average <= most), 0)
+    return min(weights.nbytes // _PATCH_STRIDE, patches)
 
 
 def norm_and_route(
@@ -121,15 +121,15 @@ def norm_and_route(
         {
             **residual.constants(norm),
             **routing.constants(),
-            "kPieceBytes": _PIECE_BYTES,
-            "kPieceStride": _PIECE_STRIDE,
+            "kPatchBytes": _PATCH_BYTES,
+            "kPatchStride": _PATCH_STRIDE,
         },
         (rows.capacity, 1),
         residual.threads,
         *(norm.output.buffer, routing.choices, routing.gates, routing.counts, routing.members),
         *(residual.buffer, norm.weights, routing.scores, rows.count, routing.capacity),
         *(float(residual.epsilon), routing.scales),
-        *(expert_weights, _count_pieces(expert_weights, routing, rows)),
+        *(expert_weights, _count_patches(expert_weights, routing, rows)),
     )
 
 
