@@ -32,11 +32,16 @@ def name_of(engine):
 
 
 def speeds_by_engine(vllm_rows, llama_rows):
-    """For each engine, its prefill and decode speeds by B and the length of the prompt."""
+    """For each engine, its prefill and decode speeds by B and the length of the prompt.
+
+    vLLM's rows may come from runs with several settings, and then the best of each speed counts.
+    """
     speeds = defaultdict(dict)
     for row in vllm_rows:
         if "requests" not in row:
-            speeds[name_of(row["engine"])][row["pl"], row["pp"]] = row["speed_pp"], row["speed_tg"]
+            own, key = speeds[name_of(row["engine"])], (row["pl"], row["pp"])
+            prefill, decode = own.get(key, (0, 0))
+            own[key] = max(prefill, row["speed_pp"]), max(decode, row["speed_tg"])
     for row in llama_rows:
         if row["sequences"] == "different":
             speeds[OURS_IN_Q8_0][row["pl"], row["pp"]] = row["speed_pp"], row["speed_tg"]
@@ -71,7 +76,7 @@ def draw_prefill(axes, speeds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("vllm", help="the rows of vllm_bench.py")
+    parser.add_argument("vllm", help="the rows of vllm_bench.py, from one run or several")
     parser.add_argument("llama", help="the rows of batched_bench.py --peer, on a Q8_0 file")
     parser.add_argument("png")
     parser.add_argument("--title", default="")

@@ -145,3 +145,11 @@ def test_the_plot_has_a_line_and_a_bar_for_each_engine(bench, tmp_path, monkeypa
     assert (lines["cudarun, Q8_0"], lines["llama.cpp, Q8_0"]) == ([30], [10])
     heights = [bar.get_height() for bar in prefill.patches]
     assert (len(heights), heights[1], heights[-1]) == (5, 40, 20)
+
+
+def test_the_plot_takes_each_speed_from_the_best_of_several_settings(bench):
+    row = {"engine": "vLLM 0.0", "pl": 3, "pp": 5}
+    rows = [row | {"speed_pp": 40, "speed_tg": 10}, row | {"speed_pp": 20, "speed_tg": 30}]
+    assert importlib.import_module("plot_peers").speeds_by_engine(rows, []) == {
+        "vLLM, FP8": {(3, 5): (40, 30)}
+    }
