@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from cudarun.cuda.blocks import BLOCKS
+from cudarun.cuda.blocks.attention import Attention
 from cudarun.cuda.blocks.base import Builder, Cost, Mixer, Mlp, Workload, matmul_cost
 from cudarun.cuda.driver.device import Allocate, Buffer
 from cudarun.cuda.driver.launch import Kernels
+from cudarun.cuda.last_layer import LastLayer
 from cudarun.cuda.launchers.kept_experts import KeptExperts
 from cudarun.cuda.launchers.layout import padded
 from cudarun.cuda.launchers.matmul import Epilogue, matmul
@@ -53,6 +55,9 @@ class Model:
             largest.outputs,
         )
         self.kept_experts = KeptExperts(kernels, allocate_work, config, largest.rows)
+        self.last_layer: LastLayer | None = None
+        if isinstance(last_mixer := self._layers[-1][0], Attention):
+            self.last_layer = LastLayer(last_mixer, self._residual, allocate_work, options.max_batch)
         self.table_buffer = allocate_work(most_table_bytes(largest, self.planners))
 
     def load(self, source: Weights, progress: TrackLayers) -> None:
@@ -72,6 +77,8 @@ class Model:
         )
         residual.normalize(norms[0], rows)
         for index, (mixer, mlp) in enumerate(self._layers):
+            if self.last_layer and tables.last_rows and index == len(self._layers) - 1:
+                tables = self.last_layer.narrow(tables, tables.last_rows)
             mixer(tables)
             mlp(tables, next_norm=norms[index + 1])
             if tables.keeps_experts and mlp.routing:

@@ -3,6 +3,7 @@
 import contextlib
 from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from cudarun.cuda.driver.launch import Kernels
 from cudarun.cuda.graphs import Graphs
 from cudarun.cuda.launchers.sampler import Requests, mark_drafts
 from cudarun.cuda.model import Model
-from cudarun.cuda.tables import Capacity, Planner, Tables, upload_tables
+from cudarun.cuda.tables import Capacity, LastRows, Planner, Tables, upload_tables
 from cudarun.cuda.weight_writer import DeviceWriter
 from cudarun.cuda.weights import TrackLayers
 from cudarun.errors import CheckpointError, DeviceError
@@ -76,7 +77,7 @@ class CudaRunner:
             raise DeviceError(f"{device.name} ran out of memory while loading: {error}") from None
         self.model = model
         self.graphs = Graphs(largest, layer_bytes=budget.weights / len(config.layers))
-        self._compiled_sizes: set[int] = set()
+        self._compiled_sizes: set[tuple[int, int]] = set()
         self._in_flight: deque[Callable[[], StepResult]] = deque()
         self._unsampled: tuple[Step, Requests] | None = None  # of a step that waits for its masks
 
@@ -119,6 +120,7 @@ class CudaRunner:
         if for_graph:
             self.graphs.run(model, self.last_tables, for_graph)
         else:
+            self.last_tables = replace(self.last_tables, last_rows=self._last_rows(step))
             self._compile_ahead(self.last_tables)
             model.forward(self.last_tables, self.observer)
         if capacity.masked:
@@ -153,9 +155,17 @@ class CudaRunner:
 
         return collect
 
+    def _last_rows(self, step: Step) -> LastRows | None:
+        last_layer = self.model.last_layer
+        if last_layer is None or self.observer or (plan := last_layer.plan(step)) is None:
+            return None
+        return last_layer.upload(plan) if last_layer.planner.has_room(plan.attention) else None
+
     def _compile_ahead(self, tables: Tables) -> None:
         """The first step of each size would otherwise compile its kernels one after another."""
-        if (size := tables.rows.capacity.bit_length()) not in self._compiled_sizes:
+        last_rows = tables.last_rows.rows if tables.last_rows else tables.rows
+        size = tables.rows.capacity.bit_length(), last_rows.capacity.bit_length()
+        if size not in self._compiled_sizes:
             self._compiled_sizes.add(size)
             with self.model.kernels.recording():
                 self.model.forward(tables)

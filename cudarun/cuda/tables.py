@@ -64,6 +64,15 @@ class Capacity(NamedTuple):
         )
 
 
+class LastRows(NamedTuple):
+    """The rows that go through the last layer. See last_layer.py."""
+
+    rows: Rows
+    kept: Buffer
+    output_rows: Buffer
+    work: Mapping[Planner, Any]
+
+
 @dataclass(frozen=True)
 class Tables:
     rows: Rows
@@ -76,6 +85,7 @@ class Tables:
     masked: bool
     drafted: bool
     keeps_experts: bool
+    last_rows: LastRows | None = None  # otherwise all do
 
 
 def most_table_bytes(most: StepSize, planners: Sequence[Planner]) -> int:

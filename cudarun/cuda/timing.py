@@ -4,7 +4,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -98,7 +98,7 @@ def time_stages(model: Model, tables: Tables) -> tuple[float, dict[str, StageTim
     layer then has the last one's routing. The step's samples, cache entries and states are overwritten.
     """
     with model.kernels.recording() as launches:
-        model.forward(tables)
+        model.forward(replace(tables, last_rows=None))  # so that every layer has the same work
     whole = time_launches(model.kernels, launches)
     by_stage: dict[str, list[Launch]] = defaultdict(list)
     for launch in launches:

@@ -10,7 +10,7 @@ from cudarun.cuda.launchers import feed_forward
 from cudarun.cuda.launchers.layout import MatrixShape, PackedMatrix, padded
 from cudarun.cuda.launchers.matmul import matmul as launch_matmul
 from cudarun.cuda.launchers.packing import Packer
-from cudarun.cuda.launchers.routing import score_experts
+from cudarun.cuda.launchers.router import score_experts
 from cudarun.cuda.launchers.tilings import Tiling
 from cudarun.cuda.launchers.tuning import choose_tiling
 from cudarun.errors import RequestError

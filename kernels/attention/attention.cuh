@@ -59,15 +59,20 @@ __device__ __forceinline__ float2 greater(float2 a, float2 b) {
   return {fmaxf(a.x, b.x), fmaxf(a.y, b.y)};
 }
 
+// A chunk keeps its first maximum unless a later score exceeds it by more than this. Weights of up
+// to 2^8 fit f16 as well as smaller ones do, unless they are multiplied by an int8 cache's ranges.
+constexpr float kHeadroom = INT8_CACHE ? 0.f : 8.f;
+
 // The softmax of a chunk so far. x is the lane's first query, and y its second.
 struct ChunkSoftmax {
   float2 maximum = {kNoMaximum, kNoMaximum};
   float2 lane_sum = {0.f, 0.f};
 
-  // Takes in a span's maximum. Returns the factor for the output so far.
+  // Takes in a span's maximum. Returns the factor for the output so far, which is mostly 1.
   __device__ __forceinline__ float2 raise(float2 of_span) {
     const float2 old = maximum;
-    maximum = greater(old, of_span);
+    maximum = {of_span.x > old.x + kHeadroom ? of_span.x : old.x,
+               of_span.y > old.y + kHeadroom ? of_span.y : old.y};
     return {fast_exp2(old.x - maximum.x), fast_exp2(old.y - maximum.y)};
   }
 

@@ -286,7 +286,7 @@ __device__ __forceinline__ void attend_items(Shared& shared, Loads& loads, const
 }
 
 __device__ __forceinline__ void prepare_items(Shared& shared, const Work& work, const Cache& cache,
-                                              const float* qkv, const float* parameters,
+                                              const QkvValue* qkv, const float* parameters,
                                               const float2* angles, float epsilon, int warp) {
   // The sinks and the biases are read only after the wait.
   if (kSinks && blockIdx.x + blockIdx.y + warp == 0) {
@@ -312,7 +312,7 @@ __device__ __forceinline__ void prepare_items(Shared& shared, const Work& work, 
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     attention_decode(float* partial_outputs, Softmax* partial_softmaxes, int4* inputs,
-                     char* const* page_table, int pages_per_slot, int page_offset, const float* qkv,
+                     char* const* page_table, int pages_per_slot, int page_offset, const QkvValue* qkv,
                      const float* parameters, const float2* angles, const Item* items,
                      const int* item_count, float epsilon, float scale) {
   static_assert(kGroup <= 16, "the query heads fit one mma");

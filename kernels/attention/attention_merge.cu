@@ -81,7 +81,7 @@ __device__ __forceinline__ void fold_in_warp(Softmax& softmax, float& own, int p
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
     attention_merge(int4* inputs, const float* partial_outputs, const Softmax* partial_softmaxes,
-                    const int2* ranges, const int* row_count, const float* qkv,
+                    const int2* ranges, const int* row_count, const QkvValue* qkv,
                     const float* parameters) {
   let_next_kernel_start();
   const int row = blockIdx.y;

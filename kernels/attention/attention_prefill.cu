@@ -159,9 +159,10 @@ __device__ __forceinline__ void weigh_span(Chunk& chunk, SpanScores& scores, con
   finish_span_scores(scores, keys, queries.positions, span);
   const float2 factor =
       chunk.softmax.raise(greatest_exponents<kSpanTiles>(scores, queries.to_exponent));
+  if (!kStartsChunk && __any_sync(kAllLanes, factor.x != 1.f || factor.y != 1.f)) {
 #pragma unroll
-  for (int word = 0; !kStartsChunk && word < kOutputWords; ++word)
-    rescale(chunk.output[word], factor);
+    for (int word = 0; word < kOutputWords; ++word) rescale(chunk.output[word], factor);
+  }
 
   meet_at(kFirstTurn + queries.team, kThreads);
   const int value_load = kSpanLoads * span + kBands;
@@ -211,7 +212,6 @@ __device__ __forceinline__ void write_results(const Destination& destination, co
                                               const Item& item) {
   static_assert(kWarps * sizeof(Results<8>) <= sizeof(Shared), "they fit");
   Results<8>& results = reinterpret_cast<Results<8>*>(aligned_shared())[warp_index()];
-  meet_item_blocks();  // a block may not end while its partner can still release a stage to it
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
 #pragma unroll
@@ -233,15 +233,57 @@ __device__ __forceinline__ void write_results(const Destination& destination, co
   }
 }
 
+// The same for all 16 queries at once, if each is one block of the format; see store_halves.
+template <class Format>
+__device__ __forceinline__ void round_results(const Destination& destination, const Total& total,
+                                              const Item& item) {
+  Results<16>& results = reinterpret_cast<Results<16>*>(aligned_shared())[warp_index()];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+#pragma unroll
+    for (int word = 0; word < kOutputWords; ++word)
+      results.store(half * 8 + quad_index(), word, total.output[word], half);
+    if (quad_lane() == 0) results.softmaxes[half * 8 + quad_index()] = total.softmax[half];
+  }
+  __syncwarp();
+  const int query = lane_index() % 16;
+  const int row = item.first_row + row_of(query);
+  const bool live = row_of(query) < item.rows;
+  Octet octets[Format::kHalfOctets];
+#pragma unroll
+  for (int i = 0; i < Format::kHalfOctets; ++i) {
+    const int column = (lane_index() / 16 * Format::kHalfOctets + i) * 8;
+    octets[i] = destination.finish(row, head_of(query), own_band() * kBandSize + column,
+                                   load_octet(&results.outputs[query][column]),
+                                   results.softmaxes[query], live);
+  }
+  Format::store_halves(input_row<Format, kInputSlices>(destination.inputs, row), kInputSlices,
+                       head_of(query) * kHeadSize + own_band() * kBandSize, octets, live);
+}
+
+template <class Format>
+__device__ __forceinline__ void finish_item(const Destination& destination, const Total& total,
+                                            const Item& item) {
+  __syncthreads();
+  constexpr bool kAllFit = kWarps * sizeof(Results<16>) <= sizeof(Shared);
+  if constexpr (Format::kBlockColumns == 128 && kBandSize == 128 && kAllFit) {
+    if (destination.inputs) return round_results<Format>(destination, total, item);
+  }
+  write_results(destination, total, item);
+}
+
 extern "C" __global__ void PLACEMENT __launch_bounds__(kThreads, 1)
     attention_prefill(float* partial_outputs, Softmax* partial_softmaxes, int4* inputs,
                       char* const* page_table, int pages_per_slot, int page_offset,
                       const Bits16* queries, const Item* items, const int* item_count, float scale,
-                      const float* qkv, const float* parameters) {
+                      const QkvValue* qkv, const float* parameters) {
   let_next_kernel_start();
-  if (item_index() >= *item_count) return;
+  const Item item = items[item_index()];  // before the count is known, so that both load at once
+  const int count = *item_count;
+  Loads::init_barriers();
+  meet_item_blocks();
+  if (same_in_warp(item_index() >= count)) return;
   Shared& shared = *reinterpret_cast<Shared*>(aligned_shared());
-  const Item item = items[item_index()];
   const int pages = same_in_warp((item.first_position + item.rows - 1) / kPageTokens + 1);
   const int first_page =
       kWindow > 0 ? same_in_warp(max(window_start(item.first_position), 0) / kPageTokens) : 0;
@@ -251,9 +293,7 @@ extern "C" __global__ void PLACEMENT __launch_bounds__(kThreads, 1)
   const int first_position = item.first_position - loads.skipped_spans() * kSpanTiles * kPageTokens;
   const int2 positions = {first_position + row_of(quad_index()),
                           first_position + row_of(quad_index() + 8)};
-  meet_item_blocks();
   wait_for_previous_kernel();
-
   copy_queries(shared.queries, queries, item);
   loads.start();
   wait_for_copies<0>();
@@ -262,5 +302,5 @@ extern "C" __global__ void PLACEMENT __launch_bounds__(kThreads, 1)
   if (team == 1) pass_by(kFirstTurn, kThreads);
   Total total;
   attend_spans(total, loads, {&shared.queries, team, positions, exponent_scale(scale)});
-  write_results({partial_outputs, partial_softmaxes, inputs, qkv, parameters}, total, item);
+  finish_item<Inputs>({partial_outputs, partial_softmaxes, inputs, qkv, parameters}, total, item);
 }

@@ -20,22 +20,28 @@ struct Destination {
   float* partial_outputs;      // [partials, kHeads, kHeadSize], not yet divided by the sum
   Softmax* partial_softmaxes;  // [partials, kHeads]
   int4* inputs;                // [rows] matmul input rows, or null to write partials
-  const float* qkv;            // for its gates
+  const QkvValue* qkv;         // for its gates
   const float* parameters;     // for its sinks
+
+  // Turns outputs over all of a row's positions into results.
+  __device__ __forceinline__ Octet finish(int row, int head, int column, Octet output,
+                                          const Softmax& softmax, bool live) const {
+    const float sink = load_sink(parameters, head);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) output.value[i] *= output_factor(softmax, sink);
+#pragma unroll
+    for (int i = 0; kOutputGate && live && i < 8; ++i) {
+      output.value[i] *= output_gate(qkv, row, head * kHeadSize + column + i);
+    }
+    return output;
+  }
 
   // The whole warp calls this. For `inputs`, adjacent lanes hold each block of the format.
   __device__ __forceinline__ void write(int row, int partial, int head, int column, Octet output,
                                         const Softmax& softmax, bool live) const {
     if (inputs) {
-      const float sink = load_sink(parameters, head);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) output.value[i] *= output_factor(softmax, sink);
-#pragma unroll
-      for (int i = 0; kOutputGate && live && i < 8; ++i) {
-        output.value[i] *= output_gate(qkv, row, head * kHeadSize + column + i);
-      }
       Inputs::store(input_row<Inputs, kInputSlices>(inputs, row), kInputSlices,
-                    head * kHeadSize + column, output, live);
+                    head * kHeadSize + column, finish(row, head, column, output, softmax, live), live);
     } else if (live) {
       const size_t query = static_cast<size_t>(partial) * kHeads + head;
       store_octet(partial_outputs + query * kHeadSize + column, output);

@@ -40,7 +40,15 @@ class Loads {
  public:
   static constexpr int kLag = kStages > 4 ? 3 : 1;  // see refill
 
-  // The whole thread block makes it, and meet_item_blocks must follow.
+  // The whole thread block calls this, and meet_item_blocks must follow.
+  static __device__ __forceinline__ void init_barriers() {
+    if (threadIdx.x < kStages) {
+      init_barrier(full(threadIdx.x), WGMMA_ORDER ? 1 : kThreads);
+    } else if (warp_index() == 1 && lane_index() < kStages) {
+      init_barrier(empty(lane_index()), kItemBlocks * kWarps);
+    }
+  }
+
   __device__ __forceinline__ Loads(Stage* stages, const Cache& cache, int slot, int kv_head,
                                    int first_page, int pages)
       : stages_(stages),
@@ -49,10 +57,6 @@ class Loads {
         kv_head_(kv_head),
         first_page_(first_page),
         pages_(pages) {
-    if (threadIdx.x < kStages) {
-      init_barrier(full(threadIdx.x), WGMMA_ORDER ? 1 : kThreads);
-      init_barrier(empty(threadIdx.x), kItemBlocks * kWarps);
-    }
     look_up(0);
   }
 
@@ -73,10 +77,11 @@ class Loads {
     return stages_[load % kStages];
   }
 
+  // A block may end before its partner, which therefore arrives only where the block will wait.
   __device__ __forceinline__ void release(int load) {
     __syncwarp();
 #if PAIRED
-    arrive_in_pair(empty(load));
+    if (load + kStages < kSpanLoads * spans()) arrive_in_pair(empty(load));
 #else
     if (lane_index() == 0) arrive(empty(load));
 #endif

@@ -1,4 +1,4 @@
-// A row of the QKV matmul: kQkvWidth floats, with the query heads, the key heads and the value
+// A row of the QKV matmul: kQkvWidth values, with the query heads, the key heads and the value
 // heads. With kOutputGate, each query head is followed by as many gates, one for each dimension of
 // its result. With kValuesFromKeys there are no value heads.
 //
@@ -8,12 +8,21 @@
 #include "gates.cuh"
 #include "kv_cache.cuh"
 
+#if BF16_QKV
+using QkvValue = Bits16;
+#else
+using QkvValue = float;
+#endif
+
+__device__ __forceinline__ float to_float(float value) { return value; }
+__device__ __forceinline__ float to_float(Bits16 bf16) { return __uint_as_float(unsigned{bf16} << 16); }
+
 constexpr int kQueryStep = kOutputGate ? 2 : 1;  // in heads
 constexpr int kFirstSink = 2 * kHeadSize;
 constexpr int kSinkCount = kSinks ? kHeads : 0;
 
 // What a column of a row's result is multiplied by.
-__device__ __forceinline__ float output_gate(const float* qkv, size_t row, int column) {
+__device__ __forceinline__ float output_gate(const QkvValue* qkv, size_t row, int column) {
   const int head = column / kHeadSize;
-  return sigmoid(qkv[row * kQkvWidth + (head + 1) * kHeadSize + column]);
+  return sigmoid(to_float(qkv[row * kQkvWidth + (head + 1) * kHeadSize + column]));
 }

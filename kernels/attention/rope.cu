@@ -33,7 +33,7 @@ __device__ __forceinline__ void store_values(const Staged (&rows)[kWarps]) {
 
 extern "C" __global__ void __launch_bounds__(kWarps * 32)
     rope(Bits16* queries, char* const* page_table, int pages_per_slot, int page_offset,
-         const float* qkv, const float* parameters, const float2* angles, const Row* rows,
+         const QkvValue* qkv, const float* parameters, const float2* angles, const Row* rows,
          const int* row_count, float epsilon) {
   __shared__ Staged staged[kWarps];
   let_next_kernel_start();

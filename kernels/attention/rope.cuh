@@ -28,10 +28,11 @@ __device__ __forceinline__ int dimension(int i) {
   return pair_of(i) + (i % 2 ? kPairs : kTurnedPairs);
 }
 
-__device__ __forceinline__ Head load_head(const float* source) {
+template <class Value>
+__device__ __forceinline__ Head load_head(const Value* source) {
   Head head;
 #pragma unroll
-  for (int i = 0; i < kLaneValues; ++i) head.value[i] = holds(i) ? source[dimension(i)] : 0.f;
+  for (int i = 0; i < kLaneValues; ++i) head.value[i] = holds(i) ? to_float(source[dimension(i)]) : 0.f;
   return head;
 }
 
@@ -170,7 +171,7 @@ __device__ __forceinline__ void encode_for_cache(CacheTile* tile, Copy* copy, in
 // one is `sharer`.
 template <int kSharers, int kQueryStride, class Copy>
 __device__ __forceinline__ void prepare_heads(Bits16* queries, Copy* copy, CacheTile* tile,
-                                              const float* qkv_row, const float* parameters,
+                                              const QkvValue* qkv_row, const float* parameters,
                                               const Rotation& rotation, int kv_head, int position,
                                               int sharer, float epsilon) {
   constexpr int kKey = kGroup;

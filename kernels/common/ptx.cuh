@@ -158,6 +158,15 @@ __device__ __forceinline__ void mma_bf16(float4& sum, int4 a, int b0, int b1) {
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
+// sum += the warp's 16 x 8 by 8 x 8 product of floats, each cut off after its leading 11 bits.
+__device__ __forceinline__ void mma_tf32(float4& sum, float4 a, float b0, float b1) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w)
+      : "r"(__float_as_uint(a.x)), "r"(__float_as_uint(a.y)), "r"(__float_as_uint(a.z)),
+        "r"(__float_as_uint(a.w)), "r"(__float_as_uint(b0)), "r"(__float_as_uint(b1)));
+}
+
 // Both round to the nearest, ties to even.
 __device__ __forceinline__ unsigned pack_f16(float first, float second) {
   unsigned pair;

@@ -57,9 +57,12 @@ __device__ __forceinline__ void copy_bulk(void* shared, const void* global, int 
 // functions.
 #define IN_PAIRS __cluster_dims__(2, 1, 1)
 
-// As __syncthreads, for both blocks.
+// Waits for both blocks, which may then use each other's barriers. It orders no other access to
+// memory, since that would take about a microsecond.
 __device__ __forceinline__ void meet_in_pair() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  asm volatile(
+      "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
+          : "memory");
 }
 
 // The whole warp calls this. It arrives once at each block's barrier.

@@ -12,27 +12,38 @@
 constexpr int kRotatedColumns = 128;
 constexpr int kRotatedLanes = kRotatedColumns / 8;
 
-// Multiplies by H, in a fixed butterfly. The whole warp calls this, and 16 lanes hold a block.
+// Multiplying by H is a fixed butterfly, from the nearest columns to the farthest. These are its
+// rounds among a lane's own octets.
+template <int kOctets>
+__device__ __forceinline__ void rotate_in_lane(Octet* octets) {
+#pragma unroll
+  for (int distance = 1; distance < kOctets * 8; distance *= 2) {
+#pragma unroll
+    for (int i = 0; i < kOctets * 8; ++i) {
+      if (i & distance) continue;
+      float& low = octets[i / 8].value[i % 8];
+      float& high = octets[(i + distance) / 8].value[(i + distance) % 8];
+      const float difference = low - high;
+      low += high;
+      high = difference;
+    }
+  }
+}
+
+// One round between the lanes that are `distance` apart. The whole warp calls this.
+__device__ __forceinline__ void rotate_across(Octet& octet, int distance) {
+  const float sign = lane_index() & distance ? -1.f : 1.f;
+#pragma unroll
+  for (float& value : octet.value) {
+    value = fmaf(sign, value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+}
+
+// All the rounds. The whole warp calls this, and 16 lanes hold a block.
 __device__ __forceinline__ Octet rotate(Octet octet) {
-  float* value = octet.value;
+  rotate_in_lane<1>(&octet);
 #pragma unroll
-  for (int distance = 1; distance < 8; distance *= 2) {
-#pragma unroll
-    for (int low = 0; low < 8; ++low) {
-      if (low & distance) continue;
-      const float difference = value[low] - value[low + distance];
-      value[low] += value[low + distance];
-      value[low + distance] = difference;
-    }
-  }
-#pragma unroll
-  for (int distance = 1; distance < kRotatedLanes; distance *= 2) {
-    const float sign = lane_index() & distance ? -1.f : 1.f;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      value[i] = fmaf(sign, value[i], __shfl_xor_sync(kAllLanes, value[i], distance));
-    }
-  }
+  for (int distance = 1; distance < kRotatedLanes; distance *= 2) rotate_across(octet, distance);
   return octet;
 }
 
@@ -54,6 +65,7 @@ struct Int8Inputs {
   static constexpr int kScaleWords = 1;
   static constexpr int kSliceWords = kValueWords + kScaleWords;
   static constexpr int kBlockColumns = kRotatedColumns;
+  static constexpr int kHalfOctets = kBlockColumns / 16;
 
   struct Half {
     int4 values[2];
@@ -70,17 +82,47 @@ struct Int8Inputs {
     return (slices * kValueWords + block / 2) * 4 + block % 2;
   }
 
-  // The whole warp calls these two, and 16 lanes hold one block.
+  static __device__ __forceinline__ float inverse_of(float scale) {
+    return scale > 0.f ? fast_reciprocal(scale) : 0.f;
+  }
+
+  // The whole warp calls the rest. For store and load, 16 lanes hold one block.
   static __device__ __forceinline__ void store(int4* row, int slices, int column,
                                                const Octet& octet, bool live = true) {
     const Octet rotated = rotate(octet);
     const float scale = block_range<kRotatedLanes>(rotated) * (1.f / 127.f);
     if (!live) return;
-    const float inverse = scale > 0.f ? fast_reciprocal(scale) : 0.f;
-    reinterpret_cast<int2*>(row)[column / 8] = nearest_bytes(rotated, inverse);
+    reinterpret_cast<int2*>(row)[column / 8] = nearest_bytes(rotated, inverse_of(scale));
     if (column % kBlockColumns == 0) {
       reinterpret_cast<float*>(row)[scale_offset(slices, column / kBlockColumns)] = scale;
     }
+  }
+
+  // As store, to the same bits in half the instructions, where lanes i and i + 16 hold the two
+  // halves of a block. `column` is the block's first.
+  static __device__ __forceinline__ void store_halves(int4* row, int slices, int column,
+                                                      Octet (&octets)[kHalfOctets], bool live) {
+    rotate_in_lane<kHalfOctets>(octets);
+    float largest[8];  // a NaN has spread to the whole block, so it is not lost
+#pragma unroll
+    for (int i = 0; i < kHalfOctets * 8; ++i) {
+      if (i % 8 == 0) rotate_across(octets[i / 8], 16);
+      const float size = fabsf(octets[i / 8].value[i % 8]);
+      largest[i % 8] = i < 8 ? size : fmaxf(largest[i % 8], size);
+    }
+    const float range = reduce_warps(largest, Max());
+    const float scale = fmaxf(range, __shfl_xor_sync(kAllLanes, range, 16)) * (1.f / 127.f);
+    if (live) {
+      int4* words = row + column / 16 + lane_index() / 16 * (kHalfOctets / 2);
+#pragma unroll
+      for (int i = 0; i < kHalfOctets / 2; ++i) {
+        const int2 first = nearest_bytes(octets[2 * i], inverse_of(scale));
+        const int2 second = nearest_bytes(octets[2 * i + 1], inverse_of(scale));
+        words[i] = {first.x, first.y, second.x, second.y};
+      }
+      reinterpret_cast<float*>(row)[scale_offset(slices, column / kBlockColumns)] = scale;
+    }
+    __syncwarp();
   }
 
   static __device__ __forceinline__ Octet load(const int4* row, int slices, int column) {

@@ -74,7 +74,7 @@ unsigned long long __float2ull_rn(float x) {
 struct Product {
   alignas(64) int rows[16][8];
   alignas(64) int columns[8][8];
-  alignas(64) int sums[16][8];  // the bits of floats, for 16-bit operands
+  alignas(64) int sums[16][8];  // the bits of floats, unless the operands are bytes
 
   void put(int lane, int4 a, int b0, int b1, int4 start) {
     const int g = lane / 4;
@@ -103,6 +103,10 @@ struct Product {
 
   void multiply_bf16(int4 (&fragments)[32]) const {
     multiply<uint16_t, float>(fragments, [](uint16_t half) { return from_bf16(half); });
+  }
+
+  void multiply_tf32(int4 (&fragments)[32]) const {
+    multiply<uint32_t, float>(fragments, [](uint32_t bits) { return bit_cast<float>(bits >> 13 << 13); });
   }
 
   // The order of k cannot show, as the products add up exactly. They span 2^-48 to 2^32, too much

@@ -83,6 +83,12 @@ inline T atomicAdd(T* address, decltype(T() | 0) value) {
   return old;
 }
 
+inline unsigned atomicInc(unsigned* address, unsigned greatest) {
+  const unsigned old = *address;
+  *address = old >= greatest ? 0 : old + 1;
+  return old;
+}
+
 template <class T>
 inline T atomicMax(T* address, decltype(T() | 0) value) {
   const T old = *address;

@@ -79,6 +79,12 @@ void mma_f16(float4& sum, int4 a, int b0, int b1, int line) {
   sum = bit_cast<float4>(multiply(kMma, a, b0, b1, bit_cast<int4>(sum), line));
 }
 
+void mma_tf32(float4& sum, float4 a, float b0, float b1, int line) {
+  static constexpr Collective kMma{"mma", [] { product.multiply_tf32(fragments[warp]); }};
+  sum = bit_cast<float4>(multiply(kMma, bit_cast<int4>(a), bit_cast<int>(b0), bit_cast<int>(b1),
+                                  bit_cast<int4>(sum), line));
+}
+
 void mma_bf16(float4& sum, int4 a, int b0, int b1, int line) {
   static constexpr Collective kMma{"mma", [] { product.multiply_bf16(fragments[warp]); }};
   sum = bit_cast<float4>(multiply(kMma, a, b0, b1, bit_cast<int4>(sum), line));

@@ -90,6 +90,7 @@ int dp4a(int a, int b, int start);
 int4 load_matrices(const void* row, int line = __builtin_LINE());
 int4 mma_int8(int4 a, int b0, int b1, int4 start, int line = __builtin_LINE());
 void mma_f16(float4& sum, int4 a, int b0, int b1, int line = __builtin_LINE());
+void mma_tf32(float4& sum, float4 a, float b0, float b1, int line = __builtin_LINE());
 void mma_bf16(float4& sum, int4 a, int b0, int b1, int line = __builtin_LINE());
 unsigned pack_f16(float first, float second);
 unsigned pack_bf16(float first, float second);

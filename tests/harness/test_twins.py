@@ -6,6 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tests.kernels.formats import as_tf32
+
 PTX = (Path(__file__).parents[2] / "kernels/common/ptx.cuh").read_text().replace("#pragma once", "")
 LANES = np.arange(32)
 
@@ -55,6 +57,16 @@ def test_a_float_product_spreads_nan_along_its_own_row_and_column_only(device, n
     body = f"mma_{name}(reinterpret_cast<float4&>(d), a, b.x, b.y);"
     d = per_thread(device, body, fragments(a), fragments(b), sum_fragments(start)).view(np.float32)
     np.testing.assert_allclose(d, sum_fragments(a.astype(float) @ b.astype(float).T + start), atol=1e-5)
+
+
+def test_the_tf32_product_cuts_its_operands_off_after_11_bits(device):
+    rng = np.random.default_rng(0)
+    operands, start = rng.standard_normal((24, 8), np.float32), rng.standard_normal((16, 8), np.float32)
+    body = """mma_tf32(reinterpret_cast<float4&>(d), reinterpret_cast<const float4&>(a),
+        __int_as_float(b.x), __int_as_float(b.y));"""
+    d = per_thread(device, body, fragments(operands[:16]), fragments(operands[16:]), sum_fragments(start))
+    a, b = np.split(as_tf32(operands), [16])
+    np.testing.assert_allclose(d.view(np.float32), sum_fragments(a @ b.T + start), atol=1e-5)
 
 
 @np.errstate(all="ignore")

@@ -142,3 +142,8 @@ def assert_inputs_close(format, data, expected, tolerance):
     actual = decode_inputs(format, data, expected.shape[1])
     tolerance = pad_columns(np.broadcast_to(tolerance, expected.shape))
     REFERENCES[format.inputs.struct].check(actual, pad_columns(expected), tolerance)
+
+
+def as_tf32(values):
+    """What the tensor cores read of float32 values, in float64."""
+    return (values.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32).astype(np.float64)

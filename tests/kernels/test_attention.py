@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 from functools import partial
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -151,7 +152,8 @@ class Layer:
             *(kernels, heads, EPSILON, self.scale, self.parameters, angles),
             *(self.places[layer], allocate(rows * heads.query_bytes)),
         )
-        qkv = put_rows(kernels, pad_columns(np.concatenate([qkv for _, _, qkv in runs])), rows)
+        qkv = pad_columns(np.concatenate([qkv for _, _, qkv in runs]))
+        qkv = put_rows(kernels, qkv.astype(ml_dtypes.bfloat16) if heads.bf16_qkv else qkv, rows)
         output = Inputs.allocate(allocate, self.format.inputs, rows, heads.columns)
         attention(output, qkv, work, Partials.allocate(allocate, heads, plan.partials))
         result = get(kernels, output.buffer, np.uint8, rows, -1)
@@ -242,6 +244,35 @@ def test_the_output_may_be_in_any_format(kernels, heads, name):
     layer = Layer(kernels, heads, 70, format=WEIGHT_FORMATS[name])
     qkv = layer.random_qkv(70)
     layer.check(layer.in_pieces(qkv, [67, 68]), qkv)
+
+
+@pytest.mark.parametrize("heads", [WIDE[0], BANDED[0], replace(WIDE[0], heads=6, sinks=True)], ids=describe)
+def test_prefill_rounds_to_int8_as_decode_does(kernels, heads):
+    check_in_one_piece_and_in_many(kernels, heads, 21, range(21), format=WEIGHT_FORMATS["int8"])
+
+
+@pytest.mark.parametrize("heads", [GPT_OSS, BANDED[0], GATED], ids=describe)
+def test_a_row_of_bf16_gives_the_bits_of_the_same_values_in_float32(kernels, heads):
+    layer = Layer(kernels, heads, 20)
+    qkv = layer.random_qkv(20).astype(ml_dtypes.bfloat16).astype(np.float32)
+    in_bf16 = Layer(kernels, replace(heads, bf16_qkv=True), 20)
+    np.testing.assert_array_equal(in_bf16.in_pieces(qkv, [18, 19]), layer.in_pieces(qkv, [18, 19]))
+
+
+@pytest.mark.parametrize("heads", [WGMMA, SHAPES[5]], ids=describe)
+def test_a_later_span_may_exceed_a_chunks_first_maximum_by_little_or_by_much(kernels, heads):
+    """Each row's scores are its own multiple of the keys', which rise in the second span."""
+    count, span = 2 * PAGE_TOKENS + 40, 2 * PAGE_TOKENS
+    layer = Layer(kernels, heads, count, frequency=0.0)
+    qkv, keys = layer.random_qkv(count), slice(heads.columns, -heads.kv_heads * heads.size)
+    excess = np.linspace(0, 20, count - span, dtype=np.float32)[:, None]  # in base 2
+    qkv[:, keys] *= 0.05
+    qkv[span : span + 2, keys] = 1
+    qkv[span:, : heads.columns] = excess * np.log(2) / (layer.scale * heads.size)
+    qkv[:, keys.stop :] *= 1000  # an int8 cache multiplies the weights by these values' ranges
+    whole = layer.step([(0, 0, qkv)])
+    layer.check(whole, qkv)
+    np.testing.assert_array_equal(layer.in_pieces(qkv, range(span, count)), whole)
 
 
 @pytest.mark.parametrize("heads", [WGMMA, *WIDE, GPT_OSS], ids=describe)

@@ -88,6 +88,7 @@ def launched_variants(architecture):
     sources = read_sources(None)
     tools = [("read_ceiling", {"kThreads": 256, "kThreadWords": 8}), ("softmax", {"kWarps": 8})]
     tools += [("copy_pages", {"kThreads": 256, "kThreadWords": 4}), ("place_states", {"kThreads": 256})]
+    tools.append(("keep_rows", {"kThreads": 32, "kRowWords": 512}))
     for format in WEIGHT_FORMATS.values():
         for entry, own in {
             "unpack_inputs": format.inputs,

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -11,7 +12,7 @@ from cudarun.model.blocks.activation import Activation
 from cudarun.model.formats import WEIGHT_FORMATS
 from tests.kernels.buffers import assert_close, count_rows, get, normal, pack, put
 from tests.kernels.formats import encode_inputs
-from tests.kernels.test_matmul import DP4A, every_kernel
+from tests.kernels.test_matmul import DP4A, PREFILL_WGMMA, every_kernel
 
 INT8 = WEIGHT_FORMATS["int8"]  # the only format that every kernel takes
 ROWS, COLUMNS, TOKENS = 300, 64, 11
@@ -45,14 +46,13 @@ def multiply(kernels):
 
     def multiply(epilogue, tiling, has_biases=False, **options):
         width = ROWS // 2 if epilogue.is_swiglu else ROWS
-        output, rows = (
-            kernels.device.allocate(4 * TOKENS * padded(width)),
-            count_rows(kernels, TOKENS, TOKENS),
-        )
+        dtype = np.dtype(ml_dtypes.bfloat16 if epilogue is Epilogue.STORE_BF16 else np.float32)
+        output = kernels.device.allocate(dtype.itemsize * TOKENS * padded(width))
+        rows = count_rows(kernels, TOKENS, TOKENS)
         matmul(
             kernels, output, biased if has_biases else plain, inputs, rows, epilogue, tiling=tiling, **options
         )
-        result = get(kernels, output, np.float32, TOKENS, -1)
+        result = get(kernels, output, dtype, TOKENS, -1)
         assert not result[:, width:].any()
         return result[:, :width]
 
@@ -74,6 +74,16 @@ def test_every_kernel_adds_the_biases_before_the_clamped_swiglu(kernels, multipl
     expected = clamped(product[:, ::2], product[:, 1::2])
     assert_close_but_for_nan(first, expected, 2e-5 * np.abs(expected) + 1e-6)
     np.testing.assert_array_equal(others, [first] * len(others))
+
+
+@pytest.mark.parametrize("scale", [1.0, 0.375])
+def test_staged_bf16_results_have_their_biases_and_their_scale(kernels, multiply, scale):
+    if not kernels.device.architecture.has_wgmma:
+        pytest.skip("this GPU has no wgmma")
+    settings = {"has_biases": True, "scale": scale}
+    expected = multiply(Epilogue.STORE, DP4A, **settings).astype(ml_dtypes.bfloat16)
+    actual = multiply(Epilogue.STORE_BF16, PREFILL_WGMMA, **settings)
+    np.testing.assert_array_equal(actual.astype(np.float32), expected.astype(np.float32))
 
 
 def test_gelu_and_the_soft_cap(multiply):

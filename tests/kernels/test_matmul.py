@@ -37,6 +37,7 @@ DP4A, SHARING = replace(SPLIT_K, group_size=1), replace(SPLIT_K, input_path=Inpu
 TILED = Tiled(warp_tiles=1, group_size=32, passes=2)
 WGMMA = Wgmma(group_size=16, teams=1, warp_tiles=1, stages=3, steps_at_once=2)
 WIDE_WGMMA = Wgmma(group_size=64, teams=2, warp_tiles=2, stages=2)
+PREFILL_WGMMA = replace(WIDE_WGMMA, group_size=128, stages=3, claims_jobs=True, stages_results=True)
 EXPERTS, TOP_K = 37, 3
 SCALE = 0.375
 EPILOGUES = [Epilogue.STORE, Epilogue.ACCUMULATE, Epilogue.SWIGLU, Epilogue.STORE_BF16]
@@ -183,6 +184,21 @@ def test_experts_with_half_a_wide_group_or_one_row_more_get_all_their_rows(kerne
     choices = np.repeat([0, 1], [half, half + 1])[:, None]
     product = Product.random(kernels, int8, Epilogue.STORE, 2, 128, 64)
     product.check(every_kernel(kernels, int8), len(choices), choices=choices)
+
+
+@pytest.mark.parametrize("epilogue", EPILOGUES[1:], ids=lambda epilogue: epilogue.name)
+@pytest.mark.parametrize("experts", [(), (7,)], ids=["dense", "experts"])
+def test_blocks_that_claim_many_jobs_do_each_once_and_leave_the_counter_at_zero(
+    kernels, epilogue, experts, monkeypatch
+):
+    architecture = kernels.device.architecture
+    if not architecture.has_wgmma:
+        pytest.skip("this GPU has no wgmma")
+    monkeypatch.setattr(kernels.device, "architecture", replace(architecture, multiprocessors=2))
+    choices = np.repeat(np.arange(7), [129, 65, 64, 0, 33, 17, 1])[:, None]
+    product = Product.random(kernels, WEIGHT_FORMATS["int8"], epilogue, *experts, 576, 192)
+    product.check([TILED, PREFILL_WGMMA], len(choices), spare=3, choices=choices if experts else None)
+    assert get(kernels, kernels.counter, np.int32) == 0
 
 
 def test_the_grid_covers_the_most_groups_that_experts_can_have(kernels, format):

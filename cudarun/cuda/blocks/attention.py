@@ -17,6 +17,7 @@ from cudarun.cuda.launchers.attention_plan import (
 )
 from cudarun.cuda.launchers.attention_tilings import choose_decode_tiling
 from cudarun.cuda.launchers.heads import CHUNK_PAGES, CHUNK_TOKENS, Heads
+from cudarun.cuda.launchers.layout import Rows
 from cudarun.cuda.launchers.matmul import matmul, matmul_stack
 from cudarun.cuda.launchers.tables import TableWriter
 from cudarun.cuda.tables import StepSize, Tables
@@ -31,18 +32,19 @@ _NO_PARTIALS = Partials(0, Buffer(0, 0), Buffer(0, 0))
 
 class Attention:
     def __init__(self, spec: AttentionSpec, builder: Builder) -> None:
-        heads, context = _heads(spec, builder.options), builder.options.max_context
-        rope = replace(spec.rope, frequencies=spec.rope.frequencies[: heads.angles])
         self._kernels = builder.kernels
         self._residual_scale = builder.config.residual_scale
         self._qkv = builder.stack("qkv", *spec.projections)
         self._out = builder.matrix("out", "out")
+        bf16 = self._qkv[0].shape.format.bf16_results
+        heads, context = _heads(spec, builder.options, bf16), builder.options.max_context
+        rope = replace(spec.rope, frequencies=spec.rope.frequencies[: heads.angles])
         self._result, self._epilogue = destination(builder, spec.post_norm)
         self.norm = builder.norm("attention_norm", self._qkv[0])
-        self._projected = builder.rows("qkv", heads.qkv_columns)
+        self._projected = builder.rows("qkv", heads.qkv_columns, value_bytes=2 if bf16 else 4)
         self._attended = builder.inputs("attended", self._out)
         rounds_alone = heads.rounds_alone(self._attended.format)
-        self._planner = builder.planner((heads, rounds_alone), lambda: _Planner(builder, heads, rounds_alone))
+        self.planner = builder.planner((heads, rounds_alone), lambda: _Planner(builder, heads, rounds_alone))
         self._attend = AttentionLauncher(
             kernels=builder.kernels,
             heads=heads,
@@ -62,8 +64,8 @@ class Attention:
 
     def __call__(self, tables: Tables) -> None:
         kernels, rows = self._kernels, tables.rows
-        matmul_stack(kernels, self._projected, self._qkv, self.norm.output, rows)
-        self._attend(self._attended, self._projected, tables.work[self._planner], self._planner.partials)
+        self._project(rows)
+        self._attend(self._attended, self._projected, tables.work[self.planner], self.planner.partials)
         matmul(
             kernels,
             self._result,
@@ -73,6 +75,15 @@ class Attention:
             self._epilogue,
             scale=self._residual_scale,
         )
+
+    def write_cache(self, tables: Tables) -> None:
+        """Only writes the keys and values, of all rows but those that are alone in their slots."""
+        self._project(tables.rows)
+        self._attend.rope(self._projected, tables.work[self.planner].rope_rows)
+
+    def _project(self, rows: Rows) -> None:
+        bf16 = self._attend.heads.bf16_qkv
+        matmul_stack(self._kernels, self._projected, self._qkv, self.norm.output, rows, bf16)
 
     def costs(self, workload: Workload) -> list[Cost]:
         heads, seen, cached = self._attend.heads, workload.prefill_context, workload.cached_tokens
@@ -86,7 +97,7 @@ class Attention:
         ]
 
 
-def _heads(spec: AttentionSpec, options: RunnerOptions) -> Heads:
+def _heads(spec: AttentionSpec, options: RunnerOptions, bf16_qkv: bool) -> Heads:
     frequencies = spec.rope.frequencies
     still_pairs = len(frequencies) - len(np.trim_zeros(np.array(frequencies), "b"))
     return Heads(
@@ -103,6 +114,7 @@ def _heads(spec: AttentionSpec, options: RunnerOptions) -> Heads:
         sinks=spec.sinks,
         values_from_keys=spec.values_from_keys,
         value_norm=spec.value_norm,
+        bf16_qkv=bf16_qkv,
     )
 
 

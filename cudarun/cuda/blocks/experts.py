@@ -48,8 +48,14 @@ class RoutedExperts:
         self._norm = builder.norm(norm, gate_up)
         self._router = _router(builder, experts, router, spec.biases)
         routing = _routing(builder, experts, top_k, with_shared)
-        self.routing = replace(routing, renormalize=spec.renormalize, biased=spec.biases, scales=scales)
-        bf16 = down.shape.format.bf16_expert_outputs
+        self.routing = replace(
+            routing,
+            renormalize=spec.renormalize,
+            biased=spec.biases,
+            scales=scales,
+            tf32=gate_up.shape.format.tf32_router and not spec.biases,
+        )
+        bf16 = down.shape.format.bf16_results
         self._networks = FeedForward(
             builder.kernels,
             gate_up,

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
-from cudarun.cuda.driver.device import Argument, Device, Kernel
+from cudarun.cuda.driver.device import Argument, Buffer, Device, Kernel
 from cudarun.errors import DeviceError
 
 _PACKAGE = Path(__file__).parents[2]
@@ -106,6 +106,11 @@ class Kernels:
         self.replaced = {name for name, text in self._sources.items() if text != shipped.get(name)}
         self._compiled: dict[_Key, Kernel] = {}
         self._recording: _Recording | None = None
+
+    @cached_property
+    def counter(self) -> Buffer:
+        """An int32 with which a kernel's thread blocks can share out work. Each kernel leaves it at zero."""
+        return self.device.allocate(4)
 
     def launch(
         self,

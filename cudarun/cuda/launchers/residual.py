@@ -73,6 +73,18 @@ class Residual:
             overlap=False,
         )
 
+    def keep(self, kept: Buffer, rows: Rows) -> None:
+        """Moves the rows that `kept` lists, in rising order, to the start of the stream."""
+        # Without overlap: decode attention reads the cache before it waits, and it has just been written.
+        self.kernels.launch(
+            "keep_rows",
+            {"kThreads": WARP_LANES, "kRowWords": 2 * self.threads},
+            (2 * slices(self.hidden), 1),
+            WARP_LANES,
+            *(self.buffer, kept, rows.count),
+            overlap=False,
+        )
+
     def normalize(
         self, norm: Norm, rows: Rows, *, adding: Mixture | None = None, source_rows: Buffer | None = None
     ) -> None:

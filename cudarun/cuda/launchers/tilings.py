@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from cudarun.cuda.driver.device import Architecture
-from cudarun.cuda.driver.launch import Constants, ceil_div
+from cudarun.cuda.driver.launch import Constants, ceil_div, round_up
 from cudarun.cuda.launchers.layout import STATIC_SHARED_BYTES, WARP_LANES, WORD_BYTES, MatrixShape, slices
 from cudarun.model.formats import InputFormat
 from cudarun.model.formats.base import TILE_ROWS
@@ -12,6 +12,7 @@ from cudarun.model.formats.base import TILE_ROWS
 MMA_TOKENS = 8  # of one mma.sync
 TEAM_WARPS = 4  # of one wgmma
 TILE_OUTPUTS = TILE_ROWS // 2  # of SwiGLU, whose rows come in pairs
+_BARRIER_BYTES = 8
 
 
 def _staged_bytes(tokens: int, tiles: int) -> int:
@@ -117,6 +118,8 @@ class Wgmma:
     stages: int
     resident_blocks: int = 1
     steps_at_once: int = 1
+    claims_jobs: bool = False  # otherwise the blocks take them in turn
+    stages_results: bool = False  # of a whole job; see wgmma_results.cuh
     kernel = "gemm_wgmma"
 
     @property
@@ -138,6 +141,8 @@ class Wgmma:
             "kWarpTiles": self.warp_tiles,
             "kStages": self.stages,
             "kStepsAtOnce": self.steps_at_once,
+            "kClaimsJobs": self.claims_jobs,
+            "kStagesResults": self.stages_results,
         }
 
     def shared_bytes(self, shape: MatrixShape, rounds: bool) -> int:
@@ -145,10 +150,12 @@ class Wgmma:
         block_columns = shape.format.inputs.block_columns
         weights = self.tiles * shape.format.unit_bytes // 2
         tokens = self.group_size * block_columns + max(self.group_size, 16) * 4
-        barriers, job = 2 * 8, WORD_BYTES + self.group_size * 4
-        jobs = ceil_div(self.stages, 2 * slices(shape.columns)) + 1
-        staged = _staged_bytes(min(self.group_size, 32), self.tiles) if rounds else WORD_BYTES
-        return self.stages * (weights + tokens + barriers) + jobs * job + staged
+        job = WORD_BYTES + self.group_size * 4
+        jobs = ceil_div(self.stages, 2 * slices(shape.columns)) + 3
+        staged_tokens = self.group_size if self.stages_results else min(self.group_size, 32) * rounds
+        staged = _staged_bytes(staged_tokens, self.tiles) or WORD_BYTES
+        barriers = round_up((2 * self.stages + jobs + 2) * _BARRIER_BYTES, WORD_BYTES)
+        return self.stages * (weights + tokens) + jobs * job + staged + barriers
 
 
 Tiling = SplitK | Tiled | Wgmma

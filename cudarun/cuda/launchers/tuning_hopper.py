@@ -6,7 +6,7 @@ from cudarun.cuda.driver.launch import ceil_div
 from cudarun.cuda.launchers.layout import MatrixShape, slices
 from cudarun.cuda.launchers.tilings import Wgmma, count_jobs, holds_whole_blocks
 
-_WIDEST = Wgmma(group_size=128, teams=2, warp_tiles=2, stages=4)
+_WIDEST = Wgmma(group_size=128, teams=2, warp_tiles=2, stages=3, claims_jobs=True, stages_results=True)
 
 # Microseconds for one step of one job. Small jobs are less efficient, but share the work more evenly.
 _DENSE_STEP_TIMES = {
@@ -17,15 +17,15 @@ _DENSE_STEP_TIMES = {
     Wgmma(group_size=64, teams=1, warp_tiles=1, stages=4, steps_at_once=2, resident_blocks=2): 0.38,
     Wgmma(group_size=32, teams=2, warp_tiles=2, stages=4, steps_at_once=2): 0.42,
     Wgmma(group_size=128, teams=2, warp_tiles=1, stages=6): 0.70,
-    replace(_WIDEST, group_size=64): 0.76,
-    replace(_WIDEST, stages=3): 1.35,
+    Wgmma(group_size=64, teams=2, warp_tiles=2, stages=4): 0.76,
+    _WIDEST: 1.35,
 }
 _UNROUNDED_SWIGLU_COST = 1.15  # a factor, for the kernel that then has to round the outputs
 
 # By the most tokens that an expert has on average. Few experts should need a second group.
 _EXPERT_TILINGS = {
-    10: replace(_WIDEST, group_size=16, stages=5),
-    24: replace(_WIDEST, group_size=32, steps_at_once=2),
+    10: Wgmma(group_size=16, teams=2, warp_tiles=2, stages=5),
+    24: Wgmma(group_size=32, teams=2, warp_tiles=2, stages=4, steps_at_once=2),
     float("inf"): _WIDEST,
 }
 

@@ -39,4 +39,6 @@ class WeightFormat:
     widest_group: int = 64  # with more tokens, a warp of gemm_tiled.cu that has two tiles spills registers
     has_dp4a: bool = False  # whether one token can be multiplied without the tensor cores
     has_wgmma: bool = False  # whether gemm_wgmma.cu reads it
-    bf16_expert_outputs: bool = False  # halves their traffic, and loses far less than 8-bit inputs do
+    # These two save time in a prefill, and lose far less than 8-bit inputs do.
+    bf16_results: bool = False  # of QKV and of the experts
+    tf32_router: bool = False  # before experts of this format

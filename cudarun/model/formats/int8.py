@@ -55,5 +55,6 @@ INT8_WEIGHTS = WeightFormat(
     terms=2,
     has_dp4a=True,
     has_wgmma=True,
-    bf16_expert_outputs=True,
+    bf16_results=True,
+    tf32_router=True,
 )

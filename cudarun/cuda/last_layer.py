@@ -1,0 +1,63 @@
+"""Spares a prefill most of its last layer.
+
+Nothing reads that layer's result for a row without an output. So all rows write its keys and values, and
+the rest is a decode step of each sequence's last row, which gives the same bits.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from cudarun.cuda.blocks.attention import Attention
+from cudarun.cuda.driver.device import Allocate
+from cudarun.cuda.launchers.attention_plan import AttentionPlan
+from cudarun.cuda.launchers.residual import Residual
+from cudarun.cuda.launchers.tables import TableWriter, table_bytes
+from cudarun.cuda.launchers.work_lists import find_runs
+from cudarun.cuda.tables import LastRows, Tables
+from cudarun.protocol import Ints, Step
+
+_FEWEST_ROWS = 8  # of a sequence, on average. With fewer, the added launches would cost more than they save.
+
+
+class LastLayerPlan(NamedTuple):
+    kept: Ints  # the step's rows that go on
+    output_rows: Ints  # among those
+    attention: AttentionPlan
+
+
+class LastLayer:
+    def __init__(self, attention: Attention, residual: Residual, allocate: Allocate, max_batch: int) -> None:
+        self._attention, self._residual, self.planner = attention, residual, attention.planner
+        self._buffer = allocate(table_bytes(4, 4 * max_batch, 4 * max_batch) + self.planner.table_bytes)
+
+    def plan(self, step: Step) -> LastLayerPlan | None:
+        """None if the step needs the whole layer."""
+        starts, lengths = find_runs(step.row_slots)
+        kept = starts + lengths - 1
+        if step.keep_experts or step.decode_rows or len(step.row_slots) < _FEWEST_ROWS * len(kept):
+            return None
+        output_rows = np.searchsorted(kept, step.output_rows)
+        if len(output_rows) > len(kept) or (kept[output_rows] != step.output_rows).any():
+            return None
+        rows = replace(step, row_slots=step.row_slots[kept], row_positions=step.row_positions[kept])
+        return LastLayerPlan(kept, output_rows, self.planner.plan(rows))
+
+    def upload(self, plan: LastLayerPlan) -> LastRows:
+        writer, planner, count = TableWriter(self._buffer), self.planner, len(plan.kept)
+        last_rows = LastRows(
+            rows=writer.count(count, count),
+            kept=writer.put(plan.kept, count),
+            output_rows=writer.put(plan.output_rows, count),
+            work={planner: planner.write(writer, plan.attention, planner.capacity(plan.attention, None))},
+        )
+        writer.upload(self._residual.kernels.device)
+        return last_rows
+
+    def narrow(self, tables: Tables, last: LastRows) -> Tables:
+        """Comes before the layer, and returns the tables for it and for the head."""
+        self._attention.write_cache(tables)
+        self._residual.keep(last.kept, last.rows)
+        self._residual.normalize(self._attention.norm, last.rows)
+        return replace(tables, rows=last.rows, output_rows=last.output_rows, work=last.work)
