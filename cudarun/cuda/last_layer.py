@@ -38,7 +38,7 @@ class LastLayer:
         kept = starts + lengths - 1
         if step.keep_experts or step.decode_rows or len(step.row_slots) < _FEWEST_ROWS * len(kept):
             return None
-        output_rows = np.searchsorted(kept, step.output_rows)
+        output_rows = np.searchsorted(kept, step.output_rows).astype(np.int32)
         if len(output_rows) > len(kept) or (kept[output_rows] != step.output_rows).any():
             return None
         rows = replace(step, row_slots=step.row_slots[kept], row_positions=step.row_positions[kept])

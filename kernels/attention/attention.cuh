@@ -2,8 +2,8 @@
 //
 // A row's positions are cut into chunks, each of two spans of two cache tiles. A chunk gives a
 // maximum, a sum and an output that depend on nothing else, and chunks fold in order into the
-// result. Within a chunk it is the usual online softmax: the second span raises the maximum,
-// rescales the first one's output, and adds to it in the tensor cores, 16 positions at a time.
+// result. Within a chunk it is an online softmax: the second span may raise the maximum and
+// rescale the first one's output, and adds to it in the tensor cores, 16 positions at a time.
 // Positions outside a row's window add exactly nothing, so it does not matter which of them a
 // kernel skips. A sink is folded in last. Scores are in base 2. A warp has 16 queries and a lane
 // two of them: quad g has g and g + 8.

@@ -312,9 +312,9 @@ __device__ __forceinline__ void prepare_items(Shared& shared, const Work& work, 
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     attention_decode(float* partial_outputs, Softmax* partial_softmaxes, int4* inputs,
-                     char* const* page_table, int pages_per_slot, int page_offset, const QkvValue* qkv,
-                     const float* parameters, const float2* angles, const Item* items,
-                     const int* item_count, float epsilon, float scale) {
+                     char* const* page_table, int pages_per_slot, int page_offset,
+                     const QkvValue* qkv, const float* parameters, const float2* angles,
+                     const Item* items, const int* item_count, float epsilon, float scale) {
   static_assert(kGroup <= 16, "the query heads fit one mma");
   Shared& shared = *reinterpret_cast<Shared*>(aligned_shared());
   const Cache cache = {page_table, pages_per_slot, page_offset};

@@ -207,7 +207,7 @@ __device__ __forceinline__ void attend_spans(Total& total, Loads& loads,
   total.fold_in(chunk);
 }
 
-// Reuses the block's shared memory, for eight of each warp's queries at a time.
+// Passes through the block's shared memory, for eight of each warp's queries at a time.
 __device__ __forceinline__ void write_results(const Destination& destination, const Total& total,
                                               const Item& item) {
   static_assert(kWarps * sizeof(Results<8>) <= sizeof(Shared), "they fit");

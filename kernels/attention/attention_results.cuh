@@ -41,7 +41,8 @@ struct Destination {
                                         const Softmax& softmax, bool live) const {
     if (inputs) {
       Inputs::store(input_row<Inputs, kInputSlices>(inputs, row), kInputSlices,
-                    head * kHeadSize + column, finish(row, head, column, output, softmax, live), live);
+                    head * kHeadSize + column, finish(row, head, column, output, softmax, live),
+                    live);
     } else if (live) {
       const size_t query = static_cast<size_t>(partial) * kHeads + head;
       store_octet(partial_outputs + query * kHeadSize + column, output);

@@ -1,6 +1,6 @@
-// A row of the QKV matmul: kQkvWidth values, with the query heads, the key heads and the value
-// heads. With kOutputGate, each query head is followed by as many gates, one for each dimension of
-// its result. With kValuesFromKeys there are no value heads.
+// A row of the QKV matmul: kQkvWidth values, bf16 or f32, with the query heads, the key heads and
+// the value heads. With kOutputGate, each query head is followed by as many gates, one for each
+// dimension of its result. With kValuesFromKeys there are no value heads.
 //
 // A layer's `parameters` are f32: the Q norm [kHeadSize], the K norm [kHeadSize], with kSinks the
 // sinks [kHeads], and the biases, as a row.
@@ -15,7 +15,9 @@ using QkvValue = float;
 #endif
 
 __device__ __forceinline__ float to_float(float value) { return value; }
-__device__ __forceinline__ float to_float(Bits16 bf16) { return __uint_as_float(unsigned{bf16} << 16); }
+__device__ __forceinline__ float to_float(Bits16 bf16) {
+  return __uint_as_float(unsigned{bf16} << 16);
+}
 
 constexpr int kQueryStep = kOutputGate ? 2 : 1;  // in heads
 constexpr int kFirstSink = 2 * kHeadSize;

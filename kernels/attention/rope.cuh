@@ -32,7 +32,8 @@ template <class Value>
 __device__ __forceinline__ Head load_head(const Value* source) {
   Head head;
 #pragma unroll
-  for (int i = 0; i < kLaneValues; ++i) head.value[i] = holds(i) ? to_float(source[dimension(i)]) : 0.f;
+  for (int i = 0; i < kLaneValues; ++i)
+    head.value[i] = holds(i) ? to_float(source[dimension(i)]) : 0.f;
   return head;
 }
 

@@ -61,7 +61,8 @@ __device__ __forceinline__ void copy_bulk(void* shared, const void* global, int 
 // memory, since that would take about a microsecond.
 __device__ __forceinline__ void meet_in_pair() {
   asm volatile(
-      "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
+      "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; "
+      "barrier.cluster.wait;" ::
           : "memory");
 }
 

@@ -103,14 +103,15 @@ struct Int8Inputs {
   static __device__ __forceinline__ void store_halves(int4* row, int slices, int column,
                                                       Octet (&octets)[kHalfOctets], bool live) {
     rotate_in_lane<kHalfOctets>(octets);
-    float largest[8];  // a NaN has spread to the whole block, so it is not lost
+    float range = not_a_number();  // it stays one only if a NaN has spread to the whole block
 #pragma unroll
-    for (int i = 0; i < kHalfOctets * 8; ++i) {
-      if (i % 8 == 0) rotate_across(octets[i / 8], 16);
-      const float size = fabsf(octets[i / 8].value[i % 8]);
-      largest[i % 8] = i < 8 ? size : fmaxf(largest[i % 8], size);
+    for (int i = 0; i < kHalfOctets; ++i) {
+      rotate_across(octets[i], 16);
+      float largest = fabsf(octets[i].value[0]);
+#pragma unroll
+      for (int j = 1; j < 8; ++j) largest = fmaxf(largest, fabsf(octets[i].value[j]));
+      range = fmaxf(range, largest);
     }
-    const float range = reduce_warps(largest, Max());
     const float scale = fmaxf(range, __shfl_xor_sync(kAllLanes, range, 16)) * (1.f / 127.f);
     if (live) {
       int4* words = row + column / 16 + lane_index() / 16 * (kHalfOctets / 2);

@@ -10,9 +10,6 @@
 //   two warps                   gather the tokens.
 //   one warp                    may store the results.
 // The copiers run ahead into the next job while the teams write their results.
-#ifndef UNR
-#define UNR 1
-#endif
 #include "wgmma_copies.cuh"
 #include "wgmma_results.cuh"
 
@@ -68,7 +65,8 @@ constexpr bool kWaitsEarly = kColumns * 8 == 128;
 // Adds kStepsAtOnce steps to the totals. The more products share one wait, the less its latency
 // counts, so as many do as the registers allow.
 template <int kColumns>
-__device__ __forceinline__ void multiply_steps(Totals<kColumns>& totals, Shared& shared, Multiplier& own, bool are_last) {
+__device__ __forceinline__ void multiply_steps(Totals<kColumns>& totals, Shared& shared,
+                                               Multiplier& own, bool are_last) {
   constexpr int kTilesAtOnce = kColumns * kWarpTiles * kStepsAtOnce <= 16 ? kWarpTiles : 1;
   constexpr int kProducts = kStepsAtOnce * kTilesAtOnce;
   if (!kWaitsEarly<kColumns>) wait_for_steps(shared, own.ring);
@@ -110,7 +108,8 @@ __device__ __forceinline__ void multiply_steps(Totals<kColumns>& totals, Shared&
 // An expert's last group is often small, so each width of wgmma has its own code.
 template <int kColumns>
 __device__ __forceinline__ void multiply_job(Shared& shared, const Operands& operands,
-                                             const SharedJob& told, int tokens, int turn, Multiplier& own) {
+                                             const SharedJob& told, int tokens, int turn,
+                                             Multiplier& own) {
   if constexpr (kExperts > 0 && kColumns * 8 > kNarrowestGroup) {
     if (tokens <= kColumns * 4)
       return multiply_job<kColumns / 2>(shared, operands, told, tokens, turn, own);

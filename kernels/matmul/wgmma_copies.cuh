@@ -83,14 +83,15 @@ __device__ __forceinline__ void gather_job(Shared& shared, const Operands& opera
     scales[round] = input_offset(told.member(round * kGatherThreads + thread));
   }
   wait_for_previous_kernel();
-#pragma unroll (UNR)
+#pragma unroll 1
   for (int step = 0; step < kSteps; ++step, ring.advance()) {
     wait_for_phase(&shared.empty[ring.stage], ring.lap - 1);
     int4* own = as_shared(&shared.stages[ring.stage].tokens[token][word ^ token]);
     const int4* blocks = as_global(operands.inputs + step * 8);
 #pragma unroll
     for (int round = 0; round < kValueRounds; ++round) {
-      copy_async(own + round * 8 * 8, blocks + values[round], kRepeats || round * 8 + token < tokens);
+      copy_async(own + round * 8 * 8, blocks + values[round],
+                 kRepeats || round * 8 + token < tokens);
     }
 #pragma unroll
     for (int round = 0; round < kScaleRounds; ++round) {

@@ -20,7 +20,9 @@ constexpr int kStripeGroups = kExperts > 0 ? 2 : 8;
 
 // A token's staged results: SwiGLU's floats, or twice as many bf16 values.
 constexpr int kStagedStride = kBlockTiles * 8 + 4;
-constexpr int kStagedTokens = kStagesResults ? kGroupSize : kEpilogue == kSwiGlu ? kNarrowestGroup : 0;
+constexpr int kStagedTokens = kStagesResults         ? kGroupSize
+                              : kEpilogue == kSwiGlu ? kNarrowestGroup
+                                                     : 0;
 
 struct Stage {
   int4 weights[kTeams][kWarpTiles][kTeamWarps][kBlockWords];  // a wgmma reads kTeamWarps of these

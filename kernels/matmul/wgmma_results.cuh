@@ -1,5 +1,6 @@
 // How a job's results leave gemm_wgmma.cu. The tensor cores are idle while the teams write them, so
-// with kStagesResults the commonest epilogues have quicker ways than writer.cuh's, to the same bits.
+// with kStagesResults the commonest epilogues have quicker ways than writer.cuh's, to the same
+// bits.
 #pragma once
 #include "wgmma_jobs.cuh"
 

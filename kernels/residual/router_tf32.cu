@@ -90,10 +90,10 @@ struct Sums {
   }
 };
 
-// A thread block of one row would waste most of each mma. There each quad takes another segment of
-// the row, and of one expert for each tile, and the products are on the tiles' diagonals.
-constexpr bool kOnDiagonals = kBlockRows == 1;
-constexpr int kWarpSegments = kOnDiagonals ? 8 : 1;
+// A thread block of one score would waste most of each mma. There each quad takes another segment
+// of the row and of one expert, and the products lie on the diagonal.
+constexpr bool kOnDiagonal = kBlockRows == 1 && kBlockExperts == 1;
+constexpr int kWarpSegments = kOnDiagonal ? 8 : 1;
 
 __device__ __forceinline__ Sums multiply_segments(const Operands& operands, int first_segment) {
   constexpr int kLaneWords = kSegmentWords / kQuadWords;
@@ -102,7 +102,7 @@ __device__ __forceinline__ Sums multiply_segments(const Operands& operands, int 
   float4 weights[kExpertTiles][kLaneWords];
 #pragma unroll
   for (int tile = 0; tile < kExpertTiles; ++tile) {
-    const float4* own = operands.weight(kOnDiagonals ? tile : tile * 8 + quad_index()) + first;
+    const float4* own = operands.weight(tile * 8 + quad_index()) + first;
 #pragma unroll
     for (int i = 0; i < kLaneWords; ++i) weights[tile][i] = own[i * kQuadWords];
   }
@@ -131,9 +131,9 @@ __device__ __forceinline__ void score_by_segments(float* scores, const Operands&
   for (int first = warp_index() * kWarpSegments; first < kSegments;
        first += kWarps * kWarpSegments) {
     multiply_segments(operands, first).for_each([&](int row, int expert, float product) {
-      if (kOnDiagonals && row == expert % 8 && first + row < kSegments) {
-        of_segment[first + row][0][expert / 8] = product;
-      } else if (!kOnDiagonals && row < kBlockRows) {
+      if (kOnDiagonal && row == expert && first + row < kSegments) {
+        of_segment[first + row][0][0] = product;
+      } else if (!kOnDiagonal && row < kBlockRows && expert < kBlockExperts) {
         of_segment[first][row][expert] = product;
       }
     });

@@ -106,7 +106,8 @@ struct Product {
   }
 
   void multiply_tf32(int4 (&fragments)[32]) const {
-    multiply<uint32_t, float>(fragments, [](uint32_t bits) { return bit_cast<float>(bits >> 13 << 13); });
+    multiply<uint32_t, float>(fragments,
+                              [](uint32_t bits) { return bit_cast<float>(bits >> 13 << 13); });
   }
 
   // The order of k cannot show, as the products add up exactly. They span 2^-48 to 2^32, too much

@@ -30,15 +30,16 @@ def draw(experts, rows, hidden):
 
 
 @pytest.mark.parametrize(("experts", "hidden"), [(1, 64), (37, 576), (257, 2816), (9, MAX_GPU_HIDDEN)])
-def test_scores_are_the_product_of_the_operands_leading_bits(kernels, experts, hidden):
+def test_scores_are_the_product_of_the_operands_leading_bits_also_for_one_row(kernels, experts, hidden):
     router, values = draw(experts, 3, hidden)
     values[1] *= 1e5
     actual, size = score(kernels, router, values, 4), np.abs(values) @ np.abs(router).T
     assert_close(actual, as_tf32(values) @ as_tf32(router).T, 2e-6 * size)
     assert_close(actual, values.astype(np.float64) @ router.T, 2**-9 * size)
+    np.testing.assert_array_equal(score(kernels, router, values[1:2], 1), actual[1:2])
 
 
-@pytest.mark.parametrize("capacity", CAPACITIES)
+@pytest.mark.parametrize("capacity", CAPACITIES[1:])
 def test_every_tiling_gives_the_same_bits(kernels, capacity):
     router, values = draw(131, min(capacity - 1, 131), 576)
     one_by_one = [score(kernels, router, values[row : row + 1], 1)[0] for row in (0, len(values) - 1)]

@@ -48,21 +48,25 @@ class _Tf32Tiling(NamedTuple):
     stages: int = 0
 
     @property
+    def warp_segments(self) -> int:
+        """That a warp multiplies at once."""
+        return 8 if self.block_rows == self.block_experts == 1 else 1
+
+    @property
     def warp_tiles(self) -> tuple[int, int]:
         """By rows and by experts."""
-        if self.block_rows == 1:
-            return 1, self.block_experts
         expert_warps = self.warps // self.row_warps if self.stages else 1
-        return ceil_div(self.block_rows, 16 * self.row_warps), self.block_experts // (8 * expert_warps)
+        return ceil_div(self.block_rows, 16 * self.row_warps), ceil_div(self.block_experts, 8 * expert_warps)
 
 
 _TF32_TILINGS = {
-    8: _Tf32Tiling(block_rows=1, block_experts=2),
-    64: _Tf32Tiling(block_rows=8, block_experts=8),
-    128: _Tf32Tiling(block_rows=8, block_experts=16),
+    1: _Tf32Tiling(block_rows=1, block_experts=1),
+    8: _Tf32Tiling(block_rows=8, block_experts=4),
+    32: _Tf32Tiling(block_rows=8, block_experts=8),
+    128: _Tf32Tiling(block_rows=16, block_experts=8),
     1024: _Tf32Tiling(block_rows=16, block_experts=16, warps=8),
-    4224: _Tf32Tiling(block_rows=32, block_experts=64, warps=4, row_warps=1, stages=8),
-    8448: _Tf32Tiling(block_rows=64, block_experts=128, warps=8, row_warps=2, stages=4),
+    4096: _Tf32Tiling(block_rows=32, block_experts=64, warps=4, stages=8),
+    8192: _Tf32Tiling(block_rows=64, block_experts=128, warps=8, row_warps=2, stages=4),
     float("inf"): _Tf32Tiling(block_rows=128, block_experts=128, warps=8, row_warps=4, stages=3),
 }
 
@@ -119,8 +123,9 @@ def score_experts_tf32(
     stage_bytes = (tiling.block_experts + tiling.block_rows) * LINE_BYTES
     stages = min(tiling.stages, kernels.device.architecture.shared_limit // stage_bytes)
     segments = padded(hidden) // _SEGMENT_COLUMNS
-    warps = tiling.warps if stages else min(tiling.warps, ceil_div(segments, 8 if tiling.block_rows == 1 else 1))
+    warps = tiling.warps if stages else min(tiling.warps, ceil_div(segments, tiling.warp_segments))
     row_tiles, expert_tiles = tiling.warp_tiles
+    product_bytes = 4 * segments * tiling.block_rows * tiling.block_experts
     kernels.launch(
         "router_tf32",
         {
@@ -137,6 +142,6 @@ def score_experts_tf32(
         (ceil_div(experts, tiling.block_experts), ceil_div(rows.capacity, tiling.block_rows)),
         warps * WARP_LANES,
         *(scores, counts, router, residual, rows.count),
-        shared_bytes=stages * stage_bytes or segments * tiling.block_rows * tiling.block_experts * 4,
+        shared_bytes=stages * stage_bytes if stages else product_bytes,
         stage="route",
     )
