@@ -28,9 +28,10 @@ class LastLayerPlan(NamedTuple):
 
 
 class LastLayer:
-    def __init__(self, attention: Attention, residual: Residual, allocate: Allocate, max_batch: int) -> None:
+    def __init__(self, attention: Attention, residual: Residual, allocate: Allocate, outputs: int) -> None:
+        """`outputs` is the most that a step has, which is no fewer than its sequences."""
         self._attention, self._residual, self.planner = attention, residual, attention.planner
-        self._buffer = allocate(table_bytes(4, 4 * max_batch, 4 * max_batch) + self.planner.table_bytes)
+        self._buffer = allocate(table_bytes(4, 4 * outputs, 4 * outputs) + self.planner.table_bytes)
 
     def plan(self, step: Step) -> LastLayerPlan | None:
         """None if the step needs the whole layer."""
@@ -39,7 +40,7 @@ class LastLayer:
         if step.keep_experts or step.decode_rows or len(step.row_slots) < _FEWEST_ROWS * len(kept):
             return None
         output_rows = np.searchsorted(kept, step.output_rows).astype(np.int32)
-        if len(output_rows) > len(kept) or (kept[output_rows] != step.output_rows).any():
+        if (kept[output_rows] != step.output_rows).any():
             return None
         rows = replace(step, row_slots=step.row_slots[kept], row_positions=step.row_positions[kept])
         return LastLayerPlan(kept, output_rows, self.planner.plan(rows))
@@ -49,7 +50,7 @@ class LastLayer:
         last_rows = LastRows(
             rows=writer.count(count, count),
             kept=writer.put(plan.kept, count),
-            output_rows=writer.put(plan.output_rows, count),
+            output_rows=writer.put(plan.output_rows, len(plan.output_rows)),
             work={planner: planner.write(writer, plan.attention, planner.capacity(plan.attention, None))},
         )
         writer.upload(self._residual.kernels.device)

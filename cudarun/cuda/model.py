@@ -56,8 +56,9 @@ class Model:
         )
         self.kept_experts = KeptExperts(kernels, allocate_work, config, largest.rows)
         self.last_layer: LastLayer | None = None
-        if isinstance(last_mixer := self._layers[-1][0], Attention):
-            self.last_layer = LastLayer(last_mixer, self._residual, allocate_work, options.max_batch)
+        # An edited prefill kernel has to run in every layer.
+        if isinstance(last_mixer := self._layers[-1][0], Attention) and not kernels.replaced:
+            self.last_layer = LastLayer(last_mixer, self._residual, allocate_work, largest.outputs)
         self.table_buffer = allocate_work(most_table_bytes(largest, self.planners))
 
     def load(self, source: Weights, progress: TrackLayers) -> None:

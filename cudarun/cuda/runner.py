@@ -156,6 +156,7 @@ class CudaRunner:
         return collect
 
     def _last_rows(self, step: Step) -> LastRows | None:
+        """None if all rows take the last layer. So they do if attention's buffers would have to grow."""
         last_layer = self.model.last_layer
         if last_layer is None or self.observer or (plan := last_layer.plan(step)) is None:
             return None

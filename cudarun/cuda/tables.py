@@ -85,7 +85,7 @@ class Tables:
     masked: bool
     drafted: bool
     keeps_experts: bool
-    last_rows: LastRows | None = None  # otherwise all do
+    last_rows: LastRows | None = None  # without these, every row goes through the last layer
 
 
 def most_table_bytes(most: StepSize, planners: Sequence[Planner]) -> int:

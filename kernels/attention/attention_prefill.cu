@@ -303,4 +303,5 @@ extern "C" __global__ void PLACEMENT __launch_bounds__(kThreads, 1)
   Total total;
   attend_spans(total, loads, {&shared.queries, team, positions, exponent_scale(scale)});
   finish_item<Inputs>({partial_outputs, partial_softmaxes, inputs, qkv, parameters}, total, item);
+  if (PAIRED) meet_item_blocks();  // the block's copies have then reached its partner too
 }

@@ -77,7 +77,7 @@ class Loads {
     return stages_[load % kStages];
   }
 
-  // A block may end before its partner, which therefore arrives only where the block will wait.
+  // An arrival that nobody waits for might reach the partner after its end, so there are none.
   __device__ __forceinline__ void release(int load) {
     __syncwarp();
 #if PAIRED

@@ -98,8 +98,9 @@ struct Int8Inputs {
     }
   }
 
-  // As store, to the same bits in half the instructions, where lanes i and i + 16 hold the two
-  // halves of a block. `column` is the block's first.
+  // As store in half the instructions, where lanes i and i + 16 hold the two halves of a block.
+  // `column` is the block's first. A finite block gets the same bits, and any other a scale that is
+  // not finite.
   static __device__ __forceinline__ void store_halves(int4* row, int slices, int column,
                                                       Octet (&octets)[kHalfOctets], bool live) {
     rotate_in_lane<kHalfOctets>(octets);

@@ -30,7 +30,8 @@ __device__ __forceinline__ void copy_step(Shared& shared, const int4* units, int
   }
 }
 
-// One warp. It does not wait for the previous kernel, so the first stages fill while that one runs.
+// One warp. It copies without waiting for the previous kernel, so the first stages fill while that
+// one runs. It asks for its next job two steps early, which hides the time that the answer takes.
 __device__ __forceinline__ void copy_weights(Shared& shared, const Operands& operands,
                                              unsigned* claimed) {
   const int groups = same_in_warp(Groups(operands.counts).count());

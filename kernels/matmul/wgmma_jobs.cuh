@@ -11,7 +11,7 @@ constexpr int kRowBlocks = kRows / kTileRows / kBlockTiles;
 constexpr int kSteps = 2 * kSlices;
 constexpr int kBlockWords = Weights::kBlockWords;
 // Those in the stages, one that is being told, one whose results the teams write, and one whose
-// results are being stored.
+// results are being stored. No role falls further behind, so a job's place needs no release.
 constexpr int kJobsInFlight = (kStages + kSteps - 1) / kSteps + 3;
 constexpr int kNarrowestGroup = kGroupSize < 32 ? kGroupSize : 32;  // that has code of its own
 // The jobs that run together cover this many groups, so L2 serves both their weights and their

@@ -5,7 +5,7 @@
 #include "wgmma_jobs.cuh"
 
 constexpr int kAllTeams = 1;  // a named barrier
-constexpr int kTeamThreads = kMultiplyingWarps * 32;
+constexpr int kMultiplyingThreads = kMultiplyingWarps * 32;
 constexpr bool kRoundsByHalves =
     kStagesResults && kEpilogue == kSwiGlu && Outputs::kBlockColumns == kBlockTiles * 8;
 constexpr bool kStoresLater = kStagesResults && kEpilogue == kStoreBf16;
@@ -14,7 +14,7 @@ static_assert(!kStagesResults || (kBlockTiles == 16 && kGroupSize <= 16 * kMulti
               "a lane stores a word of each token, and a warp rounds 16 tokens");
 
 template <int kTokens>
-using TeamsWriter = Writer<kBlockTiles, kTokens, kTeamThreads>;
+using TeamsWriter = Writer<kBlockTiles, kTokens, kMultiplyingThreads>;
 
 static_assert(TeamsWriter<kGroupSize>::kStagedStride == kStagedStride);
 
@@ -30,14 +30,14 @@ __device__ __forceinline__ TeamsWriter<kTokens> put_tokens(Shared& shared, const
                                                            int first) {
   const Group group = {job.group.expert, job.group.first + first, job.group.size - first};
   const TeamsWriter<kTokens> writer = {operands, group, members + first};
-  if (kEpilogue == kSwiGlu) meet_at(kAllTeams, kTeamThreads);
+  if (kEpilogue == kSwiGlu) meet_at(kAllTeams, kMultiplyingThreads);
 #pragma unroll
   for (int i = 0; i < kTokens / 8 * kWarpTiles; ++i) {
     const int column = i / kWarpTiles;
     writer.put(shared.staged, job.first_tile, warp_index() * kWarpTiles + i % kWarpTiles, column,
                totals[i % kWarpTiles][first / 8 + column]);
   }
-  if (kEpilogue == kSwiGlu) meet_at(kAllTeams, kTeamThreads);
+  if (kEpilogue == kSwiGlu) meet_at(kAllTeams, kMultiplyingThreads);
   return writer;
 }
 

@@ -4,17 +4,18 @@ from unittest import mock
 
 import pytest
 
+from cudarun.cuda.launchers.heads import CHUNK_TOKENS
 from cudarun.llm import session_of
 from tests.cuda.test_same_bits import job, run
 from tests.devices import load_on
 
 
-@pytest.fixture(scope="module")
-def llm(device, tmp_path_factory):
+@pytest.fixture(scope="module", params=["qwen3_moe", "gemma4_moe"])
+def llm(request, device, tmp_path_factory):
     from tests.tiny import save_tiny
 
     folder = tmp_path_factory.mktemp("tiny")
-    save_tiny(folder, "qwen3_moe", mlp_only_layers=[0])
+    save_tiny(folder, request.param)
     with load_on(device, folder, weights="int8") as llm:
         session_of(llm).runner.graphs.enabled = False  # a graph takes all its rows through
         yield llm
@@ -39,6 +40,11 @@ def test_chunks_without_an_output_and_decoding_rows_keep_their_bits(llm):
     jobs = [job(0, 39, 6), job(1, 100, 2)]
     with mock.patch.object(session_of(llm).runner, "max_rows", 40):
         assert (40, 2) in narrowed_steps(llm, lambda: run(llm, jobs))
+
+
+def test_samples_of_one_prompt_of_two_chunks_keep_their_bits(llm):
+    prompt, sampling = job(1, CHUNK_TOKENS + 3, 2)
+    assert narrowed_steps(llm, lambda: llm.generate(prompt, 3, sampling=sampling)) == {(len(prompt), 1)}
 
 
 def test_a_step_that_reports_on_other_rows_takes_them_all(llm):

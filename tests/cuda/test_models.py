@@ -166,6 +166,14 @@ def test_an_edited_kernel_in_kernel_dir_is_used(device, moe, tmp_path):
         np.testing.assert_array_equal(llm.logits(TOKENS), shipped.logits([7] * len(TOKENS)))
 
 
+def test_an_edited_router_kernel_has_its_effect_in_int8_too(device, moe, tmp_path):
+    source = ops.kernel_source("router.cu")
+    (tmp_path / "router.cu").write_text(source.replace("expert] = sums.scores[i];", "expert] = 0.f;"))
+    with load_on(device, moe, weights="int8", kernel_dir=str(tmp_path)) as llm:
+        experts = llm.trace(TOKENS[:5]).experts[1]
+    assert (experts == np.arange(experts.shape[-1])).all()
+
+
 def test_an_edited_route_kernel_has_its_effect_on_a_step_of_one_row_too(device, moe, tmp_path):
     (tmp_path / "route.cu").write_text(
         re.sub(r"(gates\[pair\] =).*", r"\1 0.25f;", ops.kernel_source("route.cu"))

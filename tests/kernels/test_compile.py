@@ -81,6 +81,9 @@ def launched_variants(architecture):
     for weights, kv_cache in [("int8", "f16"), ("q8_0", "f16"), ("bf16", "int8")]:
         options = {"weights": weights, "kv_cache": kv_cache, "max_batch": 256, "max_context": 4096}
         record_steps(recorder, SHAPE_30B, [1, 4, 32, 256, 4096], random_weights=True, **options)
+    large = RecordingDevice(architecture)
+    record_steps(large, SHAPE_30B, [8192, 16384], random_weights=True, weights="int8", max_rows=16384)
+    recorder.compiled |= {launch: None for launch in large.compiled if launch[1] == "router_tf32"}
     gemma = RecordingDevice(architecture)
     options = {"random_weights": True, "weights": "int8", "max_context": 2048}
     record_steps(gemma, SHAPE_30B.with_name("gemma-4-26b-a4b"), [4], **options)

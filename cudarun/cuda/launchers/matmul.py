@@ -172,13 +172,13 @@ def matmul_stack(
     kernels: Kernels, output: Buffer, stack: Stack, inputs: Inputs, rows: Rows, bf16: bool = False
 ) -> None:
     """Stores rows of float32 or bf16, as one matrix with all the stack's rows would."""
-    epilogue, value_bytes = (Epilogue.STORE_BF16, 2) if bf16 else (Epilogue.STORE, 4)
     if len(stack) == 1:
-        matmul(kernels, output, stack[0], inputs, rows, epilogue)
+        matmul(kernels, output, stack[0], inputs, rows, Epilogue.STORE_BF16 if bf16 else Epilogue.STORE)
         return
+    assert not bf16, "int8 shares its inputs with no other format"
     stacked_rows, first = sum(matrix.shape.rows for matrix in stack), 0
     for matrix in stack:
         assert first % 2 == matrix.shape.rows % 2 == 0, "results are written in pairs"
         stacked = _Stacked(_StackPlace.LATER if first else _StackPlace.FIRST, stacked_rows)
-        matmul(kernels, output.region(value_bytes * first), matrix, inputs, rows, epilogue, stacked=stacked)
+        matmul(kernels, output.region(4 * first), matrix, inputs, rows, stacked=stacked)
         first += matrix.shape.rows
