@@ -125,7 +125,7 @@ def moe(
         down = call.floats("down", down, "experts", "hidden", "width")
         gate_up, down = pack(call, weights, gate, up), pack(call, weights, down)
 
-        pairs, bf16 = count.capacity * routing.top_k, weights.bf16_results
+        pairs, bf16 = count.capacity * routing.top_k, weights.bf16_expert_outputs
         hidden = Hidden.allocate(call.allocate, weights.inputs, pairs, gate.shape[1])
         outputs = call.allocate(pairs * padded(residual.hidden) * (2 if bf16 else 4))
         epilogue = Epilogue.STORE_BF16 if bf16 else Epilogue.STORE

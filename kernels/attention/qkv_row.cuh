@@ -1,4 +1,4 @@
-// A row of the QKV matmul: kQkvWidth values, bf16 or f32, with the query heads, the key heads and
+// A row of the QKV matmul: kQkvWidth values, f16 or f32, with the query heads, the key heads and
 // the value heads. With kOutputGate, each query head is followed by as many gates, one for each
 // dimension of its result. With kValuesFromKeys there are no value heads.
 //
@@ -8,16 +8,14 @@
 #include "gates.cuh"
 #include "kv_cache.cuh"
 
-#if BF16_QKV
+#if F16_QKV
 using QkvValue = Bits16;
 #else
 using QkvValue = float;
 #endif
 
 __device__ __forceinline__ float to_float(float value) { return value; }
-__device__ __forceinline__ float to_float(Bits16 bf16) {
-  return __uint_as_float(unsigned{bf16} << 16);
-}
+__device__ __forceinline__ float to_float(Bits16 f16) { return unpack_f16(f16).x; }
 
 constexpr int kQueryStep = kOutputGate ? 2 : 1;  // in heads
 constexpr int kFirstSink = 2 * kHeadSize;

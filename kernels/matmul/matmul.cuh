@@ -21,7 +21,10 @@ enum Epilogue {
   kSwiGluFloats,  // the same before rounding: output [tokens, kOutputWidth] f32
   kStoreBf16,     // as kStore, in bf16
   kStoreCapped,   // output [tokens, kOutputWidth] f32 = scale * tanh(product / scale)
+  kStoreF16,      // as kStore, in f16
 };
+
+constexpr bool kStores16Bits = kEpilogue == kStoreBf16 || kEpilogue == kStoreF16;
 
 // The kernel just before the gate and up matmul writes the routing. The down matmul starts only
 // once that one has waited, so it can find its experts, and load them, before its own wait.

@@ -18,7 +18,7 @@ constexpr int kNarrowestGroup = kGroupSize < 32 ? kGroupSize : 32;  // that has 
 // tokens.
 constexpr int kStripeGroups = kExperts > 0 ? 2 : 8;
 
-// A token's staged results: SwiGLU's floats, or twice as many bf16 values.
+// A token's staged results: SwiGLU's floats, or twice as many 16-bit values.
 constexpr int kStagedStride = kBlockTiles * 8 + 4;
 constexpr int kStagedTokens = kStagesResults         ? kGroupSize
                               : kEpilogue == kSwiGlu ? kNarrowestGroup

@@ -8,7 +8,7 @@ constexpr int kAllTeams = 1;  // a named barrier
 constexpr int kMultiplyingThreads = kMultiplyingWarps * 32;
 constexpr bool kRoundsByHalves =
     kStagesResults && kEpilogue == kSwiGlu && Outputs::kBlockColumns == kBlockTiles * 8;
-constexpr bool kStoresLater = kStagesResults && kEpilogue == kStoreBf16;
+constexpr bool kStoresLater = kStagesResults && kStores16Bits;
 
 static_assert(!kStagesResults || (kBlockTiles == 16 && kGroupSize <= 16 * kMultiplyingWarps),
               "a lane stores a word of each token, and a warp rounds 16 tokens");
@@ -58,7 +58,7 @@ __device__ __forceinline__ void round_by_halves(Shared& shared, const Operands& 
   Format::store_halves(row, kOutputSlices, job.first_tile * 8, octets, token < job.group.size);
 }
 
-// Leaves bf16 results to store_results.
+// Leaves 16-bit results to store_results.
 template <int kColumns>
 __device__ __forceinline__ void stage_results(Shared& shared, const Operands& operands,
                                               const Job& job, Totals<kColumns>& totals, int turn) {
@@ -85,8 +85,8 @@ __device__ __forceinline__ void stage_results(Shared& shared, const Operands& op
   float* own = as_shared(shared.staged + quad_lane() * 2 * kStagedStride + first_pair);
   for_each_sum([&](float4& sum, int tile, int column) {
     float* even = own + column * 8 * kStagedStride + tile * 8;
-    even[0] = __uint_as_float(pack_bf16(sum.x, sum.z));
-    even[kStagedStride] = __uint_as_float(pack_bf16(sum.y, sum.w));
+    even[0] = __uint_as_float(pack_results(sum.x, sum.z));
+    even[kStagedStride] = __uint_as_float(pack_results(sum.y, sum.w));
   });
   __syncwarp();
   if (is_chosen_lane()) arrive(&shared.results_full);

@@ -3,6 +3,10 @@
 #include "activation.cuh"
 #include "matmul.cuh"
 
+__device__ __forceinline__ unsigned pack_results(float first, float second) {
+  return kEpilogue == kStoreF16 ? pack_f16(first, second) : pack_bf16(first, second);
+}
+
 // One for each pair of an expert's rows.
 __device__ __forceinline__ const float2* biases_of(const Operands& operands, int expert) {
   const int4* after_weights = tile_weights(operands, {max(kExperts, 1)}, 0);
@@ -70,9 +74,9 @@ struct Writer {
                  float2{soft_cap(rows.x, operands.scale), soft_cap(rows.y, operands.scale)});
       } else if (kEpilogue == kAccumulate) {
         add_if(live, output_row<float2>(kOutputWidth / 2, token, more) + pair, scaled);
-      } else if (kEpilogue == kStoreBf16) {
+      } else if (kStores16Bits) {
         store_if(live, output_row<unsigned>(kOutputWidth / 2, token, more) + pair,
-                 pack_bf16(scaled.x, scaled.y));
+                 pack_results(scaled.x, scaled.y));
       } else if (kEpilogue == kSwiGluFloats) {
         store_if(live, output_row<unsigned>(kOutputWidth, token, more) + pair,
                  __float_as_uint(activate(rows.x, rows.y)));

@@ -4,7 +4,6 @@ import itertools
 from dataclasses import replace
 from functools import partial
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -153,7 +152,7 @@ class Layer:
             *(self.places[layer], allocate(rows * heads.query_bytes)),
         )
         qkv = pad_columns(np.concatenate([qkv for _, _, qkv in runs]))
-        qkv = put_rows(kernels, qkv.astype(ml_dtypes.bfloat16) if heads.bf16_qkv else qkv, rows)
+        qkv = put_rows(kernels, qkv.astype(np.float16) if heads.f16_qkv else qkv, rows)
         output = Inputs.allocate(allocate, self.format.inputs, rows, heads.columns)
         attention(output, qkv, work, Partials.allocate(allocate, heads, plan.partials))
         result = get(kernels, output.buffer, np.uint8, rows, -1)
@@ -252,11 +251,11 @@ def test_prefill_rounds_to_int8_as_decode_does(kernels, heads):
 
 
 @pytest.mark.parametrize("heads", [GPT_OSS, BANDED[0], GATED], ids=describe)
-def test_a_row_of_bf16_gives_the_bits_of_the_same_values_in_float32(kernels, heads):
+def test_a_row_of_f16_gives_the_bits_of_the_same_values_in_float32(kernels, heads):
     layer = Layer(kernels, heads, 20)
-    qkv = layer.random_qkv(20).astype(ml_dtypes.bfloat16).astype(np.float32)
-    in_bf16 = Layer(kernels, replace(heads, bf16_qkv=True), 20)
-    np.testing.assert_array_equal(in_bf16.in_pieces(qkv, [18, 19]), layer.in_pieces(qkv, [18, 19]))
+    qkv = layer.random_qkv(20).astype(np.float16).astype(np.float32)
+    in_f16 = Layer(kernels, replace(heads, f16_qkv=True), 20)
+    np.testing.assert_array_equal(in_f16.in_pieces(qkv, [18, 19]), layer.in_pieces(qkv, [18, 19]))
 
 
 @pytest.mark.parametrize("heads", [WGMMA, SHAPES[5]], ids=describe)

@@ -16,6 +16,7 @@ from tests.kernels.test_matmul import DP4A, PREFILL_WGMMA, every_kernel
 
 INT8 = WEIGHT_FORMATS["int8"]  # the only format that every kernel takes
 ROWS, COLUMNS, TOKENS = 300, 64, 11
+NARROW_TYPES = {Epilogue.STORE_BF16: ml_dtypes.bfloat16, Epilogue.STORE_F16: np.float16}
 
 
 def sigmoid(x):
@@ -46,7 +47,7 @@ def multiply(kernels):
 
     def multiply(epilogue, tiling, has_biases=False, **options):
         width = ROWS // 2 if epilogue.is_swiglu else ROWS
-        dtype = np.dtype(ml_dtypes.bfloat16 if epilogue is Epilogue.STORE_BF16 else np.float32)
+        dtype = np.dtype(NARROW_TYPES.get(epilogue, np.float32))
         output = kernels.device.allocate(dtype.itemsize * TOKENS * padded(width))
         rows = count_rows(kernels, TOKENS, TOKENS)
         matmul(
@@ -77,13 +78,13 @@ def test_every_kernel_adds_the_biases_before_the_clamped_swiglu(kernels, multipl
 
 
 @pytest.mark.parametrize("scale", [1.0, 0.375])
-def test_staged_bf16_results_have_their_biases_and_their_scale(kernels, multiply, scale):
-    if not kernels.device.architecture.has_wgmma:
-        pytest.skip("this GPU has no wgmma")
+@pytest.mark.parametrize("epilogue", NARROW_TYPES, ids=lambda epilogue: epilogue.name)
+def test_16_bit_results_have_their_biases_and_their_scale(kernels, multiply, epilogue, scale):
     settings = {"has_biases": True, "scale": scale}
-    expected = multiply(Epilogue.STORE, DP4A, **settings).astype(ml_dtypes.bfloat16)
-    actual = multiply(Epilogue.STORE_BF16, PREFILL_WGMMA, **settings)
-    np.testing.assert_array_equal(actual.astype(np.float32), expected.astype(np.float32))
+    expected = multiply(Epilogue.STORE, DP4A, **settings).astype(NARROW_TYPES[epilogue])
+    for tiling in [DP4A] + [PREFILL_WGMMA] * kernels.device.architecture.has_wgmma:
+        actual = multiply(epilogue, tiling, **settings)
+        np.testing.assert_array_equal(actual.astype(np.float32), expected.astype(np.float32))
 
 
 def test_gelu_and_the_soft_cap(multiply):

@@ -36,12 +36,12 @@ class Attention:
         self._residual_scale = builder.config.residual_scale
         self._qkv = builder.stack("qkv", *spec.projections)
         self._out = builder.matrix("out", "out")
-        bf16 = self._qkv[0].shape.format.bf16_results
-        heads, context = _heads(spec, builder.options, bf16), builder.options.max_context
+        f16 = self._qkv[0].shape.format.f16_qkv
+        heads, context = _heads(spec, builder.options, f16), builder.options.max_context
         rope = replace(spec.rope, frequencies=spec.rope.frequencies[: heads.angles])
         self._result, self._epilogue = destination(builder, spec.post_norm)
         self.norm = builder.norm("attention_norm", self._qkv[0])
-        self._projected = builder.rows("qkv", heads.qkv_columns, value_bytes=2 if bf16 else 4)
+        self._projected = builder.rows("qkv", heads.qkv_columns, value_bytes=2 if f16 else 4)
         self._attended = builder.inputs("attended", self._out)
         rounds_alone = heads.rounds_alone(self._attended.format)
         self.planner = builder.planner((heads, rounds_alone), lambda: _Planner(builder, heads, rounds_alone))
@@ -82,8 +82,8 @@ class Attention:
         self._attend.rope(self._projected, tables.work[self.planner].rope_rows)
 
     def _project(self, rows: Rows) -> None:
-        bf16 = self._attend.heads.bf16_qkv
-        matmul_stack(self._kernels, self._projected, self._qkv, self.norm.output, rows, bf16)
+        f16 = self._attend.heads.f16_qkv
+        matmul_stack(self._kernels, self._projected, self._qkv, self.norm.output, rows, f16)
 
     def costs(self, workload: Workload) -> list[Cost]:
         heads, seen, cached = self._attend.heads, workload.prefill_context, workload.cached_tokens
@@ -97,7 +97,7 @@ class Attention:
         ]
 
 
-def _heads(spec: AttentionSpec, options: RunnerOptions, bf16_qkv: bool) -> Heads:
+def _heads(spec: AttentionSpec, options: RunnerOptions, f16_qkv: bool) -> Heads:
     frequencies = spec.rope.frequencies
     still_pairs = len(frequencies) - len(np.trim_zeros(np.array(frequencies), "b"))
     return Heads(
@@ -114,7 +114,7 @@ def _heads(spec: AttentionSpec, options: RunnerOptions, bf16_qkv: bool) -> Heads
         sinks=spec.sinks,
         values_from_keys=spec.values_from_keys,
         value_norm=spec.value_norm,
-        bf16_qkv=bf16_qkv,
+        f16_qkv=f16_qkv,
     )
 
 

@@ -55,7 +55,7 @@ class RoutedExperts:
             scales=scales,
             tf32=gate_up.shape.format.tf32_router and not spec.biases,
         )
-        bf16 = down.shape.format.bf16_results
+        bf16 = down.shape.format.bf16_expert_outputs
         self._networks = FeedForward(
             builder.kernels,
             gate_up,

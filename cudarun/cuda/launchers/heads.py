@@ -37,7 +37,7 @@ class Heads:
     sinks: bool = False
     values_from_keys: bool = False
     value_norm: bool = False
-    bf16_qkv: bool = False  # otherwise the QKV matmul gives float32
+    f16_qkv: bool = False  # otherwise the QKV matmul gives float32
 
     def __post_init__(self) -> None:
         assert not (self.output_gate and self.qkv_bias), "the kernels add no bias to a gate"
@@ -114,7 +114,7 @@ class Heads:
     def constants(self) -> Constants:
         return {
             "INT8_CACHE": self.int8_cache,
-            "BF16_QKV": self.bf16_qkv,
+            "F16_QKV": self.f16_qkv,
             "kHeads": self.heads,
             "kKvHeads": self.kv_heads,
             "HEAD_SIZE": self.size,

@@ -31,6 +31,7 @@ class Epilogue(IntEnum):
     SWIGLU_FLOATS = 3  # the same as float32 rows
     STORE_BF16 = 4
     STORE_CAPPED = 5  # as STORE, of scale * tanh(product / scale)
+    STORE_F16 = 6
 
     @property
     def is_swiglu(self) -> bool:
@@ -169,13 +170,13 @@ def matmul(
 
 
 def matmul_stack(
-    kernels: Kernels, output: Buffer, stack: Stack, inputs: Inputs, rows: Rows, bf16: bool = False
+    kernels: Kernels, output: Buffer, stack: Stack, inputs: Inputs, rows: Rows, f16: bool = False
 ) -> None:
-    """Stores rows of float32 or bf16, as one matrix with all the stack's rows would."""
+    """Stores rows of float32 or f16, as one matrix with all the stack's rows would."""
     if len(stack) == 1:
-        matmul(kernels, output, stack[0], inputs, rows, Epilogue.STORE_BF16 if bf16 else Epilogue.STORE)
+        matmul(kernels, output, stack[0], inputs, rows, Epilogue.STORE_F16 if f16 else Epilogue.STORE)
         return
-    assert not bf16, "int8 shares its inputs with no other format"
+    assert not f16, "int8 shares its inputs with no other format"
     stacked_rows, first = sum(matrix.shape.rows for matrix in stack), 0
     for matrix in stack:
         assert first % 2 == matrix.shape.rows % 2 == 0, "results are written in pairs"

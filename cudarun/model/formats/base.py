@@ -39,6 +39,7 @@ class WeightFormat:
     widest_group: int = 64  # with more tokens, a warp of gemm_tiled.cu that has two tiles spills registers
     has_dp4a: bool = False  # whether one token can be multiplied without the tensor cores
     has_wgmma: bool = False  # whether gemm_wgmma.cu reads it
-    # These two save time in a prefill, and lose far less than 8-bit inputs do.
-    bf16_results: bool = False  # of QKV and of the experts
+    # These three save time in a prefill, and lose far less than 8-bit inputs do.
+    f16_qkv: bool = False
+    bf16_expert_outputs: bool = False
     tf32_router: bool = False  # before experts of this format

@@ -55,6 +55,7 @@ INT8_WEIGHTS = WeightFormat(
     terms=2,
     has_dp4a=True,
     has_wgmma=True,
-    bf16_results=True,
+    f16_qkv=True,
+    bf16_expert_outputs=True,
     tf32_router=True,
 )
