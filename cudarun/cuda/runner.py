@@ -13,7 +13,7 @@ from cudarun.cuda.driver.launch import Kernels
 from cudarun.cuda.graphs import Graphs
 from cudarun.cuda.launchers.sampler import Requests, mark_drafts
 from cudarun.cuda.model import Model
-from cudarun.cuda.tables import Capacity, LastRows, Planner, Tables, upload_tables
+from cudarun.cuda.tables import Capacity, Planner, Tables, upload_tables
 from cudarun.cuda.weight_writer import DeviceWriter
 from cudarun.cuda.weights import TrackLayers
 from cudarun.errors import CheckpointError, DeviceError
@@ -120,7 +120,8 @@ class CudaRunner:
         if for_graph:
             self.graphs.run(model, self.last_tables, for_graph)
         else:
-            self.last_tables = replace(self.last_tables, last_rows=self._last_rows(step))
+            if model.last_layer and not self.observer:
+                self.last_tables = replace(self.last_tables, last_rows=model.last_layer.upload_rows(step))
             self._compile_ahead(self.last_tables)
             model.forward(self.last_tables, self.observer)
         if capacity.masked:
@@ -154,13 +155,6 @@ class CudaRunner:
             return result
 
         return collect
-
-    def _last_rows(self, step: Step) -> LastRows | None:
-        """None if all rows take the last layer. So they do if attention's buffers would have to grow."""
-        last_layer = self.model.last_layer
-        if last_layer is None or self.observer or (plan := last_layer.plan(step)) is None:
-            return None
-        return last_layer.upload(plan) if last_layer.planner.has_room(plan.attention) else None
 
     def _compile_ahead(self, tables: Tables) -> None:
         """The first step of each size would otherwise compile its kernels one after another."""

@@ -207,6 +207,16 @@ __device__ __forceinline__ void attend_spans(Total& total, Loads& loads,
   total.fold_in(chunk);
 }
 
+// Puts the quad's first or second query at `index`.
+template <int kQueries>
+__device__ __forceinline__ void stage_query(Results<kQueries>& results, int index,
+                                            const Total& total, int half) {
+#pragma unroll
+  for (int word = 0; word < kOutputWords; ++word)
+    results.store(index, word, total.output[word], half);
+  if (quad_lane() == 0) results.softmaxes[index] = total.softmax[half];
+}
+
 // Passes through the block's shared memory, for eight of each warp's queries at a time.
 __device__ __forceinline__ void write_results(const Destination& destination, const Total& total,
                                               const Item& item) {
@@ -214,10 +224,7 @@ __device__ __forceinline__ void write_results(const Destination& destination, co
   Results<8>& results = reinterpret_cast<Results<8>*>(aligned_shared())[warp_index()];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-#pragma unroll
-    for (int word = 0; word < kOutputWords; ++word)
-      results.store(quad_index(), word, total.output[word], half);
-    if (quad_lane() == 0) results.softmaxes[quad_index()] = total.softmax[half];
+    stage_query(results, quad_index(), total, half);
     __syncwarp();
 #pragma unroll
     for (int first = 0; first < 8 * kOutputWords; first += 32) {
@@ -239,12 +246,7 @@ __device__ __forceinline__ void round_results(const Destination& destination, co
                                               const Item& item) {
   Results<16>& results = reinterpret_cast<Results<16>*>(aligned_shared())[warp_index()];
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-#pragma unroll
-    for (int word = 0; word < kOutputWords; ++word)
-      results.store(half * 8 + quad_index(), word, total.output[word], half);
-    if (quad_lane() == 0) results.softmaxes[half * 8 + quad_index()] = total.softmax[half];
-  }
+  for (int half = 0; half < 2; ++half) stage_query(results, half * 8 + quad_index(), total, half);
   __syncwarp();
   const int query = lane_index() % 16;
   const int row = item.first_row + row_of(query);

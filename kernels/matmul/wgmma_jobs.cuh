@@ -19,7 +19,7 @@ constexpr int kNarrowestGroup = kGroupSize < 32 ? kGroupSize : 32;  // that has 
 constexpr int kStripeGroups = kExperts > 0 ? 2 : 8;
 
 // A token's staged results: SwiGLU's floats, or twice as many 16-bit values.
-constexpr int kStagedStride = kBlockTiles * 8 + 4;
+constexpr int kStagedStride = staged_stride(kBlockTiles);
 constexpr int kStagedTokens = kStagesResults         ? kGroupSize
                               : kEpilogue == kSwiGlu ? kNarrowestGroup
                                                      : 0;

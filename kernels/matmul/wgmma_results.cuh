@@ -16,8 +16,6 @@ static_assert(!kStagesResults || (kBlockTiles == 16 && kGroupSize <= 16 * kMulti
 template <int kTokens>
 using TeamsWriter = Writer<kBlockTiles, kTokens, kMultiplyingThreads>;
 
-static_assert(TeamsWriter<kGroupSize>::kStagedStride == kStagedStride);
-
 // A lane's sums for the warp's tiles, and for columns of 8 tokens.
 template <int kColumns>
 using Totals = float4[kWarpTiles][kColumns];

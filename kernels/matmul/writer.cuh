@@ -31,13 +31,16 @@ __device__ __forceinline__ const int* share_members(const Operands& operands, co
   return rows;
 }
 
+// The floats between two tokens' staged results. The padding spreads the tokens over the banks.
+constexpr __device__ int staged_stride(int tiles) { return tiles * 8 + 4; }
+
 // Writes the results of kBlockTiles adjacent tiles for up to kTokens tokens. Those of kSwiGlu pass
 // through shared memory, because the outputs that are rounded together span several tiles.
 template <int kBlockTiles, int kTokens, int kBlockThreads>
 struct Writer {
   static_assert(kEpilogue != kSwiGlu || kBlockTiles * 8 % Outputs::kBlockColumns == 0,
                 "whole blocks of outputs");
-  static constexpr int kStagedStride = kBlockTiles * 8 + 4;
+  static constexpr int kStagedStride = staged_stride(kBlockTiles);
   static constexpr int kPaddedTokens = (kTokens + 7) / 8 * 8;
 
   const Operands& operands;
