@@ -1,7 +1,7 @@
 """Decode speed with speculation against without, and whether the outputs are equal.
 
     python bench/speculation_bench.py -m weights/qwen3-30b-a3b --random-weights --cases right,faulty
-    python bench/speculation_bench.py -m HuggingFaceTB/SmolLM2-1.7B-Instruct --cases copy,prose,wrong
+    python bench/speculation_bench.py -m HuggingFaceTB/SmolLM2-135M-Instruct --cases copy,prose,wrong
 
 right   a prediction that is the plain output       copy   a request to repeat a passage, with no prediction
 faulty  the same, with one token in 20 changed      prose  a request for a story, at temperature 0.8

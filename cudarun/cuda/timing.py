@@ -96,11 +96,13 @@ def time_stages(model: Model, tables: Tables) -> tuple[float, dict[str, StageTim
 
     A stage is replayed for all layers in a row, so its weights come from memory, not from L2. Every
     layer then has the last one's routing. The step's samples, cache entries and states are overwritten.
-    All rows take the last layer, so that it has the same work as the others.
+    For the stages, all rows take the last layer, so that it has the same work as the others.
     """
+    with model.kernels.recording() as step:
+        model.forward(tables)
     with model.kernels.recording() as launches:
         model.forward(replace(tables, last_rows=None))
-    whole = time_launches(model.kernels, launches)
+    whole = time_launches(model.kernels, step)
     by_stage: dict[str, list[Launch]] = defaultdict(list)
     for launch in launches:
         by_stage[launch[0]].append(launch)

@@ -240,7 +240,10 @@ class Engine:
         self._counters.failed_requests += 1
 
     def _fail_as_not_finite(self, request: Request) -> None:
-        message = "the logits are not finite: the weights are damaged, or this input overflows them"
+        message = (
+            "the logits are not finite: the weights are damaged, or this input overflows them "
+            "(in int8, try weights='q8_0', which has a wider range)"
+        )
         self._fail(request, CheckpointError(f"prompt {request.index}: {message}"))
 
     def _refuse(self, sequence: Sequence) -> None:

@@ -37,6 +37,7 @@ struct Destination {
   }
 
   // The whole warp calls this. For `inputs`, adjacent lanes hold each block of the format.
+  // attention_prefill.cu's round_results takes its place where a band is one block.
   __device__ __forceinline__ void write(int row, int partial, int head, int column, Octet output,
                                         const Softmax& softmax, bool live) const {
     if (inputs) {

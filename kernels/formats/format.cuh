@@ -15,6 +15,7 @@
 //   kBlockColumns                           how many adjacent columns are rounded together
 //   Half, load_half                         a lane's share of half a slice of 8 tokens
 //   store, load                             an octet of a row, from floats and back
+//   kHalfOctets, store_halves               if blocks are 128 columns: store, for half a block
 // A weight format has:
 //   Inputs, kUnitWords                      the format that it multiplies, and the size of a unit
 //   Half, load_half                         a lane's share of half a unit

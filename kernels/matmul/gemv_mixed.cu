@@ -1,7 +1,7 @@
 // For a step of one row: multiplies by all its experts' down matrices, and adds their gated outputs
 // to the residual stream. See gemv.cuh. The bits are those of gemv_dp4a.cu and then add_norm.cu.
 //   inputs  [kTopK] rows
-//   scores  [kExperts] from router.cu, which ended before the previous kernel let this one start
+//   scores  [kExperts] from the router, which ended before the previous kernel let this one start
 //   gates   [kTopK] from gemv_normed.cu
 // With kStoresMixture, the gated sum replaces the row that `residual` points to.
 // A thread block owns the same kTiles tiles of each expert.

@@ -2,7 +2,7 @@
 // experts. See gemv.cuh. Every thread block works out the norm, and the routing, for
 // itself, which is quicker than waiting for add_norm.cu or route.cu to do so. The bits are theirs.
 //   residual, norm_weights  [kWidth] f32
-//   scores                  [kExperts] from router.cu
+//   scores                  [kExperts] from the router
 //   choices, gates          [kTopK], which the first thread block writes
 //   expert_scales           see routing.cuh
 // A thread block owns kTiles tiles, and blockIdx.y is the rank of its expert.

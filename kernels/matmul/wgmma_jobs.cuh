@@ -16,7 +16,7 @@ constexpr int kJobsInFlight = (kStages + kSteps - 1) / kSteps + 3;
 constexpr int kNarrowestGroup = kGroupSize < 32 ? kGroupSize : 32;  // that has code of its own
 // The jobs that run together cover this many groups, so L2 serves both their weights and their
 // tokens.
-constexpr int kStripeGroups = kExperts > 0 ? 2 : 8;
+constexpr int kSweepGroups = kExperts > 0 ? 2 : 8;
 
 // A token's staged results: SwiGLU's floats, or twice as many 16-bit values.
 constexpr int kStagedStride = staged_stride(kBlockTiles);
@@ -76,11 +76,11 @@ struct Ring {
 };
 
 __device__ __forceinline__ Job find_job(const int* counts, int groups, int index) {
-  const int first_group = index / (kStripeGroups * kRowBlocks) * kStripeGroups;
-  const unsigned width = min(groups - first_group, kStripeGroups);
-  const unsigned in_stripe = index - first_group * kRowBlocks;
-  return {Groups(counts).find(first_group + in_stripe % width),
-          static_cast<int>(in_stripe / width) * kBlockTiles};
+  const int first_group = index / (kSweepGroups * kRowBlocks) * kSweepGroups;
+  const unsigned width = min(groups - first_group, kSweepGroups);
+  const unsigned in_sweep = index - first_group * kRowBlocks;
+  return {Groups(counts).find(first_group + in_sweep % width),
+          static_cast<int>(in_sweep / width) * kBlockTiles};
 }
 
 // One warp tells the others what the thread block's job of this turn is.

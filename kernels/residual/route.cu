@@ -3,7 +3,7 @@
 //   choices, gates [rows, kTopK], the best expert first; ties go to the lower index
 //   counts         [kExperts], zero on entry
 //   members        [kExperts, capacity] of row * kTopK + rank
-//   scores         [rows, kExperts] from router.cu
+//   scores         [rows, kExperts] from the router
 //   expert_scales  see routing.cuh
 //   expert_weights the experts' first matrices; see bring_weights_near
 // One block per row: kSlices warps normalise, and the first also routes. The order within an

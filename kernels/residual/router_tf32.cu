@@ -1,17 +1,17 @@
 // As router.cu without biases, on the tensor cores. They read only the leading 11 bits of each
 // operand (tf32), which loses far less than rounding the experts' inputs to 8 bits does.
 //
-// A segment is 128 columns. Its product is a chain of mma.sync from zero, and a score is the sum of
-// its segments from first to last. A warp owns kRowTiles x kExpertTiles tiles of 16 rows x 8
+// A stretch is 128 columns. Its product is a chain of mma.sync from zero, and a score is the sum of
+// its stretches from first to last. A warp owns kRowTiles x kExpertTiles tiles of 16 rows x 8
 // experts. There are two ways to share out the work, with the same bits:
-//   kStages = 0  For few rows. All the warps have the same scores, and each takes some segments.
+//   kStages = 0  For few rows. All the warps have the same scores, and each takes some stretches.
 //   otherwise    Each warp has scores of its own, kRowWarps of them by rows and the rest by
 //                experts. They share their operands through stages of shared memory.
 #include "common.cuh"
 
 constexpr int kRowWords = kWidth / 4;
-constexpr int kSegmentWords = 32;
-constexpr int kSegments = kRowWords / kSegmentWords;
+constexpr int kStretchWords = 32;
+constexpr int kStretches = kRowWords / kStretchWords;
 constexpr int kQuadWords = 4;  // what a quad reads of a row at a time: two steps of mma.sync
 constexpr int kWarpRows = kRowTiles * 16;
 constexpr int kWarpExperts = kExpertTiles * 8;
@@ -90,15 +90,15 @@ struct Sums {
   }
 };
 
-// A thread block of one score would waste most of each mma. There each quad takes another segment
+// A thread block of one score would waste most of each mma. There each quad takes another stretch
 // of the row and of one expert, and the products lie on the diagonal.
 constexpr bool kOnDiagonal = kBlockRows == 1 && kBlockExperts == 1;
-constexpr int kWarpSegments = kOnDiagonal ? 8 : 1;
+constexpr int kWarpStretches = kOnDiagonal ? 8 : 1;
 
-__device__ __forceinline__ Sums multiply_segments(const Operands& operands, int first_segment) {
-  constexpr int kLaneWords = kSegmentWords / kQuadWords;
-  const int segment = min(first_segment + quad_index() % kWarpSegments, kSegments - 1);
-  const int first = segment * kSegmentWords + quad_lane();
+__device__ __forceinline__ Sums multiply_stretches(const Operands& operands, int first_stretch) {
+  constexpr int kLaneWords = kStretchWords / kQuadWords;
+  const int stretch = min(first_stretch + quad_index() % kWarpStretches, kStretches - 1);
+  const int first = stretch * kStretchWords + quad_lane();
   float4 weights[kExpertTiles][kLaneWords];
 #pragma unroll
   for (int tile = 0; tile < kExpertTiles; ++tile) {
@@ -124,17 +124,18 @@ __device__ __forceinline__ Sums multiply_segments(const Operands& operands, int 
   return sums;
 }
 
-__device__ __forceinline__ void score_by_segments(float* scores, const Operands& operands) {
-  using Products = float[kBlockRows][kBlockExperts];
-  Products* of_segment = reinterpret_cast<Products*>(dynamic_shared());
+using Products = float[kBlockRows][kBlockExperts];
+
+__device__ __forceinline__ void score_by_stretches(float* scores, const Operands& operands) {
+  Products* of_stretch = reinterpret_cast<Products*>(dynamic_shared());
 #pragma unroll 1
-  for (int first = warp_index() * kWarpSegments; first < kSegments;
-       first += kWarps * kWarpSegments) {
-    multiply_segments(operands, first).for_each([&](int row, int expert, float product) {
-      if (kOnDiagonal && row == expert && first + row < kSegments) {
-        of_segment[first + row][0][0] = product;
+  for (int first = warp_index() * kWarpStretches; first < kStretches;
+       first += kWarps * kWarpStretches) {
+    multiply_stretches(operands, first).for_each([&](int row, int expert, float product) {
+      if (kOnDiagonal && row == expert && first + row < kStretches) {
+        of_stretch[first + row][0][0] = product;
       } else if (!kOnDiagonal && row < kBlockRows && expert < kBlockExperts) {
-        of_segment[first][row][expert] = product;
+        of_stretch[first][row][expert] = product;
       }
     });
   }
@@ -145,7 +146,8 @@ __device__ __forceinline__ void score_by_segments(float* scores, const Operands&
     const int expert = index % kBlockExperts;
     float score = 0.f;
 #pragma unroll
-    for (int segment = 0; segment < kSegments; ++segment) score += of_segment[segment][row][expert];
+    for (int stretch = 0; stretch < kStretches; ++stretch)
+      score += of_stretch[stretch][row][expert];
     operands.store(scores, row, expert, score);
   }
 }
@@ -186,19 +188,23 @@ struct Stages {
 static_assert(kStages == 0 || (kBlockExperts % Stages::kLinesAtOnce == 0 &&
                                kBlockRows % Stages::kLinesAtOnce == 0),
               "the warps share the copies evenly");
+static_assert(kSharedBytes == (kStages > 0 ? kStages * (kBlockExperts + kBlockRows) *
+                                                 Stages::kStepWords * sizeof(int4)
+                                           : kStretches * sizeof(Products)),
+              "the size that the host assumes");
 
 __device__ __forceinline__ void score_in_stages(float* scores, const Operands& operands) {
-  constexpr int kSegmentSteps = kSegmentWords / Stages::kStepWords;
+  constexpr int kStretchSteps = kStretchWords / Stages::kStepWords;
   const int warp_row = warp_index() % kRowWarps * kWarpRows;
   const int warp_expert = warp_index() / kRowWarps * kWarpExperts;
   wait_for_previous_kernel();
   for (int step = 0; step < kStages - 1; ++step) Stages::fetch(operands, step);
   Sums totals;
 #pragma unroll 1
-  for (int first_step = 0; first_step < Stages::kSteps; first_step += kSegmentSteps) {
+  for (int first_step = 0; first_step < Stages::kSteps; first_step += kStretchSteps) {
     Sums sums;
 #pragma unroll
-    for (int i = 0; i < kSegmentSteps; ++i) {
+    for (int i = 0; i < kStretchSteps; ++i) {
       const int step = first_step + i;
       wait_for_copies<(kStages > 2 ? kStages - 2 : 0)>();
       __syncthreads();
@@ -227,7 +233,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * 32, 1)
   if (rows <= 0) return;
   const Operands operands = {weights, residual, first_expert, first_row, experts, rows};
   if constexpr (kStages == 0) {
-    score_by_segments(scores, operands);
+    score_by_stretches(scores, operands);
   } else {
     score_in_stages(scores, operands);
   }

@@ -61,7 +61,7 @@ struct RowRouting {
     return experts;
   }
 
-  // `row` is the row's scores from router.cu.
+  // `row` is the row's scores from the router.
   __device__ __forceinline__ void choose(const float* row) {
     if (kSharedExpert) {
       shared_score = row[kCandidates];

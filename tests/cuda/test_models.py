@@ -174,6 +174,15 @@ def test_an_edited_router_kernel_has_its_effect_in_int8_too(device, moe, tmp_pat
     assert (experts == np.arange(experts.shape[-1])).all()
 
 
+def test_an_edited_tf32_router_counts_when_both_routers_are_edited(device, moe, tmp_path):
+    source = ops.kernel_source("router_tf32.cu")
+    (tmp_path / "router_tf32.cu").write_text(source.replace("expert] = score;", "expert] = 0.f;"))
+    (tmp_path / "router.cu").write_text(ops.kernel_source("router.cu") + "// edited\n")
+    with load_on(device, moe, weights="int8", kernel_dir=str(tmp_path)) as llm:
+        experts = llm.trace(TOKENS[:5]).experts[1]
+    assert (experts == np.arange(experts.shape[-1])).all()
+
+
 def test_an_edited_route_kernel_has_its_effect_on_a_step_of_one_row_too(device, moe, tmp_path):
     (tmp_path / "route.cu").write_text(
         re.sub(r"(gates\[pair\] =).*", r"\1 0.25f;", ops.kernel_source("route.cu"))

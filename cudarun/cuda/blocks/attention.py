@@ -77,7 +77,7 @@ class Attention:
         )
 
     def write_cache(self, tables: Tables) -> None:
-        """Only writes the keys and values, of all rows but those that are alone in their slots."""
+        """Stops before attending, with the cache written for all rows but those alone in their slots."""
         self._project(tables.rows)
         self._attend.rope(self._projected, tables.work[self.planner].rope_rows)
 

@@ -103,7 +103,7 @@ class Kernels:
         self.device = device
         self.overlap = True  # programmatic dependent launch, where the GPU has it
         self._sources, shipped = read_sources(kernel_dir), read_sources(None)
-        self.replaced = {name for name, text in self._sources.items() if text != shipped.get(name)}
+        self.replaced = {name for name, text in shipped.items() if text != self._sources[name]}
         self._compiled: dict[_Key, Kernel] = {}
         self._recording: _Recording | None = None
 

@@ -6,7 +6,7 @@ from cudarun.cuda.driver.device import Buffer
 from cudarun.cuda.driver.launch import Kernels, ceil_div
 from cudarun.cuda.launchers.layout import LINE_BYTES, WARP_LANES, WORD_BYTES, Rows, padded
 
-_SEGMENT_COLUMNS = 128
+_STRETCH_COLUMNS = 128
 
 
 class _RouterTiling(NamedTuple):
@@ -43,12 +43,12 @@ class _Tf32Tiling(NamedTuple):
 
     block_rows: int
     block_experts: int
-    warps: int = 16  # at most, if they share out the segments
+    warps: int = 16  # at most, if they share out the stretches
     row_warps: int = 1
     stages: int = 0
 
     @property
-    def warp_segments(self) -> int:
+    def warp_stretches(self) -> int:
         """That a warp multiplies at once."""
         return 8 if self.block_rows == self.block_experts == 1 else 1
 
@@ -122,10 +122,11 @@ def score_experts_tf32(
     tiling = next(tiling for most, tiling in _TF32_TILINGS.items() if rows.capacity <= most)
     stage_bytes = (tiling.block_experts + tiling.block_rows) * LINE_BYTES
     stages = min(tiling.stages, kernels.device.architecture.shared_limit // stage_bytes)
-    segments = padded(hidden) // _SEGMENT_COLUMNS
-    warps = tiling.warps if stages else min(tiling.warps, ceil_div(segments, tiling.warp_segments))
+    stretches = padded(hidden) // _STRETCH_COLUMNS
+    warps = tiling.warps if stages else min(tiling.warps, ceil_div(stretches, tiling.warp_stretches))
     row_tiles, expert_tiles = tiling.warp_tiles
-    product_bytes = 4 * segments * tiling.block_rows * tiling.block_experts
+    product_bytes = 4 * stretches * tiling.block_rows * tiling.block_experts
+    shared_bytes = stages * stage_bytes if stages else product_bytes
     kernels.launch(
         "router_tf32",
         {
@@ -138,10 +139,11 @@ def score_experts_tf32(
             "kRowTiles": row_tiles,
             "kExpertTiles": expert_tiles,
             "kStages": stages,
+            "kSharedBytes": shared_bytes,
         },
         (ceil_div(experts, tiling.block_experts), ceil_div(rows.capacity, tiling.block_rows)),
         warps * WARP_LANES,
         *(scores, counts, router, residual, rows.count),
-        shared_bytes=stages * stage_bytes if stages else product_bytes,
+        shared_bytes=shared_bytes,
         stage="route",
     )

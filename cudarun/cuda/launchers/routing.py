@@ -60,7 +60,8 @@ def score_rows(residual: Residual, router: Buffer, routing: Routing, rows: Rows)
     """`router` is float32 [experts, padded(hidden)], already multiplied by the norm's weights."""
     buffers = routing.scores, routing.counts, router, residual.buffer
     sizes = rows, routing.experts, residual.hidden
-    if routing.tf32 and "router.cu" not in residual.kernels.replaced:  # so that an edit counts
+    replaced = residual.kernels.replaced
+    if routing.tf32 and ("router.cu" not in replaced or "router_tf32.cu" in replaced):  # so that edits count
         score_experts_tf32(residual.kernels, *buffers, *sizes)
     else:
         score_experts(residual.kernels, *buffers, *sizes, residual.epsilon if routing.biased else None)

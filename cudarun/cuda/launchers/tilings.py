@@ -16,7 +16,7 @@ _BARRIER_BYTES = 8
 
 
 def _staged_bytes(tokens: int, tiles: int) -> int:
-    """SwiGLU's outputs on their way to being rounded. See writer.cuh."""
+    """Results on their way to being rounded or stored. See writer.cuh and wgmma_results.cuh."""
     return tokens * (tiles * TILE_OUTPUTS * 4 + WORD_BYTES)
 
 
