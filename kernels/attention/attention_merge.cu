@@ -111,9 +111,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   const float factor = partials > 0 ? output_factor(softmax, sink) : 0.f;
 #pragma unroll
   for (int c = 0; c < kThreadColumns; ++c) own.value[c] *= factor;
-#pragma unroll
-  for (int c = 0; kOutputGate && partials > 0 && c < kThreadColumns; ++c) {
-    own.value[c] *= output_gate(qkv, row, column + c);
+  if (kOutputGate && partials > 0) {
+    OutputGates<kThreadColumns>::load(qkv, row, column).apply(own.value);
   }
 
   __shared__ __align__(16) Columns merged[kThreads];

@@ -304,6 +304,8 @@ extern "C" __global__ void PLACEMENT __launch_bounds__(kThreads, 1)
   if (team == 1) pass_by(kFirstTurn, kThreads);
   Total total;
   attend_spans(total, loads, {&shared.queries, team, positions, exponent_scale(scale)});
-  finish_item<Inputs>({partial_outputs, partial_softmaxes, inputs, qkv, parameters}, total, item);
+  // A wide head leaves no register to keep the item in, so it is read again.
+  finish_item<Inputs>({partial_outputs, partial_softmaxes, inputs, qkv, parameters}, total,
+                      kBands > 1 ? items[item_index()] : item);
   if (PAIRED) meet_item_blocks();  // the block's copies have then reached its partner too
 }

@@ -29,9 +29,9 @@ struct Destination {
     const float sink = load_sink(parameters, head);
 #pragma unroll
     for (int i = 0; i < 8; ++i) output.value[i] *= output_factor(softmax, sink);
-#pragma unroll
-    for (int i = 0; kOutputGate && live && i < 8; ++i) {
-      output.value[i] *= output_gate(qkv, row, head * kHeadSize + column + i);
+    if (kOutputGate) {
+      const int gated_row = live ? row : 0;  // a branch would keep several loads from overlapping
+      OutputGates<8>::load(qkv, gated_row, head * kHeadSize + column).apply(output.value);
     }
     return output;
   }

@@ -21,8 +21,19 @@ constexpr int kQueryStep = kOutputGate ? 2 : 1;  // in heads
 constexpr int kFirstSink = 2 * kHeadSize;
 constexpr int kSinkCount = kSinks ? kHeads : 0;
 
-// What a column of a row's result is multiplied by.
-__device__ __forceinline__ float output_gate(const QkvValue* qkv, size_t row, int column) {
-  const int head = column / kHeadSize;
-  return sigmoid(to_float(qkv[row * kQkvWidth + (head + 1) * kHeadSize + column]));
-}
+// What kColumns adjacent columns of a row's result are multiplied by. They take one load.
+template <int kColumns>
+struct __align__(kColumns == 8 ? 16 : sizeof(QkvValue)) OutputGates {
+  QkvValue values[kColumns];
+
+  static __device__ __forceinline__ OutputGates load(const QkvValue* qkv, size_t row, int column) {
+    const int head = column / kHeadSize;
+    return *reinterpret_cast<const OutputGates*>(qkv + row * kQkvWidth + (head + 1) * kHeadSize +
+                                                 column);
+  }
+
+  __device__ __forceinline__ void apply(float (&results)[kColumns]) const {
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) results[i] *= sigmoid(to_float(values[i]));
+  }
+};
