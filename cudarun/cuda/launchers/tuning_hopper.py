@@ -18,7 +18,7 @@ _DENSE_STEP_TIMES = {
     Wgmma(group_size=32, teams=2, warp_tiles=2, stages=4, steps_at_once=2): 0.42,
     Wgmma(group_size=128, teams=2, warp_tiles=1, stages=6): 0.70,
     Wgmma(group_size=64, teams=2, warp_tiles=2, stages=4): 0.76,
-    _WIDEST: 1.35,
+    _WIDEST: 1.2,
 }
 _UNROUNDED_SWIGLU_COST = 1.15  # a factor, for the kernel that then has to round the outputs
 
