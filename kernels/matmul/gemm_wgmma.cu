@@ -141,8 +141,8 @@ __device__ __forceinline__ void init_barriers(Shared& shared) {
   } else if (warp_index() == 1 && lane_index() < kJobsInFlight) {
     init_barrier(&shared.told[lane_index()], kTellingArrivals);
   } else if (kStoresLater && threadIdx.x == 64) {
-    init_barrier(&shared.results_full, kMultiplyingWarps);
-    init_barrier(&shared.results_empty, 1);
+    init_barrier(&shared.results_full, kMultiplyingThreads);
+    init_barrier(&shared.results_empty, 32);
   }
   __syncthreads();
 }

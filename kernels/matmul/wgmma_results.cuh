@@ -86,8 +86,7 @@ __device__ __forceinline__ void stage_results(Shared& shared, const Operands& op
     even[0] = __uint_as_float(pack_results(sum.x, sum.z));
     even[kStagedStride] = __uint_as_float(pack_results(sum.y, sum.w));
   });
-  __syncwarp();
-  if (is_chosen_lane()) arrive(&shared.results_full);
+  arrive(&shared.results_full);
 }
 
 // One warp. A multiprocessor stores only about 32 bytes a cycle, so the teams go on meanwhile.
@@ -102,8 +101,7 @@ __device__ __forceinline__ void store_results(Shared& shared, const Operands& op
       const long long row = kExperts > 0 ? told.members[token] : job.group.first + token;
       output[row * (kOutputWidth / 8)] = staged[token * (kStagedStride / 4)];
     }
-    __syncwarp();
-    if (is_chosen_lane()) arrive(&shared.results_empty);
+    arrive(&shared.results_empty);
   });
 }
 
