@@ -24,8 +24,8 @@ CODE_SPREAD = 100.0  # of the FP8 values, which their blocks' scales bring down 
 IN_BF16 = ["mlp.gate", "mlp.shared_expert_gate"]
 IN_BF16 += [f"linear_attn.{name}" for name in ("conv1d", "in_proj_a", "in_proj_b")]
 
-# vLLM's own sizes end at 512 tokens. Larger graphs spare short prefills and mixed steps their launches,
-# but slow its decode a little. docs/performance.md compares the settings.
+# vLLM's own sizes end at 512 tokens. Larger graphs spare short prefills and mixed steps their launches.
+# docs/performance.md compares the settings.
 GRAPH_SIZES = [1, 2, 4, *range(8, 257, 8), *range(320, 1025, 64), *range(1280, 4097, 256)]
 
 
