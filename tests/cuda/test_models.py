@@ -166,18 +166,13 @@ def test_an_edited_kernel_in_kernel_dir_is_used(device, moe, tmp_path):
         np.testing.assert_array_equal(llm.logits(TOKENS), shipped.logits([7] * len(TOKENS)))
 
 
-def test_an_edited_router_kernel_has_its_effect_in_int8_too(device, moe, tmp_path):
-    source = ops.kernel_source("router.cu")
-    (tmp_path / "router.cu").write_text(source.replace("expert] = sums.scores[i];", "expert] = 0.f;"))
-    with load_on(device, moe, weights="int8", kernel_dir=str(tmp_path)) as llm:
-        experts = llm.trace(TOKENS[:5]).experts[1]
-    assert (experts == np.arange(experts.shape[-1])).all()
-
-
-def test_an_edited_tf32_router_counts_when_both_routers_are_edited(device, moe, tmp_path):
-    source = ops.kernel_source("router_tf32.cu")
-    (tmp_path / "router_tf32.cu").write_text(source.replace("expert] = score;", "expert] = 0.f;"))
+@pytest.mark.parametrize(
+    ("name", "score"), [("router.cu", "sums.scores[i]"), ("router_tf32.cu", "score")], ids=["plain", "both"]
+)
+def test_an_edited_router_kernel_has_its_effect_in_int8_too(device, moe, tmp_path, name, score):
+    """router.cu is edited in both cases, and gives way to an edited router_tf32.cu."""
     (tmp_path / "router.cu").write_text(ops.kernel_source("router.cu") + "// edited\n")
+    (tmp_path / name).write_text(ops.kernel_source(name).replace(f"expert] = {score};", "expert] = 0.f;"))
     with load_on(device, moe, weights="int8", kernel_dir=str(tmp_path)) as llm:
         experts = llm.trace(TOKENS[:5]).experts[1]
     assert (experts == np.arange(experts.shape[-1])).all()
