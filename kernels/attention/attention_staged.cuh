@@ -45,7 +45,7 @@ class Loads {
     if (threadIdx.x < kStages) {
       init_barrier(full(threadIdx.x), WGMMA_ORDER ? 1 : kThreads);
     } else if (warp_index() == 1 && lane_index() < kStages) {
-      init_barrier(empty(lane_index()), kItemBlocks * kWarps);
+      init_barrier(empty(lane_index()), PAIRED ? kItemBlocks * kWarps : kThreads);
     }
   }
 
@@ -79,11 +79,11 @@ class Loads {
 
   // An arrival that nobody waits for might reach the partner after its end, so there are none.
   __device__ __forceinline__ void release(int load) {
-    __syncwarp();
 #if PAIRED
+    __syncwarp();
     if (load + kStages < kSpanLoads * spans()) arrive_in_pair(empty(load));
 #else
-    if (lane_index() == 0) arrive(empty(load));
+    arrive(empty(load));
 #endif
   }
 

@@ -98,11 +98,8 @@ __device__ __forceinline__ void multiply_steps(Totals<kColumns>& totals, Shared&
       add_dots(totals[tile], dots[i], own, stages[i / kTilesAtOnce], tile);
     }
   }
-  __syncwarp();
-  if (is_chosen_lane()) {
 #pragma unroll
-    for (int stage : stages) arrive(&shared.empty[stage]);
-  }
+  for (int stage : stages) arrive(&shared.empty[stage]);
 }
 
 // An expert's last group is often small, so each width of wgmma has its own code.
@@ -137,7 +134,7 @@ __device__ __forceinline__ void multiply_jobs(Shared& shared, const Operands& op
 __device__ __forceinline__ void init_barriers(Shared& shared) {
   if (threadIdx.x < kStages) {
     init_barrier(&shared.full[threadIdx.x], 1 + 32 + kGatherThreads);
-    init_barrier(&shared.empty[threadIdx.x], kMultiplyingWarps);
+    init_barrier(&shared.empty[threadIdx.x], kMultiplyingThreads);
   } else if (warp_index() == 1 && lane_index() < kJobsInFlight) {
     init_barrier(&shared.told[lane_index()], kTellingArrivals);
   } else if (kStoresLater && threadIdx.x == 64) {
