@@ -27,6 +27,9 @@ def test_a_step_of_the_grpo_loop_favours_the_better_replies_in_the_model_that_sa
             for new, old in zip(scores, outs, strict=True)
         ]
         assert advantages @ torch.tensor(gains) > 0.1
+        if names["device"] == "cuda":  # where cudarun rounds the matrices, which can move a logprob by 0.8
+            for matrix in (weight for weight in names["policy"].parameters() if weight.ndim > 1):
+                matrix.copy_(matrix.bfloat16())
         assert scores[0].logprobs == pytest.approx(names["trainer_logprobs"](outs)[0].tolist(), abs=0.1)
         for block in others:
             exec(block, names)
