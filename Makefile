@@ -26,12 +26,14 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(wildcard kernels/*/*.cu* tests/harness/*.h tests/harness/*.cpp)
 
-SANITIZED := tests/kernels --ignore tests/kernels/test_compile.py
+# Unless launches block, the racecheck of CUDA 13.0 passes kernels that lack a barrier.
+SANITIZER := compute-sanitizer --force-blocking-launches --report-api-errors no --error-exitcode 1
+SANITIZED := $(BIN)/python -m pytest tests/kernels --ignore tests/kernels/test_compile.py $(ARGS)
 
-# Needs a GPU, and compute-sanitizer from the CUDA toolkit.
+# Needs a GPU, and compute-sanitizer; docs/contributing.md says which version.
 sanitize: $(VENV)/.test
-	compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 $(BIN)/python -m pytest $(SANITIZED) $(ARGS)
-	compute-sanitizer --tool racecheck --report-api-errors no --error-exitcode 1 $(BIN)/python -m pytest $(SANITIZED) $(ARGS)
+	$(SANITIZER) --tool memcheck $(SANITIZED)
+	$(SANITIZER) --tool racecheck $(SANITIZED)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
