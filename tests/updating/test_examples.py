@@ -8,12 +8,13 @@ import torch
 
 from tests.devices import load_on
 from tests.docs import ROOT, examples
+from tests.harness import HarnessDevice
 from tests.tiny import save_tiny
 
 
 @pytest.mark.hub
 @pytest.mark.filterwarnings("ignore:running on the CPU")
-def test_a_step_of_the_grpo_loop_favours_the_better_replies_in_the_model_that_samples():
+def test_a_step_of_the_grpo_loop_favours_the_better_replies_in_the_model_that_samples(device):
     settings, loop, *others = examples("docs/training.md")
     names = {}
     exec(settings, names)
@@ -27,7 +28,7 @@ def test_a_step_of_the_grpo_loop_favours_the_better_replies_in_the_model_that_sa
             for new, old in zip(scores, outs, strict=True)
         ]
         assert advantages @ torch.tensor(gains) > 0.1
-        if names["device"] == "cuda":  # where cudarun rounds the matrices, which can move a logprob by 0.8
+        if not isinstance(device, HarnessDevice):  # a GPU rounds matrices, which can move a logprob by 0.8
             for matrix in (weight for weight in names["policy"].parameters() if weight.ndim > 1):
                 matrix.copy_(matrix.bfloat16())
         assert scores[0].logprobs == pytest.approx(names["trainer_logprobs"](outs)[0].tolist(), abs=0.1)
